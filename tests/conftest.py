@@ -1,0 +1,26 @@
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+
+DATA_VARIABLE = "PEFT_TCL_TEST_DATA"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder that holds `data/` (the corpora) and `reference/` (the original benchmark's output)."""
+    if not os.environ.get(DATA_VARIABLE):
+        pytest.skip(f"{DATA_VARIABLE} names no folder of real corpora")
+    return Path(os.environ[DATA_VARIABLE])
+
+
+@pytest.fixture(scope="session")
+def sgd_dir(real_data, tmp_path_factory):
+    """SGD in its official layout: `data/sgd`, or `data/sgd.tar.xz` unpacked."""
+    if (real_data / "data" / "sgd").is_dir():
+        return real_data / "data" / "sgd"
+    folder = tmp_path_factory.mktemp("corpora")
+    with tarfile.open(real_data / "data" / "sgd.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "sgd"
