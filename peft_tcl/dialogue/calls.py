@@ -1,0 +1,64 @@
+"""The notation of API calls and their results: `Intent(slot="value",other="?")`."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+# A quote ends a value only before a comma or the closing bracket, because SGD's values hold bare ones (5 o"clock).
+# Every quantifier is possessive, so a failed match never backtracks and parsing is linear in the text.
+_SLOT = r'([^()",=]*+)=\s*+"((?:[^"\\]++|\\.|"(?!\s*+[,)]))*+)"\s*+'
+_SLOT_PATTERN = re.compile(_SLOT, re.DOTALL)
+_CALL_PATTERN = re.compile(rf'([^\s()",=]++)\s*+\(\s*+(?P<slots>(?:{_SLOT}(?:,{_SLOT})*+)?+\))\s*+', re.DOTALL)
+_NEEDS_ESCAPE = re.compile(r'"(?=\s*+[,)])|\\(?=["\\]|\Z)')
+_ESCAPED = re.compile(r'\\(["\\])')
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """An API call, or one act of an API's result.
+
+    Attributes:
+        name: The intent or the act.
+        slots: `(slot, value)` pairs in order. A slot can occur twice, as when a system offers two areas.
+    """
+
+    name: str
+    slots: tuple[tuple[str, str], ...] = ()
+
+
+def format_calls(calls: Iterable[Call]) -> str:
+    """Write calls in the benchmark's notation, separated by spaces.
+
+    Values may hold any text: a double quote or a backslash that could be misread gets a backslash before it. Names are
+    written as they are, so `parse_calls` reads back those with no white space, round brackets, quotes, commas or `=`.
+
+    >>> format_calls([Call("FindBus", (("to", "Fresno"), ("fare", "?")))])
+    'FindBus(to="Fresno",fare="?")'
+    """
+    return " ".join(f"{call.name}({','.join(_format_slot(*slot) for slot in call.slots)})" for call in calls)
+
+
+def parse_calls(text: str) -> list[Call]:
+    """Read text that consists of calls. Any other text, such as a call cut short, gives an empty list.
+
+    White space between the parts is ignored. No string makes this raise.
+
+    >>> parse_calls('FindBus(to="Fresno") Bye()')
+    [Call(name='FindBus', slots=(('to', 'Fresno'),)), Call(name='Bye', slots=())]
+    """
+    text = text.strip()
+    calls = []
+    position = 0
+    while position < len(text):
+        match = _CALL_PATTERN.match(text, position)
+        if match is None:
+            return []
+        slots = _SLOT_PATTERN.findall(match["slots"])
+        calls.append(Call(match[1], tuple((slot.strip(), _ESCAPED.sub(r"\1", value)) for slot, value in slots)))
+        position = match.end()
+    return calls
+
+
+def _format_slot(slot: str, value: str) -> str:
+    escaped = _NEEDS_ESCAPE.sub(r"\\\g<0>", value)
+    return f'{slot}="{escaped}"'

@@ -1,0 +1,124 @@
+"""Schema-Guided Dialogue (Rastogi et al., 2020)."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from ..calls import Call
+from ..records import Dialogue, Turn
+from .files import Files, missing_files
+from .reading import field, read_dialogue_list, single_quoted, speaker_is_user, strings, within
+from .splits import Splits, cut_by_position, drop_unseen_intents, seeded_permutation
+
+FOLDERS = ("sgd", "dstc8-schema-guided-dialogue")
+LAYOUT = "train/, dev/ or test/ with dialogues_001.json and so on"
+
+TASKS = tuple(
+    f"sgd_{domain}"
+    for domain in (
+        *("alarm", "banks", "buses", "calendar", "events", "flights", "homes", "hotels", "media", "movies", "music"),
+        *("payment", "rentalcars", "restaurants", "ridesharing", "services", "trains", "travel", "weather"),
+    )
+)
+# In the order of Table 4 of the MetaLTDS paper.
+PAIR_TASKS = (
+    "sgd_events+sgd_flights",
+    "sgd_events+sgd_rentalcars",
+    "sgd_homes+sgd_rentalcars",
+    "sgd_calendar+sgd_events",
+    "sgd_rentalcars+sgd_travel",
+    "sgd_calendar+sgd_ridesharing",
+    "sgd_buses+sgd_travel",
+    "sgd_events+sgd_music",
+    "sgd_events+sgd_movies",
+    "sgd_music+sgd_weather",
+    "sgd_media+sgd_weather",
+    "sgd_calendar+sgd_restaurants",
+    "sgd_banks+sgd_media",
+    "sgd_flights+sgd_trains",
+    "sgd_alarm+sgd_homes",
+    "sgd_payment+sgd_restaurants",
+)
+_RESULT_ACTS = frozenset({"INFORM", "CONFIRM", "OFFER", "NOTIFY_SUCCESS", "NOTIFY_FAILURE", "INFORM_COUNT"})
+
+
+def find(folder: Path) -> Files:
+    """The dialogue files in the order that they are pooled: train, dev and test, each by name."""
+    if (folder / "dialog_acts.json").exists():  # MultiWOZ 2.2, whose other files have the same names.
+        return Files({})
+    paths = {
+        f"{part}/{path.name}": path
+        for part in ("train", "dev", "test")
+        for path in sorted((folder / part).glob("dialogues_*.json"))
+    }
+    return Files(paths, missing_files("sgd", paths))
+
+
+def read(files: Files) -> Splits:
+    """The dialogues with one service. Each service is cut 7:1:2 by position, and a domain pools its services."""
+    by_service = defaultdict(list)
+    for services, dialogue in _read_files(files, lambda services: len(services) == 1):
+        by_service[services[0]].append(dialogue)
+    return drop_unseen_intents(cut_by_position(by_service.values(), 0.7, 0.8))
+
+
+def read_pairs(files: Files) -> Splits:
+    """The dialogues of `PAIR_TASKS`. Each pair is cut 7:1:2 after a shuffle that is the same on every run."""
+    by_pair = defaultdict(list)
+    for _, dialogue in _read_files(files, lambda services: _task(services) in PAIR_TASKS):
+        by_pair[dialogue.task].append(dialogue)
+    shuffled = ([group[index] for index in seeded_permutation(len(group), task)] for task, group in by_pair.items())
+    return drop_unseen_intents(cut_by_position(shuffled, 0.7, 0.8))
+
+
+def _read_files(files: Files, wanted: Callable[[list[str]], bool]) -> Iterator[tuple[list[str], Dialogue]]:
+    for path in tqdm(files.paths.values(), desc="Reading SGD", unit="file", leave=False, disable=None):
+        yield from filter(None, read_dialogue_list(path, "dialogue_id", partial(_dialogue, wanted)))
+
+
+def _task(services: list[str]) -> str:
+    return "+".join(sorted("sgd_" + re.sub(r"_\d+", "", service).lower() for service in services))
+
+
+def _dialogue(wanted: Callable[[list[str]], bool], dialogue_id: str, record: dict) -> tuple[list[str], Dialogue] | None:
+    services = strings(field(record, "services", list), "'services'")
+    if not wanted(services):
+        return None
+    turns = []
+    for index, turn in enumerate(field(record, "turns", list)):
+        with within(f"turn {index}"):
+            text, frames = field(turn, "utterance", str), field(turn, "frames", list)
+            if speaker_is_user(turn, "SYSTEM"):
+                turns.append(Turn("USER", text, _calls(frames)))
+            else:
+                turns.append(Turn("SYSTEM", text, _result(frames[0]) if frames else ()))
+    return services, Dialogue(dialogue_id, _task(services), tuple(turns))
+
+
+def _calls(frames: list) -> tuple[Call, ...]:
+    """Each active intent with its slots' first values, and `?` for the slots that the user asks about."""
+    states = [field(frame, "state", dict) for frame in frames]
+    intents: dict[str, dict[str, str]] = defaultdict(dict)
+    for state in states:
+        if (intent := field(state, "active_intent", str)) != "NONE":
+            for slot, values in field(state, "slot_values", dict).items():
+                if strings(values, f"the values of {slot!r}"):
+                    intents[intent][slot] = values[0].replace("(", "").replace(")", "")
+    for state in states:
+        for slot in strings(field(state, "requested_slots", list), "'requested_slots'"):
+            intents[state["active_intent"]][slot] = "?"
+    return tuple(Call(intent, tuple(slots.items())) for intent, slots in intents.items())
+
+
+def _result(frame: dict) -> tuple[Call, ...]:
+    acts: dict[str, list[tuple[str, str]]] = {}
+    for action in field(frame, "actions", list):
+        if (act := field(action, "act", str)) in _RESULT_ACTS:
+            slots = acts.setdefault(act, [])
+            if values := strings(field(action, "values", list), "'values'"):
+                slots.append((field(action, "slot", str), single_quoted(values[0])))
+    return tuple(Call(act, tuple(slots)) for act, slots in acts.items())

@@ -1,0 +1,184 @@
+"""The benchmark's streams: ordered tasks, each with training, validation and test examples."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Integral
+from typing import TYPE_CHECKING
+
+from . import examples
+from .cache import cached_table
+from .corpora import clinc150, multiwoz, sgd, taskmaster
+from .corpora.files import Files
+from .corpora.splits import Splits, seeded_permutation
+from .names import MODES, SPLITS, STREAMS
+from .sources import locate
+
+if TYPE_CHECKING:
+    from datasets import Dataset, DatasetDict
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Stream:
+    readers: dict[str, Callable[[Files], Splits] | None]  # By corpus. None for CLINC150, which has no dialogues.
+    tasks: tuple[str, ...]  # In the canonical order.
+    modes: tuple[str, ...] = MODES
+    default_mode: str = "e2e"
+    caps: dict[str, int] = field(default_factory=dict)
+
+
+_STREAMS = {
+    "todcl37": _Stream(
+        {"sgd": sgd.read, "taskmaster": taskmaster.read, "multiwoz": multiwoz.read},
+        sgd.TASKS + taskmaster.TASKS + multiwoz.TASKS,
+    ),
+    "sgd": _Stream({"sgd": sgd.read}, sgd.TASKS),
+    "taskmaster": _Stream({"taskmaster": taskmaster.read}, taskmaster.TASKS),
+    "multiwoz": _Stream({"multiwoz": multiwoz.read}, multiwoz.TASKS),
+    # The order and the sizes of Table 4 of the MetaLTDS paper.
+    "disjoint13": _Stream(
+        {"taskmaster": taskmaster.read},
+        (
+            *("TMB_restaurant", "TMB_food-ordering", "TMA_movie", "TMB_sport", "TMA_coffee", "TMA_pizza", "TMB_movie"),
+            *("TMB_hotel", "TMB_flight", "TMA_uber", "TMA_auto", "TMB_music", "TMA_restaurant"),
+        ),
+        caps={"train": 2000, "validation": 250, "test": 250},
+    ),
+    "blurry16": _Stream({"sgd": sgd.read_pairs}, sgd.PAIR_TASKS),
+    "clinc150": _Stream({"clinc150": None}, clinc150.TASKS, modes=("intent",), default_mode="intent"),
+}
+
+
+def load_stream(
+    name: str,
+    data_dir: str | os.PathLike[str] | None = None,
+    *,
+    mode: str | None = None,
+    tasks: Sequence[str] | None = None,
+    order: int | None = None,
+    max_examples: int | Mapping[str, int | None] | None = None,
+    seed: int = 0,
+) -> "dict[str, DatasetDict]":
+    """Load a stream of tasks: task name -> its `train`, `validation` and `test` examples.
+
+    The columns are `task`, `prompt` and `completion`. Dialogues add `dialogue_id`, and `kind` (`api` or `response`).
+    A partial corpus gives the tasks that it has, some perhaps with an empty split, and logs what is missing.
+
+    Args:
+        name: One of `STREAMS`.
+        data_dir: The corpus's folder, or a folder that holds several corpora. `None` downloads the official files.
+        mode: One of `MODES`. The default is `e2e` for dialogues; CLINC150 has only `intent`.
+        tasks: The tasks to load, in the order wanted. The default is all of them, in the canonical order.
+        order: A seed that shuffles the tasks.
+        max_examples: The most examples in each split of each task, or a mapping from split to its cap. The sample
+            keeps the corpus's order, does not depend on `tasks` or `order`, and is part of any larger cap's sample.
+        seed: The seed of that sample.
+
+    Raises:
+        ValueError: An argument is unknown or out of range, or a corpus file is malformed.
+        OSError: The corpus is not in `data_dir`, or its download failed.
+    """
+    from datasets import DatasetDict
+
+    if name not in _STREAMS:
+        raise ValueError(f"Unknown stream {name!r}. Pass one of {list(STREAMS)}.")
+    stream = _STREAMS[name]
+    mode = stream.default_mode if mode is None else mode
+    if mode not in stream.modes:
+        raise ValueError(f"The stream {name!r} has no mode {mode!r}. Pass one of {list(stream.modes)}.")
+    caps = _caps(max_examples, stream.caps)
+
+    tables: dict[str, Dataset] = {}
+    positions: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for corpus, files in locate(list(stream.readers), data_dir).items():
+        table = _table(corpus, files, stream.readers[corpus], mode)
+        keys = list(zip(table["task"][:], table["split"][:], strict=True))
+        for position, key in enumerate(keys):
+            positions[key].append(position)
+        tables.update(dict.fromkeys((task for task, _ in keys), table.remove_columns("split")))
+
+    chosen = _choose_tasks(name, list(tables), tasks)
+    if order is not None:
+        chosen = [chosen[index] for index in seeded_permutation(len(chosen), f"order/{order}")]
+    if empty := [f"{task} ({split})" for task in chosen for split in SPLITS if not positions[task, split]]:
+        logger.warning("The data has no %s examples for: %s.", mode, ", ".join(empty))
+    return {
+        task: DatasetDict(
+            {
+                split: tables[task].select(_sample(positions[task, split], caps.get(split), f"{seed}/{task}/{split}"))
+                for split in SPLITS
+            }
+        )
+        for task in chosen
+    }
+
+
+def load_out_of_scope(data_dir: str | os.PathLike[str] | None = None, split: str = "test") -> list[str]:
+    """CLINC150's requests that belong to none of its domains. `data_dir` is as in `load_stream`."""
+    _check_split(split)
+    return clinc150.read_out_of_scope(locate(["clinc150"], data_dir)["clinc150"], split)
+
+
+def _table(corpus: str, files: Files, reader: Callable[[Files], Splits] | None, mode: str) -> "Dataset":
+    """All the examples of one corpus, with a `split` column."""
+    if reader is None:
+        rows = ({**example, "split": split} for split, example in clinc150.read_examples(files))
+        return cached_table(corpus, files, (*clinc150.COLUMNS, "split"), lambda: rows)
+    label = f"{corpus}-{reader.__name__}-{mode}"
+    return cached_table(label, files, (*examples.COLUMNS, "split"), partial(_dialogue_rows, reader, files, mode))
+
+
+def _dialogue_rows(reader: Callable[[Files], Splits], files: Files, mode: str) -> Iterator[dict[str, str]]:
+    for split, dialogues in reader(files).items():
+        for dialogue in dialogues:
+            for example in examples.dialogue_examples(dialogue, mode):
+                yield {**example, "split": split}
+
+
+def _choose_tasks(name: str, found: list[str], wanted: Sequence[str] | None) -> list[str]:
+    official = _STREAMS[name].tasks
+    available = [task for task in official if task in found] + [task for task in found if task not in official]
+    if not available:
+        raise ValueError(f"The data holds no example of any task of {name!r}. Pass more of the corpus as data_dir.")
+    if wanted is None:
+        if absent := [task for task in official if task not in found]:
+            logger.warning("The data lacks %d of the tasks of %s: %s.", len(absent), name, ", ".join(absent))
+        return available
+    chosen = [wanted] if isinstance(wanted, str) else list(wanted)
+    if not chosen or len(set(chosen)) < len(chosen):
+        raise ValueError(f"tasks must name at least one task and none twice, got {chosen}. Omit it to load all.")
+    for task in chosen:
+        if task not in available:
+            problem = f"The data has no examples of {task!r}" if task in official else f"Unknown task {task!r}"
+            raise ValueError(f"{problem}. The tasks of {name!r} in this data are {available}. Pass some of these.")
+    return chosen
+
+
+def _check_split(split: str) -> None:
+    if split not in SPLITS:
+        raise ValueError(f"Unknown split {split!r}. Pass one of {list(SPLITS)}.")
+
+
+def _caps(max_examples: int | Mapping[str, int | None] | None, own: dict[str, int]) -> dict[str, int]:
+    """The lower of the caller's cap and the stream's own, for each split that has either."""
+    caps = dict(own)
+    asked = max_examples if isinstance(max_examples, Mapping) else dict.fromkeys(SPLITS, max_examples)
+    for split, cap in asked.items():
+        _check_split(split)
+        if cap is None:
+            continue
+        if isinstance(cap, bool) or not isinstance(cap, Integral) or cap < 0:
+            raise ValueError(f"max_examples must be a whole number, 0 or more, got {cap!r}. Omit it to keep all.")
+        caps[split] = min(cap, caps.get(split, cap))
+    return caps
+
+
+def _sample(positions: list[int], cap: int | None, seed: str) -> list[int]:
+    if cap is None or cap >= len(positions):
+        return positions
+    return sorted(positions[index] for index in seeded_permutation(len(positions), seed)[:cap])
