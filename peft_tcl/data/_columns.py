@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+_IGNORED = re.compile(r"[\s_\-\ufeff\u200b]+|^ï»¿")  # The last is a byte-order mark that was read as Windows-1252.
 _FLAGGED = ("task", "prompt", "completion", "prediction")
 
 
@@ -18,7 +19,7 @@ class Row(NamedTuple):
 
 def fold(name: str) -> str:
     """Spell a column's name so that `Dialogue ID`, `dialogueId` and `dialogue_id` are equal."""
-    return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
+    return _IGNORED.sub("", name).casefold()
 
 
 class Columns:

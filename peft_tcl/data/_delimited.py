@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import operator
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -14,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 _HEADER_LINES = 50
 _LINE = re.compile(r".*\n|.+")
+_QUOTED = re.compile(r'"[^"]*"?')
 
 
 class _Header(NamedTuple):
@@ -30,17 +32,17 @@ def delimited_rows(text: str, source: str, columns: Columns, delimiters: str) ->
         return
     _check_title(top[: header.line - 1], header, source, columns)
     titles = tuple(header.titles)
-    # Spaces that follow every delimiter, in the header and in the first row alike, are layout and not text.
-    sample = [line for line in top[header.line - 1 :] if line.strip(header.delimiter + " \n")][:2]
-    spaced = all(header.delimiter + " " in line for line in sample)
-    spaced = spaced and all(cell.startswith(" ") for line in sample for cell in _split(line, header.delimiter)[1:])
+    folded = [fold(title) for title in titles]
+    spaced = _is_spaced(top[header.line - 1 :], header.delimiter)
     reader = csv.reader(
         islice(_lines(text), header.line, None), delimiter=header.delimiter, skipinitialspace=spaced, strict=True
     )
     line = header.line + 1
+    doubted = False
     try:
         for cells in reader:
-            place, line = f"line {line}", header.line + reader.line_num + 1
+            start, line = line, header.line + reader.line_num + 1
+            place = f"line {start}"
             if not any(map(str.strip, cells)):
                 continue
             if len(cells) < len(titles) or any(map(str.strip, cells[len(titles) :])):
@@ -49,9 +51,18 @@ def delimited_rows(text: str, source: str, columns: Columns, delimiters: str) ->
                     f"Give it one cell a column, and put double quotes around text that holds {header.delimiter!r} "
                     "or a line break."
                 )
-            if len(titles) > 1 and all(fold(cell) == fold(title) for cell, title in zip(cells, titles, strict=False)):
+            if len(titles) > 1 and all(map(operator.eq, map(fold, cells), folded)):
                 logger.warning("%s, %s: skipped a repeat of the header.", source, place)
                 continue
+            if not doubted and line - start > 1 and _looks_like_rows(cells, header):
+                doubted = True
+                logger.warning(
+                    "%s, lines %d to %d: quotes make one example of lines that each look like a row. "
+                    'If they are rows, quote each cell that holds a quote, and write that quote twice ("").',
+                    source,
+                    start,
+                    line - 1,
+                )
             yield Row(place, titles, cells)
     except csv.Error as error:
         if "field limit" in str(error):
@@ -78,6 +89,19 @@ def _split(line: str, delimiter: str, *, spaced: bool = False) -> list[str]:
     while cells and not cells[-1].strip():
         cells.pop()
     return cells
+
+
+def _is_spaced(lines: list[str], delimiter: str) -> bool:
+    """Tell whether spaces after delimiters are layout: the header and the first row have one before each bare cell."""
+    sample = [line for line in lines if line.strip(delimiter + " \n")][:2]
+    layout = _QUOTED.sub('"', "".join(sample))
+    return delimiter + " " in sample[0] and all(cell[:1] in ' "' for cell in layout.split(delimiter)[1:])
+
+
+def _looks_like_rows(cells: list[str], header: _Header) -> bool:
+    """Tell whether a record may be several rows, which two stray quotes have joined."""
+    lines = header.delimiter.join(cells).split("\n")
+    return len(header.titles) > 1 and all(line.count(header.delimiter) == len(header.titles) - 1 for line in lines)
 
 
 def _find_header(top: list[str], source: str, columns: Columns, delimiters: str) -> _Header | None:

@@ -4,19 +4,20 @@ import datetime
 import decimal
 import logging
 import math
+import unicodedata
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import pyarrow as pa
 
-from peft_tcl.data._columns import Columns, Row
+from peft_tcl.data._columns import Columns, Row, fold
 
 logger = logging.getLogger(__name__)
 
 MAX_EXAMPLE_CHARACTERS = 100_000
 BATCH_ROWS = 2048  # At four bytes a character, a batch stays under the 2 GiB of one Arrow string array.
 
-_IDENTIFIERS = ("task", "kind", "dialogue_id")  # Spaces around these would make a second task or dialogue.
+_IDENTIFIERS = ("task", "kind", "dialogue_id")
 
 
 def check_rows(
@@ -27,6 +28,7 @@ def check_rows(
     positions: dict[str, int] = {}
     first: Row | None = None
     has_task = False
+    tasks: dict[str, str] = {}  # Where each first appears.
     for row in rows:
         if all(map(_is_blank, row.cells)):
             continue
@@ -43,14 +45,17 @@ def check_rows(
             example = _example(row, positions, columns)
             if "task" in columns.theirs and "task" not in positions:
                 if default_task is not None:
-                    example["task"] = default_task
+                    example["task"] = _identifier(default_task)
                 elif "task" in columns.required:
                     raise ValueError("there is no 'task' column. Add it, or name the one to use with --task-column.")
         except ValueError as error:
             raise ValueError(f"{source}, {row.place}: {error}") from None
+        if "task" in example:
+            tasks.setdefault(example["task"], row.place)
         yield example
     if first is None:
         raise ValueError(f"{source} has no examples. Add at least one, with the columns {list(columns.required)}.")
+    _warn_of_similar_tasks(tasks, source)
     if "task" in columns.required and not has_task and len(first.header) > len(positions):
         logger.warning(
             "%s has no 'task' column, so all its examples belong to the task %r. "
@@ -81,12 +86,31 @@ def _example(row: Row, positions: dict[str, int], columns: Columns) -> dict[str,
             raise ValueError(f"{title!r} is empty. Fill it in, or delete the example.")
         text = _text(cell, title)
         size += len(text)
-        example[name] = text.strip() if name in _IDENTIFIERS else text
+        example[name] = _identifier(text) if name in _IDENTIFIERS else text
     if size > MAX_EXAMPLE_CHARACTERS:
         raise ValueError(
             f"the example has {size:,} characters, and the limit is {MAX_EXAMPLE_CHARACTERS:,}. Shorten or split it."
         )
     return example
+
+
+def _identifier(text: str) -> str:
+    """Remove the differences that nobody can see, which would make two tasks of one."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def _warn_of_similar_tasks(places: dict[str, str], source: str) -> None:
+    spellings: dict[str, str] = {}
+    for task, place in places.items():
+        earlier = spellings.setdefault(fold(unicodedata.normalize("NFKC", task)).rstrip("."), task)
+        if earlier != task:
+            logger.warning(
+                "%s, %s: %r is a different task from %r. If they are one, spell them alike.",
+                source,
+                place,
+                task,
+                earlier,
+            )
 
 
 def _is_blank(cell: object) -> bool:
@@ -110,5 +134,5 @@ def _text(cell: object, title: str) -> str:
         return str(cell).lower()
     if isinstance(cell, int | float | decimal.Decimal | datetime.date | datetime.time):
         return str(cell)
-    kind = {list: "a list", tuple: "an object", dict: "an object"}.get(type(cell), type(cell).__name__)
+    kind = "an object" if isinstance(cell, tuple | dict) else f"a {type(cell).__name__} value"
     raise ValueError(f"{title!r} holds {kind} where text is expected. Write it as one string.")

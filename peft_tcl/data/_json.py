@@ -9,7 +9,12 @@ from peft_tcl.data._columns import Row
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files joined with `cat` keep their byte-order marks.
 
 # Numbers stay as typed. Objects come as tuples of pairs, because a dict would hide a repeated key.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=tuple)
+_DECODER = json.JSONDecoder(
+    parse_int=str,
+    parse_float=str,
+    parse_constant=lambda name: None if name == "NaN" else name,  # A bare NaN is pandas' missing value.
+    object_pairs_hook=tuple,
+)
 
 
 def json_rows(text: str, source: str) -> Iterator[Row]:
