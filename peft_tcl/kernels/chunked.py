@@ -22,6 +22,7 @@ FEW_TOKENS = 32
 FEW_TOKENS_VOCAB_CHUNK = 1024
 # exp(-50) is 2e-22: it changes no sum, yet its product with a weight is not a denormal, which CPUs are slow on.
 MIN_EXPONENT = -50.0
+NATIVE_X86_FLAGS = {torch.bfloat16: ("avx512_bf16", "amx_bf16"), torch.float16: ("avx512_fp16", "amx_fp16")}
 
 
 def chunked_loss(hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> torch.Tensor:
@@ -55,6 +56,14 @@ class _ChunkedLoss(torch.autograd.Function):
 
 def _sum_dtype(hidden: torch.Tensor) -> torch.dtype:
     return torch.promote_types(hidden.dtype, torch.float32)
+
+
+def _is_emulated(hidden: torch.Tensor) -> bool:
+    """Whether this is a 16-bit dtype on an x86 CPU that has no instructions to multiply it."""
+    if not hidden.is_cpu or hidden.dtype not in NATIVE_X86_FLAGS:
+        return False
+    cpu = torch.cpu.get_capabilities()
+    return cpu["architecture"] == "x86_64" and not any(cpu.get(flag) for flag in NATIVE_X86_FLAGS[hidden.dtype])
 
 
 def _check_range(targets: torch.Tensor, vocab_size: int) -> None:
@@ -98,6 +107,9 @@ def _sweep_rivals(hidden: torch.Tensor, head: Head, targets: torch.Tensor, means
     `means`, if given, receives the softmax of those logits (times the cap's slope) multiplied by the weight.
     """
     tokens, dtype = len(hidden), _sum_dtype(hidden)
+    input_dtype = hidden.dtype
+    if _is_emulated(hidden):  # The same 16-bit values multiply several times faster as fp32.
+        hidden = hidden.float()
     few = tokens <= FEW_TOKENS
     step = min(FEW_TOKENS_VOCAB_CHUNK if few else VOCAB_CHUNK, len(head.weight))
     # Two buffers serve every chunk. For fp32 they are one, and the copies between them do nothing.
@@ -111,7 +123,7 @@ def _sweep_rivals(hidden: torch.Tensor, head: Head, targets: torch.Tensor, means
         means.zero_()
 
     for index, start in enumerate(range(0, len(head.weight), step)):
-        weight = head.weight[start : start + step].to(hidden.dtype)
+        weight = head.weight[start : start + step].to(input_dtype).to(hidden.dtype)
         size = len(weight)
         narrow, wide = narrow_buffer[: tokens * size], wide_buffer[: tokens * size]
         if few:
