@@ -1,9 +1,11 @@
 """Where a corpus's files come from: the user's folder, or a download."""
 
 import logging
+import lzma
 import os
 import tarfile
 import tempfile
+import zlib
 from pathlib import Path
 
 from .cache import cache_folder
@@ -73,7 +75,7 @@ def _unpack(archive: Path) -> Path:
             try:
                 with tarfile.open(archive) as tar:
                     tar.extractall(unpacked, filter="data")
-            except (tarfile.TarError, EOFError) as error:
+            except (tarfile.TarError, EOFError, lzma.LZMAError, zlib.error) as error:
                 raise ValueError(f"{archive} is not a whole tar archive ({error}). Get a fresh copy.") from error
             if not folder.is_dir():
                 unpacked.rename(folder)

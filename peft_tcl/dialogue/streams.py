@@ -174,7 +174,7 @@ def _caps(max_examples: int | Mapping[str, int | None] | None, own: dict[str, in
             continue
         if isinstance(cap, bool) or not isinstance(cap, Integral) or cap < 0:
             raise ValueError(f"max_examples must be a whole number, 0 or more, got {cap!r}. Omit it to keep all.")
-        caps[split] = min(cap, caps.get(split, cap))
+        caps[split] = min(int(cap), caps.get(split, int(cap)))
     return caps
 
 

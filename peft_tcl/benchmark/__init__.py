@@ -1,0 +1,1 @@
+"""Running a method over a stream of tasks, and summarising its scores."""

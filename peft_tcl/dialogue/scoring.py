@@ -1,0 +1,136 @@
+"""The benchmark's metrics over a set of predictions."""
+
+import reprlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from .calls import parse_calls
+from .examples import RESULT_MARKER
+from .names import SCORERS
+from .scorers import RULES, Scorer
+
+METRICS = ("intent_accuracy", "jga", "eer", "bleu")
+
+# Values that a response conveys without saying them.
+_UNSPOKEN_VALUES = frozenset({"True", "False", "yes", "no", "?", "none"})
+
+
+class _Row(NamedTuple):
+    kind: str | None  # "api", "response", or None for a plain label such as a CLINC150 intent.
+    prompt: str
+    completion: str
+    prediction: str
+
+
+def score_predictions(rows: Iterable[Mapping[str, Any]], scorer: str = "strict") -> dict[str, float | None]:
+    """Score predictions: `intent_accuracy`, `jga`, `eer` and `bleu`, as percentages. Only for `eer` is lower better.
+
+    Each metric is computed for each task, then averaged over the tasks that can give it. It is `None` if none can:
+    rows whose completion is an intent's name give only `intent_accuracy`.
+
+    Args:
+        rows: Examples of `load_stream` with a `prediction` added. `task`, `prompt`, `completion` and `prediction` are
+            required. Without `kind`, it is inferred from the prompt and the completion.
+        scorer: `"strict"` counts every turn. `"todcl"` is as lenient as the original, for comparison with papers.
+
+    Raises:
+        ValueError: The scorer is unknown, there are no rows, or a row lacks one of its strings.
+
+    >>> row = {"task": "taxi", "prompt": "USER: To Ely", "completion": 'Go(to="Ely")', "prediction": 'Go(to="Diss")'}
+    >>> score_predictions([row])
+    {'intent_accuracy': 100.0, 'jga': 0.0, 'eer': None, 'bleu': None}
+    """
+    if scorer not in RULES:
+        raise ValueError(f"Unknown scorer {scorer!r}. Pass one of {list(SCORERS)}.")
+    by_task = defaultdict(list)
+    for number, row in enumerate(rows, start=1):
+        _check_row(number, row)
+        kind = row.get("kind") or _infer_kind(row["prompt"], row["completion"])
+        by_task[row["task"]].append(_Row(kind, row["prompt"], row["completion"].strip(), row["prediction"].strip()))
+    if not by_task:
+        raise ValueError("There are no rows to score. Pass at least one example with its prediction.")
+    scores = [_score_task(task_rows, RULES[scorer]) for task_rows in by_task.values()]
+    return {metric: _mean(score[metric] for score in scores) for metric in METRICS}
+
+
+def routing_accuracy(tasks: Sequence[str], routed: Sequence[str | None]) -> float:
+    """The percentage of prompts sent to their own task, computed for each task and then averaged over tasks.
+
+    Args:
+        tasks: The true task of each prompt.
+        routed: The task chosen for each prompt. `None`, for no match, is wrong.
+
+    >>> routing_accuracy(["taxi", "taxi", "hotel"], ["taxi", None, "hotel"])
+    75.0
+    """
+    if len(tasks) != len(routed) or len(tasks) == 0:
+        raise ValueError(f"Got {len(tasks)} true and {len(routed)} routed tasks. Pass one of each for every prompt.")
+    by_task = defaultdict(list)
+    for task, chosen in zip(tasks, routed, strict=True):
+        by_task[task].append(task == chosen)
+    return 100 * fmean(fmean(hits) for hits in by_task.values())
+
+
+def _check_row(number: int, row: Any) -> None:
+    keys = ["task", "prompt", "completion", "prediction"]
+    if not isinstance(row, Mapping):
+        raise ValueError(f"Row {number} is {reprlib.repr(row)}. Each row must be a mapping with the keys {keys}.")
+    for key in keys:
+        if not isinstance(row.get(key), str):
+            problem = f"{key}={reprlib.repr(row[key])}" if key in row else f"no {key!r}"
+            raise ValueError(f"Row {number} has {problem}. Each row needs a string for each of {keys}.")
+    if row.get("kind") not in ("api", "response", None, ""):
+        raise ValueError(f"Row {number} has kind={row['kind']!r}. Use 'api' or 'response', or leave it out.")
+
+
+def _infer_kind(prompt: str, completion: str) -> str | None:
+    if parse_calls(completion):
+        return "api"
+    if RESULT_MARKER in prompt or parse_calls(prompt):
+        return "response"
+    return "api" if prompt.startswith(("USER: ", "SYSTEM: ")) else None
+
+
+def _score_task(rows: list[_Row], scorer: Scorer) -> dict[str, float | None]:
+    verdicts = [_judge(row, scorer) for row in rows if row.kind != "response"]
+    responses = [row for row in rows if row.kind == "response"]
+    omitted = [
+        value not in _UNSPOKEN_VALUES and value.lower() not in row.prediction.lower()
+        for row in responses
+        for value in scorer.result_values(row.prompt.rpartition(RESULT_MARKER)[2].strip())
+    ]
+    return {
+        "intent_accuracy": _percentage(intent for intent, _ in verdicts),
+        "jga": _percentage(call for _, call in verdicts),
+        "eer": _percentage(omitted),
+        "bleu": _bleu(responses) if responses else None,
+    }
+
+
+def _judge(row: _Row, scorer: Scorer) -> tuple[bool | None, bool | None]:
+    """Whether the intent is right, and whether the whole call is."""
+    if row.kind is None:
+        return row.prediction == row.completion, None
+    if "(" not in row.completion:  # The intent mode, where a turn with two calls has two names.
+        return set(row.prediction.split()) == set(row.completion.split()), None
+    return scorer.judge_calls(row.prediction, row.completion)
+
+
+def _bleu(responses: list[_Row]) -> float:
+    """Moses multi-bleu: case-sensitive, on words split at white space, with no smoothing."""
+    from sacrebleu import BLEU
+
+    predictions, references = [row.prediction for row in responses], [row.completion for row in responses]
+    bleu = BLEU(tokenize="none", smooth_method="none", force=True)
+    return min(bleu.corpus_score(predictions, [references]).score, 100.0)  # Rounding can put a perfect score above.
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    counted = [value for value in values if value is not None]
+    return fmean(counted) if counted else None
+
+
+def _percentage(verdicts: Iterable[bool | None]) -> float | None:
+    return _mean(None if verdict is None else 100.0 * verdict for verdict in verdicts)
