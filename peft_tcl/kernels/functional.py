@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -50,15 +51,32 @@ def linear_cross_entropy(
     """
     head = Head(weight, bias, float(logit_scale), None if softcap is None else float(softcap))
     _check_inputs(hidden, head, targets)
-    if backend is not None and backend not in BACKENDS:
-        raise ValueError(f"Unknown backend {backend!r}. Pass one of {list(BACKENDS)}, or None to choose by device.")
     device_type = hidden.device.type
     autocast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
     rows = hidden.reshape(targets.numel(), weight.shape[1]).to(_product_dtype(hidden, weight, autocast))
-    if backend == "triton":
-        raise RuntimeError("The Triton backend cannot run here.")
+    compute = _pick_backend(backend, rows)
     with torch.autocast(device_type, enabled=False) if autocast else contextlib.nullcontext():
-        return chunked_loss(rows, head, targets.reshape(-1)).view(targets.shape)
+        return compute(rows, head, targets.reshape(-1)).view(targets.shape)
+
+
+def _pick_backend(
+    backend: str | None, hidden: torch.Tensor
+) -> Callable[[torch.Tensor, Head, torch.Tensor], torch.Tensor]:
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"Unknown backend {backend!r}. Pass one of {list(BACKENDS)}, or None to choose by device.")
+    if backend == "torch" or (backend is None and not hidden.is_cuda):
+        return chunked_loss
+    try:
+        from .triton_loss import find_obstacle, triton_loss
+    except ImportError as error:
+        obstacle: str | None = f"Triton cannot be imported ({error}); install it with `pip install triton`"
+    else:
+        obstacle = find_obstacle(hidden)
+        if obstacle is None:
+            return triton_loss
+    if backend is None:
+        return chunked_loss
+    raise RuntimeError(f"The Triton backend cannot run: {obstacle}. Pass backend=None to fall back to PyTorch.")
 
 
 def _product_dtype(hidden: torch.Tensor, weight: torch.Tensor, autocast: bool) -> torch.dtype:

@@ -1,0 +1,101 @@
+"""Compile the kernels for real cards with no GPU, from the arguments that the launch code really passes."""
+
+import functools
+import os
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from peft_tcl.kernels.head import Head
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter cannot compile")
+
+# The most shared memory that one block may use, by compute capability.
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+
+
+class Case(NamedTuple):
+    tokens: int
+    width: int
+    vocab_size: int
+    dtype: torch.dtype
+    weight_dtype: torch.dtype
+    capped: bool = False  # with a bias, a scale and a cap
+    backward: bool = False
+
+
+# One case for each tiling.
+CASES = {
+    "short": Case(20, 768, 50257, torch.float16, torch.float16),
+    "backward": Case(4096, 768, 50257, torch.bfloat16, torch.bfloat16, backward=True),
+    "wide": Case(4096, 4096, 128256, torch.bfloat16, torch.bfloat16),
+    "autocast": Case(4096, 768, 50257, torch.bfloat16, torch.float32),
+    "fp32": Case(100, 75, 1000, torch.float32, torch.float32, capped=True),
+}
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """Return a function that runs the backend on meta tensors and returns what one kernel compiles to."""
+    from triton.backends.compiler import GPUTarget
+
+    from peft_tcl.kernels import triton_loss
+
+    def compile_for(capability, case, name):
+        tokens, width, vocab_size, dtype, weight_dtype, capped, backward = case
+        compiled = []
+
+        def compile_only(kernel, *args, grid, warmup, **kwargs):
+            if kernel is getattr(triton_loss, name):
+                compiled.append(type(kernel).run(kernel, *args, grid=grid, warmup=True, **kwargs))
+
+        card = SimpleNamespace(
+            get_current_device=lambda: f"sm_{capability}",
+            get_current_stream=lambda device: None,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+        monkeypatch.setattr(triton.runtime.driver, "_active", card)
+        monkeypatch.setattr(triton_loss, "_shared_bytes", lambda device: SHARED_BYTES[capability])
+        for kernel in (triton_loss.tile_kernel, triton_loss.token_kernel):
+            monkeypatch.setitem(vars(kernel), "run", functools.partial(compile_only, kernel))
+        with torch.device("meta"):
+            hidden, targets = torch.empty(tokens, width, dtype=dtype), torch.empty(tokens, dtype=torch.int64)
+            weight = torch.empty(vocab_size, width, dtype=weight_dtype)
+            head = Head(weight, torch.empty(vocab_size), 0.5, 30.0) if capped else Head(weight, None, 1.0, None)
+            if backward:
+                triton_loss._directions(hidden, head, targets, torch.empty(tokens))
+            else:
+                triton_loss.triton_loss(hidden, head, targets)
+        return compiled[0]
+
+    return compile_for
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_tiles_fit_the_card(compile_for, capability, case):
+    tile = compile_for(capability, case, "tile_kernel")
+    assert 0 < tile.metadata.shared <= SHARED_BYTES[capability]
+    # 16-bit products use the card's tensor cores. fp32 ones must not, since that means tf32.
+    assert ({80: "mma.sync", 90: "wgmma"}[capability] in tile.asm["ptx"]) == (case.dtype != torch.float32)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_token_kernel_compiles(compile_for, capability):
+    assert compile_for(capability, CASES["fp32"], "token_kernel").asm["cubin"]
+
+
+def test_blocks_shrink_for_a_card_with_less_shared_memory(compile_for):
+    assert compile_for(89, CASES["autocast"]._replace(tokens=20), "tile_kernel").metadata.shared <= SHARED_BYTES[89]
+
+
+def test_fp32_drops_to_tf32_when_torch_allows_it(compile_for):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert "tf32" in compile_for(90, Case(1, 16, 16, torch.float32, torch.float32), "tile_kernel").asm["ptx"]
+    finally:
+        matmul.fp32_precision = before
