@@ -1,0 +1,49 @@
+"""The kernel benchmark, at toy sizes on the CPU."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "kernel.py"
+FLAGS = "--device cpu --dtype float32 --shapes 8x9000 --tokens 40 --warmup 1 --repeats 2"
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.setenv("CCE_AUTOTUNE", "0")
+    return runpy.run_path(str(SCRIPT))
+
+
+def run(script, tmp_path, *methods):
+    output = tmp_path / "kernel.json"
+    code = script["main"]([*FLAGS.split(), "--output", str(output), "--methods", *methods])
+    return code, json.loads(output.read_text())
+
+
+def test_report_has_every_cell_and_its_conditions(script, tmp_path):
+    code, report = run(script, tmp_path, "fused", "eager", "F.linear_cross_entropy", "liger", "cce", "matmul")
+    assert code == 0
+    assert FLAGS in report["command"] and report["versions"]["python"]
+    assert [cell["mode"] for cell in report["cells"]] == ["score", "train"]
+    for cell in report["cells"]:
+        methods = cell["methods"]
+        assert {methods.pop(name)["status"] for name in ("liger", "cce")} <= {"not installed", "needs a GPU"}
+        assert {setting["status"] for result in methods.values() for setting in result["settings"].values()} == {"ok"}
+        assert methods["eager"]["time_over_fused"] == methods["eager"]["median_ms"] / methods["fused"]["median_ms"]
+        assert 0 < methods["fused"]["peak_over_logits"] < 1 < methods["eager"]["peak_over_logits"]
+
+
+def test_wrong_and_out_of_memory_results_are_kept_without_a_time(script, tmp_path):
+    def exhaust():
+        raise torch.OutOfMemoryError
+
+    script["METHODS"]["fused"] = lambda problem: {"default": problem.step(script["reference_loss"], logit_scale=1.01)}
+    script["METHODS"]["eager"] = lambda problem: {"default": exhaust}
+    code, report = run(script, tmp_path, "fused", "eager")
+    assert code == 1
+    for cell in report["cells"]:
+        assert [result["status"] for result in cell["methods"].values()] == ["wrong output", "OOM"]
+        assert not any("median_ms" in result for result in cell["methods"].values())
