@@ -1,0 +1,35 @@
+"""Continual learning for PEFT: new tasks with no old data, no forgetting and no task id.
+
+Importing this package registers its tuner with PEFT, which every loader of a saved bank needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .routing import RoutedOutput, calibrate_threshold, route_by_loss, score_tasks
+from .tuners.selection import use_task
+from .tuners.twa import TWAConfig
+
+if TYPE_CHECKING:
+    from .training import ContinualTrainer, ContinualTrainingArguments, Strategy
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ContinualTrainer",
+    "ContinualTrainingArguments",
+    "RoutedOutput",
+    "Strategy",
+    "TWAConfig",
+    "calibrate_threshold",
+    "route_by_loss",
+    "score_tasks",
+    "use_task",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # `Trainer` imports `datasets`, which inference has no use for.
+    if name in __all__:
+        return getattr(import_module(".training", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

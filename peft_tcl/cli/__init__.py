@@ -1,0 +1,5 @@
+"""The `peft-tcl` command."""
+
+from .app import main
+
+__all__ = ["main"]

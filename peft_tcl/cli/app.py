@@ -1,0 +1,110 @@
+"""Parse the command line, run one command, and print its result."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .. import __version__
+from . import demo, evaluate, generate, info, train
+from .output import Result, as_json
+
+# Each module has `add_arguments(parser)` and `run(args) -> Result`. Its docstring is its help.
+COMMANDS: dict[str, Any] = {"demo": demo, "train": train, "generate": generate, "evaluate": evaluate, "info": info}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="peft-tcl", description="Teach a language model one task after another, and answer without a task id."
+    )
+    parser.add_argument("--version", action="version", version=f"peft-tcl {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=module.__doc__.splitlines()[0],
+            description=module.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # an abbreviation would stop working once a later flag shared it
+        )
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.add_argument("--config", metavar="FILE", help="YAML with flags as keys; the command line overrides it")
+        command.set_defaults(parser=command)
+    return parser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = build_parser()
+    command, rest = list(argv[:1]), list(argv[1:])
+    if not command or command[0] not in COMMANDS:
+        return parser.parse_args(argv)
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--config")
+    config = finder.parse_known_args(rest)[0].config
+    # The trailing --config keeps a list in the file from swallowing the positional arguments that follow.
+    from_file = [*_flags_in(config), "--config", config] if config else []
+    subparser = parser.parse_known_args([*command, *from_file, *rest])[0].parser
+    # Intermixed, so that prompts may come after flags.
+    return subparser.parse_intermixed_args([*from_file, *rest], argparse.Namespace(command=command[0]))
+
+
+def _flags_in(path: str) -> list[str]:
+    try:
+        # BaseLoader leaves values as typed, so a task called `no` or `007` stays one.
+        settings = yaml.load(Path(path).read_bytes(), Loader=yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must map flags to values, as in `epochs: 3`.")
+    flags = []
+    for key, value in settings.items():
+        flag = "--" + key.replace("_", "-")
+        if isinstance(value, list):
+            flags += [flag, *map(str, value)]
+        elif str(value).lower() != "false":
+            flags.append(flag if str(value).lower() == "true" else f"{flag}={value}")
+    return flags
+
+
+@contextmanager
+def _progress_on_stderr() -> Iterator[None]:
+    """`Trainer` prints its logs, and standard output is for results."""
+    logger, handler = logging.getLogger("peft_tcl"), logging.StreamHandler(sys.stderr)
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run `peft-tcl` with these arguments, and return its exit status."""
+    try:
+        args = parse(sys.argv[1:] if argv is None else argv)
+        with _progress_on_stderr():
+            result: Result = COMMANDS[args.command].run(args)
+        if os.environ.get("RANK", "0") == "0":
+            lines = [as_json(result.data)] if args.json and result.data is not None else result.lines
+            sys.stdout.writelines(f"{line}\n" for line in lines)
+            sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`; Python would complain again as it closes the stream
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ValueError, OSError, FloatingPointError) as error:
+        print(f"peft-tcl: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,61 @@
+"""Learn three synthetic domains in turn, then route and answer unseen requests."""
+
+from __future__ import annotations
+
+import tempfile
+from argparse import ArgumentParser, Namespace
+
+from transformers import set_seed
+
+from ..benchmark.evaluation import average_over_tasks, predict, score_by_task
+from ..dialogue.synthetic import synthetic_tasks
+from ..methods import METHODS
+from ..storage import DEFAULT_BASE_MODEL, holds_adapter, new_bank, save_bank
+from . import flags
+from .output import Result, printable, table
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--model", default=DEFAULT_BASE_MODEL, help="the base model (default: %(default)s)")
+    parser.add_argument("--output-dir", metavar="DIR", help="keep the bank there")
+    parser.add_argument("--max-steps", type=flags.count, default=70, help="steps for each task (default: %(default)s)")
+    parser.add_argument("--seed", type=flags.at_least(0), default=42, help="seeds the data and the training")
+
+
+def run(args: Namespace) -> Result:
+    from ..training import ContinualTrainer
+
+    if args.output_dir and holds_adapter(args.output_dir):
+        raise ValueError(f"{args.output_dir} holds a bank already. Pass another --output-dir.")
+    set_seed(args.seed)
+    tasks, method = synthetic_tasks(args.seed), METHODS["tcl"]
+    model, tokenizer = new_bank(args.model, method.make_config())
+    held_out, rows, matrix = [], [], []
+
+    with tempfile.TemporaryDirectory() as scratch:
+        recipe = {"max_steps": args.max_steps, "per_device_train_batch_size": 6, "logging_strategy": "no"}
+        arguments = method.make_arguments(scratch, False, seed=args.seed, **recipe)
+        trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
+        for task, splits in tasks.items():
+            trainer.train_task(task, splits["train"])
+            held_out += splits["test"].to_list()
+            rows = predict(model, tokenizer, held_out, max_new_tokens=12)
+            scores = score_by_task(rows, None)
+            matrix.append([scores[name]["routed"]["exact_match"] if name in scores else None for name in tasks])
+    if args.output_dir:
+        save_bank(model, args.output_dir)
+
+    average = average_over_tasks(scores)["routed"]
+    samples = [{key: row[key] for key in ("prompt", "routed_task", "routed_prediction")} for row in rows[::15]]
+    data = {"data": "synthetic", "tasks": list(tasks), "scores": matrix, **average, "samples": samples}
+    return Result(
+        data,
+        [
+            "Held-out synthetic requests answered exactly right (%), with no task given:\n",
+            table(["after learning", *tasks], [[task, *row] for task, row in zip(tasks, matrix, strict=True)]),
+            "\nSome of those requests:\n",
+            *(printable("  {prompt:<42} [{routed_task}] {routed_prediction}".format(**row)) for row in samples),
+            f"\nOf {len(rows)} synthetic requests, {average['routing_accuracy']:.1f}% went to the right task and "
+            f"{average['exact_match']:.1f}% were answered exactly right.",
+        ],
+    )

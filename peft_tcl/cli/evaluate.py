@@ -1,0 +1,77 @@
+"""Score a bank on test examples, with the task known and with the task routed.
+
+peft-tcl evaluate bank --data test.jsonl
+peft-tcl evaluate bank --data clinc150 --json
+"""
+
+from __future__ import annotations
+
+import logging
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+
+from ..benchmark.evaluation import average_over_tasks, predict, score_by_task
+from ..dialogue.names import SCORERS, SPLITS, STREAMS
+from ..storage import load_bank
+from . import flags
+from .output import Result, as_json, table
+from .sources import load_tasks
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    flags.add_bank(parser)
+    parser.add_argument("--data", required=True, metavar="SOURCE", help=flags.SOURCE_HELP)
+    parser.add_argument("--split", choices=SPLITS, default="test", help="of a stream or Hub dataset (default: test)")
+    parser.add_argument("--scorer", choices=SCORERS, help="add the dialogue metrics (default for a stream: strict)")
+    parser.add_argument("--output-dir", metavar="DIR", help="write predictions.jsonl there")
+    flags.add_generation(parser)
+    flags.add_data_options(parser)
+
+
+def run(args: Namespace) -> Result:
+    predictions_file = Path(args.output_dir, "predictions.jsonl") if args.output_dir else None
+    if predictions_file and predictions_file.exists():
+        raise ValueError(f"{predictions_file} exists already. Remove it, or pass another --output-dir.")
+    tasks = load_tasks(args.data, args, {args.split: args.max_examples})
+    accelerator = Accelerator()
+    model, tokenizer = load_bank(args.bank, args.model)
+    rows = [row for task in _learned(tasks, model, args) for row in tasks[task][args.split].to_list()]
+    if not rows:
+        raise ValueError(f"{args.data} has no {args.split} examples of the bank's tasks. Pass another --split.")
+    if predictions_file:
+        predictions_file.parent.mkdir(parents=True, exist_ok=True)
+
+    options = {"routing": flags.routing_options(args), **flags.generation_options(args, model)}
+    rows = predict(model, tokenizer, rows, accelerator=accelerator, progress=True, **options)
+    if predictions_file and accelerator.is_main_process:
+        predictions_file.write_text("".join(as_json(row, indent=None) + "\n" for row in rows))
+
+    is_dialogue = args.data in STREAMS or rows[0].get("kind") in ("api", "response")
+    scores = score_by_task(rows, args.scorer or ("strict" if is_dialogue else None))
+    average = average_over_tasks(scores)
+    lines = []
+    for setting, title in (("known", "With the task known (%)"), ("routed", "With the task routed (%)")):
+        metrics = list(average[setting])
+        body = [[task, entry["examples"], *map(entry[setting].get, metrics)] for task, entry in scores.items()]
+        body.append(["average", len(rows), *average[setting].values()])
+        lines += [title, table(["task", "examples", *metrics], body), ""]
+    return Result({"examples": len(rows), **average, "tasks": scores}, lines[:-1])
+
+
+def _learned(tasks: dict[str, Any], model: Any, args: Namespace) -> list[str]:
+    """The tasks to evaluate. A bank may have learned only part of a stream, but a file is meant whole."""
+    learned = model.task_names
+    unknown = [task for task in tasks if task not in learned]
+    if unknown and (args.data not in STREAMS or args.tasks or len(unknown) == len(tasks)):
+        raise ValueError(
+            f"Unknown task {unknown[0]!r} in {args.data}. The bank has {learned}; train the others first, or choose "
+            "with --tasks."
+        )
+    if unknown:
+        logger.info(f"Leaving out {len(unknown)} tasks of {args.data} that the bank has not learned.")
+    return [task for task in tasks if task in learned]

@@ -1,0 +1,59 @@
+"""Route prompts to their tasks, and answer them.
+
+peft-tcl generate bank "I need a cab at five"
+peft-tcl generate bank --data prompts.csv --json
+"""
+
+from __future__ import annotations
+
+import sys
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from ..dialogue.names import SPLITS, STREAMS
+from ..routing.router import answer_with_tasks, route_by_loss
+from ..storage import load_bank
+from ..tuners.bank import require_bank
+from . import flags
+from .output import Result, printable
+from .sources import load_tasks, read_rows
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    flags.add_bank(parser)
+    parser.add_argument("prompts", nargs="*", metavar="PROMPT", help="default: one on each line of standard input")
+    parser.add_argument("--data", metavar="SOURCE", help=f"take the prompts from {flags.SOURCE_HELP}")
+    parser.add_argument("--split", choices=SPLITS, default="test", help="of a stream or Hub dataset (default: test)")
+    parser.add_argument("--task", help="answer under this task, and do not route")
+    flags.add_generation(parser)
+    flags.add_data_options(parser)
+
+
+def run(args: Namespace) -> Result:
+    prompts = _prompts(args)
+    model, tokenizer = load_bank(args.bank, args.model)
+    options = {**flags.generation_options(args, model), "progress": len(prompts) > 32}
+    rows: list[dict[str, Any]]
+    if args.task is not None:
+        require_bank(model).index_of(args.task)
+        texts = answer_with_tasks(model, tokenizer, prompts, [args.task] * len(prompts), **options)
+        rows = [{"task": args.task, "text": text} for text in texts]
+    else:
+        outputs = route_by_loss(model, tokenizer, prompts, **flags.routing_options(args), **options)
+        rows = [{key: getattr(out, key) for key in ("task", "text", "margin", "scores", "losses")} for out in outputs]
+    lines = [printable(f"[{row['task']}] {row['text']}") if row["task"] else "(no match)" for row in rows]
+    return Result([{"prompt": prompt, **row} for prompt, row in zip(prompts, rows, strict=True)], lines)
+
+
+def _prompts(args: Namespace) -> list[str]:
+    if args.data and args.prompts:
+        raise ValueError("There are prompts both on the command line and in --data. Pass one of the two.")
+    if args.data and (args.data in STREAMS or args.tasks or args.max_examples):
+        tasks = load_tasks(args.data, args, {args.split: args.max_examples})
+        return [prompt for splits in tasks.values() for prompt in splits[args.split]["prompt"]]
+    if args.data:
+        return list(read_rows(args.data, args, required=("prompt",), split=args.split)["prompt"])
+    prompts = args.prompts or ([] if sys.stdin.isatty() else [line.strip() for line in sys.stdin if line.strip()])
+    if not prompts:
+        raise ValueError("There is no prompt. Give some after the bank, with --data, or on standard input.")
+    return prompts

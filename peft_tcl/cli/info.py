@@ -1,0 +1,56 @@
+"""Check a bank's files and show what it holds, without loading its base model."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from ..methods import method_of
+from ..storage import read_bank
+from .output import Result, printable, table
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("bank", metavar="BANK", help="the folder of a saved bank")
+
+
+def run(args: Namespace) -> Result:
+    config, manifest, weights = read_bank(args.bank)
+
+    def size(*names: str) -> int:
+        return sum(tensor.numel() for key, tensor in weights.items() if key.rpartition(".")[2] in names)
+
+    sketches = next(tensor for key, tensor in weights.items() if key.endswith("_shared.sketch"))
+    sketched = dict(zip(manifest.tasks, sketches.any(dim=1).tolist(), strict=True))
+    details = {
+        task: {**manifest.task_info.get(task, {}), "sketch": sketched.get(task, False)} for task in manifest.task_names
+    }
+    parameters = {"per_task": size("delta"), "hypernetwork": size("hyper_weight", "hyper_bias")}
+    data = {
+        "base_model": config.base_model_name_or_path,
+        "method": method_of(config),
+        "format_version": config.format_version,
+        "config": manifest.structure,
+        "prompt_format": manifest.prompt_format,
+        "parameters": parameters,
+        "tasks": manifest.task_names,
+        "open_task": manifest.open_task,
+        "task_info": details,
+    }
+    rows = [
+        [
+            task + (" (open)" if task == manifest.open_task else ""),
+            info.get("examples"),
+            "yes" if info["sketch"] else "no",
+            info.get("metrics", {}).get("eval_completion_loss"),
+        ]
+        for task, info in details.items()
+    ]
+    settings = ", ".join(f"{key}={value}" for key, value in manifest.structure.items())
+    facts = [
+        f"Base model:  {data['base_model']}",
+        f"Method:      {data['method']} ({settings})",
+        f"Parameters:  {parameters['per_task']:,} for each task, {parameters['hypernetwork']:,} in the hypernetwork",
+        f"Format:      version {config.format_version}",
+    ]
+    tasks = table(["task", "examples", "sketch", "validation completion loss"], rows, decimals=3)
+    return Result(data, [*map(printable, facts), "", tasks])

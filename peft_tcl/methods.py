@@ -1,0 +1,70 @@
+"""The methods that `--method` names: a tuner's settings and a training recipe."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .tuners.twa import TWAConfig
+
+if TYPE_CHECKING:
+    from .training import ContinualTrainingArguments
+
+
+@dataclass(frozen=True)
+class Method:
+    """`config` and `training` are what differs from the defaults of `TWAConfig` and `ContinualTrainingArguments`."""
+
+    description: str
+    config: dict[str, Any] = field(default_factory=dict)
+    training: dict[str, Any] = field(default_factory=dict)
+    keeps_best_epoch: bool = False
+
+    def make_config(self, **overrides: Any) -> TWAConfig:
+        return TWAConfig(**{"task_type": "CAUSAL_LM", **self.config, **overrides})
+
+    def make_arguments(self, output_dir: str, has_validation: bool, **overrides: Any) -> ContinualTrainingArguments:
+        from .training import ContinualTrainingArguments
+
+        best = _BEST_EPOCH if self.keeps_best_epoch and has_validation else {}
+        return ContinualTrainingArguments(output_dir=output_dir, **{**self.training, **best, **overrides})
+
+
+_BEST_EPOCH = {
+    "eval_strategy": "epoch",
+    "save_strategy": "best",
+    "save_total_limit": 1,
+    "save_only_model": True,
+    "load_best_model_at_end": True,
+}
+_PUBLISHED_RECIPE = {
+    "learning_rate": 6.25e-3,
+    "per_device_train_batch_size": 10,
+    "gradient_accumulation_steps": 8,
+    "num_train_epochs": 10,
+    "lr_scheduler_type": "constant",
+    "warmup_steps": 0,
+    "prompt_loss_weight": 1.0,
+    "train_sampling_strategy": "random",
+}
+
+# The published methods keep no sketches, so they route by the model's loss alone.
+METHODS = {
+    "tcl": Method("an affine hypernetwork, pre-norm adapters and sketches"),
+    "tcl-paper": Method(
+        "TCL as published",
+        {"hypernetwork": "linear", "norm": "post", "sketch_size": 0},
+        _PUBLISHED_RECIPE,
+        keeps_best_epoch=True,
+    ),
+    "adaptercl": Method(
+        "independent adapters (Madotto et al. 2021)",
+        {"hypernetwork": "none", "norm": "pre", "activation": "relu", "sketch_size": 0},
+        {"learning_rate": 6.25e-3, "prompt_loss_weight": 1.0},
+    ),
+}
+
+
+def method_of(config: TWAConfig) -> str:
+    """The method whose recipe suits a saved bank."""
+    return next(name for name, method in METHODS.items() if method.make_config().hypernetwork == config.hypernetwork)

@@ -1,0 +1,72 @@
+"""Generate for prompts of mixed tasks, one `generate` call for each batch."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..prompts import EncodedPrompt, PromptFormat, context_length
+from .batching import run_batches
+from .tasks import Tasks
+
+
+def default_new_tokens(model: Any, wanted: int = 64) -> int:
+    """A reply limit that leaves at least half of a short context to the prompt."""
+    return min(wanted, (context_length(model) or 2 * wanted) // 2)
+
+
+def generation_options(model: Any, prompt_format: PromptFormat, given: dict[str, Any]) -> dict[str, Any]:
+    """Keyword arguments for `generate`: the caller's, over greedy decoding that stops at the format's end token."""
+    options = dict(given)
+    config = options.pop("generation_config", None)
+    if "max_length" in options:
+        raise ValueError("max_length counts padding, so a reply would depend on other rows. Pass max_new_tokens.")
+    defaults = {
+        "max_new_tokens": default_new_tokens(model),
+        "do_sample": False,
+        "use_cache": True,
+        "eos_token_id": prompt_format.end_token_id,
+        "pad_token_id": prompt_format.end_token_id,
+    }
+    unset = {key: value for key, value in defaults.items() if getattr(config, key, None) is None}
+    config = copy.deepcopy(model.generation_config if config is None else config)
+    config.max_length = None
+    options = config.update(**{**unset, **{key: value for key, value in options.items() if value is not None}})
+    if not isinstance(config.max_new_tokens, int) or config.max_new_tokens < 0:
+        raise ValueError(f"max_new_tokens must be 0 or more; got {config.max_new_tokens!r}.")
+    return {**options, "generation_config": config}
+
+
+def generate_replies(
+    model: Any,
+    tokenizer: Any,
+    prompt_format: PromptFormat,
+    tasks: Tasks,
+    requests: Sequence[tuple[EncodedPrompt, str]],
+    options: dict[str, Any],
+    batch_size: int,
+    accelerator: Any,
+    progress: bool,
+) -> list[list[str]]:
+    """For each (prompt, task), its returned sequences as text."""
+    if options["generation_config"].stop_strings:
+        options = {"tokenizer": tokenizer, **options}
+
+    def run(batch: list[int]) -> list[list[str]]:
+        rows = [requests[index][0].ids for index in batch]
+        width = max(map(len, rows))
+        # A row is padded with its own first token, so that a repetition penalty sees nothing new.
+        ids = torch.tensor([row[:1] * (width - len(row)) + row for row in rows], device=model.device)
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=model.device)
+        with tasks.run_as([requests[index][1] for index in batch]):
+            output = model.generate(input_ids=ids, attention_mask=mask, **options)
+        sequences = getattr(output, "sequences", output)[:, width:]
+        replies = sequences.view(len(batch), -1, sequences.shape[1]).tolist()
+        return [[prompt_format.decode_completion(tokenizer, reply) for reply in row] for row in replies]
+
+    order = sorted(range(len(requests)), key=lambda index: -len(requests[index][0].ids))
+    batches = [order[first : first + batch_size] for first in range(0, len(order), batch_size)]
+    return run_batches(run, batches, accelerator, "Generating" if progress else None)

@@ -1,0 +1,95 @@
+"""Sketches: hashed counts of the tokens, and pairs of tokens, in each task's training prompts.
+
+A sketch is a naive Bayes model of its task's prompts. What it has not seen it takes from the mean of all sketches,
+and the less data it has, the more it takes: that is what keeps a small task from losing to large ones.
+The hashing is part of the saved format; the smoothing is not. docs/routing.md gives the formulas.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ..tuners.bank import Bank
+from ..tuners.manifest import Manifest
+
+DISCOUNT = 0.75  # taken off every count, and shared out by the background
+UNIFORM_SHARE = 0.3  # of the background, for what no task has seen
+PAIR_WEIGHT = 0.5  # against 1 for single tokens
+CELLS_AT_A_TIME = 1 << 21  # tasks times tokens
+_PRIME = 2**31 - 1
+_MULTIPLIER = 1_103_515_245
+
+
+def counters(tokenizer: Any, prompts: Sequence[Sequence[int]], size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each token of the prompts in turn: its counter and its pair's `(2, tokens)`, and its prompt `(tokens,)`."""
+    ids, inverse = torch.tensor(list(chain.from_iterable(prompts)), dtype=torch.long).unique(return_inverse=True)
+    # "Hotel", " hotel" and "hotel" count as one. Byte-level and SentencePiece vocabularies mark a space differently.
+    pieces = [(piece or "").lstrip("Ġ▁ ").lower() for piece in tokenizer.convert_ids_to_tokens(ids.tolist())]
+    current = torch.tensor([zlib.crc32(piece.encode()) % _PRIME for piece in pieces], dtype=torch.long)[inverse]
+    rows = torch.repeat_interleave(torch.tensor([len(prompt) for prompt in prompts]))
+    previous = current.roll(1).masked_fill(rows.diff(prepend=rows.new_full((1,), -1)) != 0, 1)
+    pair = (previous * _MULTIPLIER + current) % _PRIME
+    half = size // 2
+    return torch.stack([current % half, half + pair % half]), rows
+
+
+def add_to_sketch(bank: Bank, name: str, tokenizer: Any, batches: Iterable[Sequence[Sequence[int]]]) -> None:
+    """Count prompts, given as their own tokens, into a finished task's sketch."""
+    size, row = bank.config.sketch_size, bank.index_of(name)
+    if size == 0:
+        return
+    counts = bank.shared.sketch[row].cpu()
+    for prompts in batches:
+        counts = counts + torch.bincount(counters(tokenizer, prompts, size)[0].flatten(), minlength=size)
+    bank.shared.put_row("sketch", row, counts)
+    bank.update()  # a new manifest, by which `Sketches.of` knows of the change
+
+
+@dataclass(frozen=True)
+class Sketches:
+    """The sketches of a bank, ready to score. `tasks` are the positions of the tasks that have one."""
+
+    manifest: Manifest
+    tasks: torch.Tensor
+    counts: torch.Tensor  # (counters, tasks), so that one token's counts lie together
+    totals: torch.Tensor  # (tasks,) tokens counted
+    unseen: torch.Tensor  # (2, 1, tasks) the probability left to the background, for tokens and for pairs
+    background: torch.Tensor  # (counters,)
+
+    @classmethod
+    def of(cls, bank: Bank) -> Sketches | None:
+        """None if no task has a sketch."""
+        cached = _cache.get(bank)
+        if cached is None or cached.manifest is not bank.manifest:
+            stored = bank.shared.sketch.cpu()
+            tasks = stored.any(dim=1).nonzero().flatten()
+            if not len(tasks):
+                return None
+            counts = stored[tasks].T.float().contiguous()
+            half = len(counts) // 2
+            totals = counts[:half].sum(0)
+            unseen = DISCOUNT * counts.view(2, half, -1).count_nonzero(dim=1)[:, None] / totals
+            background = (1 - UNIFORM_SHARE) * (counts / totals).mean(1) + UNIFORM_SHARE / half
+            cached = _cache[bank] = cls(bank.manifest, tasks, counts, totals, unseen, background)
+        return cached
+
+    def costs(self, tokenizer: Any, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
+        """`(prompts, tasks)`: nats that a task's sketch spends on the whole prompt, less what the background does."""
+        index, rows = counters(tokenizer, prompts, len(self.counts))
+        costs = torch.zeros(len(prompts), len(self.tasks), dtype=torch.float32)
+        step = max(1, CELLS_AT_A_TIME // len(self.tasks))
+        for part, part_rows in zip(index.split(step, dim=1), rows.split(step), strict=True):
+            seen = (self.counts[part] - DISCOUNT).clamp_(min=0) / self.totals
+            single, pair = (seen / self.background[part, None] + self.unseen).log_()
+            costs.index_add_(0, part_rows, single + PAIR_WEIGHT * pair, alpha=-1)
+        return costs
+
+
+_cache: WeakKeyDictionary[Bank, Sketches] = WeakKeyDictionary()

@@ -1,0 +1,93 @@
+"""The tasks that a model offers the router: those of its bank, or its named LoRA adapters."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from peft.tuners.lora import LoraLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import nn
+
+from ..tuners.bank import Bank, find_bank
+from ..tuners.selection import select
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """`run_as(names)` is a context in which the model runs each row under the task named for it."""
+
+    names: list[str]
+    run_as: Callable[[Sequence[str]], AbstractContextManager[None]]
+    bank: Bank | None
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Tasks:
+        bank = find_bank(model)
+        if bank is not None:
+            if not bank.has_trained_task:
+                raise ValueError("This model has no trained task yet. Train one with ContinualTrainer.train_task.")
+            return cls(bank.task_names, partial(select, bank), bank)
+
+        layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+        if not layers:
+            raise ValueError(
+                f"This {type(model).__name__} has no tasks to route between. Pass a model with a bank (TWAConfig) or "
+                "with named LoRA adapters."
+            )
+        if any(layer.merged or layer.disable_adapters for layer in layers):
+            raise ValueError("The LoRA adapters are merged or disabled. Unmerge and enable them to route between them.")
+        configs = next(module.peft_config for module in model.modules() if hasattr(module, "peft_config"))
+        wrappers = [module for module in model.modules() if isinstance(module, AuxiliaryTrainingWrapper)]
+        return cls(list(configs), partial(_lora_rows, [*layers, *wrappers]), None)  # type: ignore[arg-type]
+
+
+@contextmanager
+def _lora_rows(layers: Sequence[nn.Module], names: Sequence[str]) -> Iterator[None]:
+    """Hand LoRA's layers their `adapter_names` directly.
+
+    As an argument of the model, it reaches the calls of other threads, stays in force if the call raises, and is
+    not repeated for beams set in a `GenerationConfig` or for several returned sequences.
+    """
+    owner = threading.get_ident()
+
+    # Another thread can meet the hook half registered or half removed, and then calls it without `kwargs`.
+    def add_names(layer: nn.Module, args: tuple, kwargs: Any = None) -> tuple[tuple, dict] | None:
+        if threading.get_ident() != owner:
+            return None
+        repeats = len(args[0]) // len(names)
+        return args, {**kwargs, "adapter_names": [name for name in names for _ in range(repeats)]}
+
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(add_names, with_kwargs=True))
+        yield
+
+
+_lock = threading.Lock()
+_paused: WeakKeyDictionary[nn.Module, tuple[int, list[nn.Module]]] = WeakKeyDictionary()
+
+
+@contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode until the last thread leaves; then each module that was training is so again."""
+    with _lock:
+        users, training = _paused.get(model) or (0, [module for module in model.modules() if module.training])
+        _paused[model] = users + 1, training
+        for module in training:
+            module.training = False
+    try:
+        yield
+    finally:
+        with _lock:
+            users, training = _paused.pop(model)
+            if users > 1:
+                _paused[model] = users - 1, training
+            else:
+                for module in training:
+                    module.training = True

@@ -1,0 +1,74 @@
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+DEFAULT_EPOCHS = 3.0
+DEFAULT_MIN_STEPS = 100
+
+
+def _option(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass
+class ContinualTrainingArguments(TrainingArguments):
+    """`TrainingArguments` for one task after another. Steps, epochs and the schedule apply to each task afresh."""
+
+    # Other defaults for stock options.
+    learning_rate: float = _option(3e-3, "The peak learning rate of each task.")
+    num_train_epochs: float | None = _option(None, "Epochs for each task. By default 3, or more to reach min_steps.")
+    warmup_steps: float = _option(0.05, "Warm-up steps of each task; below 1, a share of its steps.")
+    bf16: bool | None = _option(None, "Train in bf16 mixed precision. By default, where the hardware has it.")
+    train_sampling_strategy: str = _option("group_by_length", "How batches are drawn. The default saves padding.")
+    save_strategy: str = _option("no", "When to write checkpoints. Each one holds the whole bank.")
+    logging_steps: float = _option(50, "Steps between logs.")
+
+    min_steps: int | None = _option(
+        None, "A small task gets more epochs, to reach this many steps. By default 100, unless num_train_epochs is set."
+    )
+    hypernetwork_learning_rate: float | None = _option(
+        None, "The rate of the hypernetwork and the task embedding. By default, learning_rate."
+    )
+    prompt_loss_weight: float = _option(
+        1.0, "The weight of a prompt token in the training loss, against 1 for a completion token."
+    )
+    max_length: int | None = _option(
+        1024, "Tokens in an example, capped by the model's context. A longer one loses the start of its prompt."
+    )
+    separator: str | None = _option(None, "Text between prompt and completion, fixed by a bank's first task.")
+    use_chat_template: bool | None = _option(
+        None, "Use the tokenizer's chat template. By default, if it has one and the first task has conversations."
+    )
+    fused_loss: bool = _option(True, "Compute the loss without building logits, where the model's head allows.")
+
+    def __post_init__(self) -> None:
+        if self.min_steps is None:
+            self.min_steps = DEFAULT_MIN_STEPS if self.num_train_epochs is None else 0
+        if self.num_train_epochs is None:
+            self.num_train_epochs = DEFAULT_EPOCHS
+        if self.num_train_epochs <= 0 and self.max_steps <= 0:
+            raise ValueError(f"num_train_epochs must be above 0; got {self.num_train_epochs}.")
+        if not self.prompt_loss_weight >= 0:
+            raise ValueError(f"prompt_loss_weight must be 0 or more; got {self.prompt_loss_weight}.")
+        if torch.accelerator.current_accelerator(check_available=True) is None:
+            self.use_cpu = True  # without it, Transformers refuses bf16 and several processes on a CPU
+        if self.bf16 is None:
+            self.bf16 = not self.fp16 and has_native_bf16(self.use_cpu)
+        super().__post_init__()
+
+    @property
+    def n_gpu(self) -> int:
+        """At most 1. `DataParallel` copies layers without their bank; use `accelerate launch` for more GPUs."""
+        return min(super().n_gpu, 1)
+
+
+def has_native_bf16(on_cpu: bool) -> bool:
+    """Emulated bf16 is several times slower than fp32, so merely being able to run it is not enough."""
+    if on_cpu:
+        capabilities = torch.cpu.get_capabilities()
+        return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)

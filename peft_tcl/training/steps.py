@@ -1,0 +1,100 @@
+"""The half of `ContinualTrainer` that works within a task: the loss, the optimiser and the evaluation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import Trainer
+
+from ..losses import IGNORE, losses_from_logits, token_losses
+from .strategy import Strategy
+
+HYPERNETWORK_PARAMETERS = ("hyper_weight", "hyper_bias", "embedding")
+
+
+class StepTrainer(Trainer):
+    """`Trainer` on examples that say where their completion starts."""
+
+    strategy: Strategy
+    optimizer: Any
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        rate = self.args.hypernetwork_learning_rate
+        if is_new and rate is not None:
+            named = self.model.named_parameters()
+            shared = {id(weight) for name, weight in named if name.rpartition(".")[2] in HYPERNETWORK_PARAMETERS}
+            for group in list(optimizer.param_groups):
+                if moved := [weight for weight in group["params"] if id(weight) in shared]:
+                    group["params"] = [weight for weight in group["params"] if id(weight) not in shared]
+                    optimizer.add_param_group({**group, "params": moved, "lr": rate})
+        return optimizer
+
+    def _token_losses(
+        self, model: nn.Module, batch: dict[str, Any], with_outputs: bool
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Any]:
+        """Each position's loss, the masks of those that predict the prompt and the completion, and the outputs."""
+        inputs = {key: value for key, value in batch.items() if key not in ("labels", "prompt_length", "length")}
+        targets = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE)
+        scored = targets != IGNORE
+        completion = scored & (batch["attention_mask"].cumsum(1) >= batch["prompt_length"][:, None])
+        with self.accelerator.autocast():
+            if with_outputs:
+                outputs = model(**inputs, use_cache=False)
+                return losses_from_logits(outputs.logits, targets), scored & ~completion, completion, outputs
+            if model.training and self.args.prompt_loss_weight == 0:
+                targets = targets.masked_fill(~completion, IGNORE)
+            return token_losses(model, inputs, targets, self.args.fused_loss), scored & ~completion, completion, None
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The paper's Eq. 7 for each token, scaled as `Trainer` scales its own, plus the strategy's penalty."""
+        if self.compute_loss_func is not None or self.label_smoother is not None:
+            stock = {key: value for key, value in inputs.items() if key not in ("prompt_length", "length")}
+            loss, outputs = super().compute_loss(model, stock, True, num_items_in_batch)
+        else:
+            losses, prompt, completion, outputs = self._token_losses(model, inputs, return_outputs)
+            loss = (losses * (completion + self.args.prompt_loss_weight * prompt)).sum()
+            if num_items_in_batch is None:
+                loss = loss / (prompt | completion).sum()
+            else:
+                # The count covers all accumulated batches, and all processes, whose gradients DDP then averages.
+                processes = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+                loss = loss * processes / num_items_in_batch
+
+        if model.training and (penalty := self.strategy.penalty(self)) is not None:
+            # Without a count, `Trainer` divides the whole loss by the number of accumulated batches.
+            batches = 1 if num_items_in_batch is None else getattr(self, "current_gradient_accumulation_steps", 1)
+            loss = loss + penalty / batches
+        return (loss, outputs) if return_outputs else loss
+
+    @torch.no_grad()
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        losses, prompt, completion, outputs = self._token_losses(model, inputs, not prediction_loss_only)
+        parts = [losses * prompt, prompt, losses * completion, completion]
+        sums = torch.stack([part.sum(1).float() for part in parts], dim=1)
+        if hasattr(self, "_eval_sums"):
+            self._eval_sums += self.accelerator.gather_for_metrics(sums).cpu().double().sum(0)
+        loss = losses.sum() / (prompt | completion).sum()
+        return (loss, None, None) if prediction_loss_only else (loss, outputs.logits, inputs["labels"])
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        """Report losses for each token of the whole dataset. `Trainer`'s mean of batch means varies with batching."""
+        self._eval_sums = torch.zeros(4, dtype=torch.float64)
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        prompt_loss, prompt_tokens, completion_loss, completion_tokens = self._eval_sums.tolist()
+        metrics = {
+            "loss": (prompt_loss + completion_loss) / (prompt_tokens + completion_tokens),
+            "completion_loss": completion_loss / completion_tokens,
+        }
+        if prompt_tokens:
+            metrics["prompt_loss"] = prompt_loss / prompt_tokens
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
+        return output

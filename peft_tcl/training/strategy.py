@@ -1,0 +1,38 @@
+"""The points at which a continual-learning method joins the trainer."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from transformers import TrainerCallback
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+    from .trainer import ContinualTrainer
+
+
+class Strategy(TrainerCallback):
+    """A continual-learning method. This base is the method of TCL and AdapterCL: one new adapter for each task.
+
+    A strategy is also a `TrainerCallback`, so a method that edits gradients or follows the steps overrides
+    `on_pre_optimizer_step`, `on_step_begin` and the like. Datasets reach it tokenised, with the columns
+    `input_ids`, `labels`, `prompt_length` and `length`.
+    """
+
+    def begin_task(self, trainer: ContinualTrainer, name: str, update: bool) -> None:
+        """Make the task's weights trainable. The optimiser is built after this."""
+        trainer.model.add_task(name, update=update)
+
+    def training_data(self, trainer: ContinualTrainer, name: str, dataset: Dataset) -> Dataset:
+        """The examples to train on: the task's own, unless the method adds some."""
+        return dataset
+
+    def penalty(self, trainer: ContinualTrainer) -> torch.Tensor | None:
+        """A term for the training loss. It counts once for each optimiser step, whatever the accumulation."""
+        return None
+
+    def end_task(self, trainer: ContinualTrainer, name: str, dataset: Dataset) -> None:
+        """Close the task, after its best checkpoint is restored. `dataset` has the task's own examples only."""
+        trainer.model.finish_task()

@@ -1,0 +1,1 @@
+"""PEFT tuners that hold a bank of tasks in one adapter."""

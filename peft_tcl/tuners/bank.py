@@ -1,0 +1,207 @@
+"""The bank: the ordered tasks of one PEFT adapter, their life cycle, and the checks on loading them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from .config import BankConfig
+from .manifest import BaseModelInfo, Manifest, damaged
+from .state import SharedState, State
+
+DEFAULT_TASK = "default"
+
+
+class Bank(nn.Module):
+    """Keeps the list of tasks, and the rows of every `State` module, in step.
+
+    It lives in the first tuner layer and saves its manifest as that layer's extra state. The `State` modules are
+    children of their own layers, so that they sit on their blocks' devices; the bank only refers to them.
+    A tuner subclasses it with the four methods that say how the open task's weights are made and stored.
+    """
+
+    def __init__(self, config: BankConfig, base: BaseModelInfo, shared: SharedState, blocks: list[Any]) -> None:
+        super().__init__()
+        self.config = config
+        self.base = base
+        self.states: list[State] = [shared, *blocks]
+        self._awaited: list[tuple[State, str, torch.Tensor]] = []
+        self._adopt(Manifest(config.structure(), base, open_task=DEFAULT_TASK))
+
+    def start_weights(self, row: int | None) -> None:
+        """Set the open task's weights: fresh ones, or those stored in `row`."""
+        raise NotImplementedError
+
+    def store_weights(self, row: int) -> None:
+        """Write the open task's weights to `row`."""
+        raise NotImplementedError
+
+    def clear_open_weights(self) -> None:
+        """Leave no copy of a task that was finished or deleted."""
+        raise NotImplementedError
+
+    def open_task_is_trained(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def shared(self) -> Any:
+        return self.states[0]
+
+    @property
+    def task_names(self) -> list[str]:
+        return self.manifest.task_names
+
+    @property
+    def has_trained_task(self) -> bool:
+        return bool(self.manifest.tasks) or (self.manifest.open_task is not None and self.open_task_is_trained())
+
+    def index_of(self, name: str) -> int:
+        """The position of a task in `task_names`."""
+        if not isinstance(name, str) or name not in self._positions:
+            raise ValueError(f"Unknown task {name!r}. This model has {self.task_names}; pass one of those.")
+        return self._positions[name]
+
+    def update(self, **fields: Any) -> None:
+        """Change fields of the manifest."""
+        self._adopt(replace(self.manifest, **fields))
+
+    def _adopt(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self.config.tasks = manifest.task_names
+        self._positions = {name: index for index, name in enumerate(self.config.tasks)}
+
+    # The life cycle of a task.
+
+    def check_can_add(self, name: str, update: bool) -> None:
+        if not isinstance(name, str) or not name.strip():
+            raise ValueError(f"A task's name must be a string that is not blank; got {name!r}.")
+        finished, open_task = self.manifest.tasks, self.manifest.open_task
+        kept_default = self._default_is_open() and self.open_task_is_trained()
+        if open_task is not None and not self._default_is_open():
+            raise ValueError(f"Task {open_task!r} is still open. Call finish_task() or delete_task({open_task!r}).")
+        known = name in finished or (kept_default and name == DEFAULT_TASK)
+        if known and not update:
+            raise ValueError(f"Task {name!r} is already learned. Pass update=True to train it further, or a new name.")
+        if update and not known:
+            raise ValueError(f"Cannot update unknown task {name!r}. Learned tasks: {finished}; or omit update.")
+
+    def _default_is_open(self) -> bool:
+        return self.manifest.open_task == DEFAULT_TASK and not self.manifest.tasks
+
+    def add_task(self, name: str, update: bool = False) -> None:
+        self.check_can_add(name, update)
+        if self._default_is_open() and self.open_task_is_trained():
+            self.finish_task()
+        self.start_weights(self.index_of(name) if update else None)
+        self.update(open_task=name)
+
+    def finish_task(self) -> None:
+        name = self.manifest.open_task
+        if name is None:
+            raise ValueError("No task is open. Call add_task(name) first.")
+        row = self.index_of(name)
+        self.store_weights(row)
+        self.clear_open_weights()
+        if row == len(self.manifest.tasks):
+            self.shared.put_row("sketch", row, torch.zeros(self.config.sketch_size))
+        self.update(tasks=self.task_names, open_task=None)
+
+    def delete_task(self, name: str) -> None:
+        row, old = self.index_of(name), self.manifest
+        if name in old.tasks:
+            for state in self.states:
+                state.drop_row(row)
+        if name == old.open_task:
+            self.clear_open_weights()
+        self.update(
+            tasks=[task for task in old.tasks if task != name],
+            open_task=None if old.open_task == name else old.open_task,
+            task_info={task: info for task, info in old.task_info.items() if task != name},
+        )
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Put the whole bank back as it is now, should the block raise."""
+        manifest = self.manifest
+        saved = [
+            (state, name, tensor if name in state.per_task else tensor.detach().clone())
+            for state in self.states
+            for name, tensor in state.tensors().items()
+        ]
+        try:
+            yield
+        except BaseException:
+            for state, name, tensor in saved:
+                if name in state.per_task:
+                    setattr(state, name, tensor.to(state.get_buffer(name).device))
+                else:
+                    state.tensors()[name].data.copy_(tensor)
+                    state.tensors()[name].grad = None
+            self._adopt(manifest)
+            raise
+
+    # Saving and loading.
+
+    def check_fits(self, manifest: Manifest) -> None:
+        """Raise unless weights with this manifest belong on this base model under this config."""
+        manifest.base.check_same(self.base)
+        self.config.check_structure(manifest.structure)
+
+    def make_room(self, manifest: Manifest) -> None:
+        """Take over the task list of weights that are about to be loaded."""
+        if len(manifest.tasks) != len(self.manifest.tasks):
+            for state in self.states:
+                state.resize(len(manifest.tasks))
+        self._adopt(manifest)
+
+    def check_loaded(self) -> None:
+        missing = sorted({name for state, name, tensor in self._awaited if state.tensors()[name] is tensor})
+        if missing:
+            raise damaged(f"tensors named {missing} are missing")
+        self._awaited = []
+
+    def get_extra_state(self) -> torch.Tensor:
+        self.check_loaded()
+        return self.manifest.to_tensor()
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        """Called by Transformers' own loader, which then swaps the tensors in one by one and only logs a gap.
+
+        It asks for the state dict when it is done, and so `get_extra_state` is where a gap raises.
+        """
+        manifest = Manifest.from_tensor(state)
+        self.check_fits(manifest)
+        self.make_room(manifest)
+        self._awaited = [(part, name, tensor) for part in self.states for name, tensor in part.tensors().items()]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """`load_state_dict`, which reports gaps by itself and may be bringing the base model's weights too."""
+        key, missing_keys = f"{prefix}_extra_state", args[2]
+        if key in state_dict:
+            self.make_room(Manifest.from_tensor(state_dict[key]))
+        else:
+            missing_keys.append(key)
+
+    def task_info(self, name: str) -> dict[str, Any]:
+        return copy.deepcopy(self.manifest.task_info.get(name, {}))
+
+
+def find_bank(model: nn.Module) -> Bank | None:
+    """The bank inside a model, however that was loaded or wrapped."""
+    return next((module for module in model.modules() if isinstance(module, Bank)), None)
+
+
+def require_bank(model: nn.Module) -> Bank:
+    bank = find_bank(model)
+    if bank is None:
+        raise ValueError(
+            f"This {type(model).__name__} has no bank of tasks. Wrap it with get_peft_model(model, TWAConfig(...)), "
+            "or load a saved bank."
+        )
+    return bank

@@ -1,0 +1,45 @@
+"""Find the modules that adapters follow, in any architecture."""
+
+from __future__ import annotations
+
+import re
+
+from peft.tuners.tuners_utils import check_target_module_exists
+from torch import nn
+
+from .config import BankConfig
+
+
+def find_targets(model: nn.Module, config: BankConfig) -> list[str]:
+    """Names of the modules to adapt, in the natural order in which Transformers loads their tensors."""
+    stack, blocks = _block_stack(model)
+    if config.target_modules is None:
+        names = [f"{stack}.{index}" for index in range(len(blocks))]
+    else:
+        patterns = BankConfig(target_modules=config.target_modules)
+        names = [name for name, _ in model.named_modules() if name and check_target_module_exists(patterns, name)]
+
+    if config.layers_to_transform is not None:
+        layers = config.layers_to_transform
+        layers = [layers] if isinstance(layers, int) else layers
+        if outside := [index for index in layers if not 0 <= index < len(blocks)]:
+            raise ValueError(f"layers_to_transform names {outside}, but the model has blocks 0 to {len(blocks) - 1}.")
+        names = [name for name in names if f"{name}.".startswith(tuple(f"{stack}.{index}." for index in layers))]
+
+    if not names:
+        raise ValueError(
+            f"No module matches target_modules={config.target_modules!r} and "
+            f"layers_to_transform={config.layers_to_transform!r}. Leave both out to adapt every block of {stack}."
+        )
+    for name in names:
+        if isinstance(model.get_submodule(name), nn.Sequential | nn.ModuleList | nn.ModuleDict):
+            raise ValueError(f"target_modules matches the container {name!r}. Name the modules inside it.")
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(8), name).split("."))
+
+
+def _block_stack(model: nn.Module) -> tuple[str, nn.ModuleList]:
+    """The list of transformer blocks: the `ModuleList` with the most weights, which is never a nested one."""
+    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    if not lists:
+        raise ValueError(f"{type(model).__name__} has no list of transformer blocks. Pass a Transformers causal LM.")
+    return max(lists, key=lambda item: sum(weight.numel() for weight in item[1].parameters()))

@@ -1,0 +1,80 @@
+"""The layer that follows a block. It is the block's child and runs from a forward hook.
+
+Wrapping the block would rename the base model's weights, let `device_map` part an adapter from its block, and
+make `output_hidden_states` return the states from before the adapter.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+
+from .bank import Bank
+from .selection import Selection, current_selection
+
+
+class BankLayer(nn.Module, BaseTunerLayer):
+    """Base of the tuner layers. A subclass computes `residual`; this picks the tasks and lines the rows up."""
+
+    child_name: str
+
+    def __init__(self, bank: Bank, adapter_name: str) -> None:
+        super().__init__()
+        self._bank = (bank,)  # in a tuple, so that only the first layer has it as a child
+        self.adapter_name = adapter_name
+        self.merged_adapters: list[str] = []
+
+    @property
+    def bank(self) -> Bank:
+        return self._bank[0]
+
+    def residual(self, hidden: torch.Tensor, selection: Selection) -> torch.Tensor:
+        """What to add to `hidden`, which is `(choices, tokens, width)` with one choice for each selected task."""
+        raise NotImplementedError
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        width = self.bank.base.hidden_size
+        if hidden.ndim != 3 or hidden.shape[-1] != width:
+            raise ValueError(
+                f"An adapter needs hidden states shaped (batch, tokens, {width}) and got {tuple(hidden.shape)}. "
+                "Set target_modules to modules with such an output."
+            )
+        selection = current_selection(self.bank)
+        if len(hidden) % len(selection.names):
+            raise ValueError(
+                f"use_task got {len(selection.names)} names for a batch of {len(hidden)} rows. "
+                "Pass one name, or one for each row."
+            )
+        # `generate` repeats each row in place for beams and returned sequences, so a choice covers a run of rows.
+        choices = len(selection.on(hidden.device)[0])
+        residual = self.residual(hidden.reshape(choices, -1, width), selection)
+        return hidden + residual.reshape(hidden.shape).to(hidden.dtype)
+
+    def attach(self, block: nn.Module) -> None:
+        # An empty tensor follows the block from device to device, and is neither saved nor broadcast.
+        self.register_buffer("_anchor", torch.empty(0, device=device_of(block)), persistent=False)
+        block.add_module(self.child_name, self)
+        self.train(block.training)
+        self._handle = block.register_forward_hook(self._after_block, prepend=True)
+
+    def detach_from(self, block: nn.Module) -> None:
+        self._handle.remove()
+        delattr(block, self.child_name)
+
+    def _after_block(self, block: nn.Module, args: Any, output: Any) -> Any:
+        if self.disable_adapters:
+            return output
+        return (self(output[0]), *output[1:]) if isinstance(output, tuple) else self(output)
+
+    def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: torch.device | None = None) -> None:
+        # PEFT's version looks for the block's `weight` and casts to its dtype.
+        self.to(device or self._anchor.device)
+
+
+def device_of(block: nn.Module) -> torch.device:
+    """Where a block computes. The weights of one that is offloaded are on the meta device."""
+    weight = next(block.parameters(), None)
+    return torch.device("cpu") if weight is None or weight.is_meta else weight.device

@@ -1,0 +1,107 @@
+"""The manifest: what a weights file says about itself. docs/format.md describes it field by field."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+FORMAT_VERSION = 1
+PROBE_ROWS = 64
+PROBE_TOLERANCE = 0.01  # bf16 rounds a value by at most 0.4%
+
+
+@dataclass(frozen=True)
+class BaseModelInfo:
+    """Enough about a base model to tell it from another, whatever its dtype, quantisation or path."""
+
+    name: str
+    model_type: str
+    hidden_size: int
+    blocks: list[str]
+    probe: list[float] | None
+
+    @classmethod
+    def of(cls, model: nn.Module, blocks: list[str]) -> BaseModelInfo:
+        base: Any = model
+        config = base.config.get_text_config(decoder=True)
+        embeddings = base.get_input_embeddings().weight.detach()
+        # One value from each of the first rows, which resizing the vocabulary leaves alone.
+        probe = None if embeddings.is_meta else embeddings[:PROBE_ROWS].diagonal().float().tolist()
+        return cls(base.name_or_path, config.model_type, config.hidden_size, blocks, probe)
+
+    def check_same(self, given: BaseModelInfo) -> None:
+        """Raise unless `given` is the model that this describes."""
+        if (self.model_type, self.hidden_size, self.blocks) != (given.model_type, given.hidden_size, given.blocks):
+            cause = f"it needs {self._shape()}, and this is {given._shape()}"
+        elif self.probe and given.probe and not _close(self.probe, given.probe):
+            cause = "this one has the same shape but other weights"
+        else:
+            return
+        name = repr(self.name) if self.name else "the model that it was trained on"
+        raise ValueError(f"This bank was trained on another base model: {cause}. Load it onto {name}.")
+
+    def _shape(self) -> str:
+        return f"a {self.model_type} of width {self.hidden_size} with {len(self.blocks)} adapted blocks"
+
+
+def _close(first: list[float], second: list[float]) -> bool:
+    a, b = (torch.tensor(values[: min(len(first), len(second))]) for values in (first, second))
+    return bool((a - b).norm() <= PROBE_TOLERANCE * a.norm())
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The bank's state apart from its tensors. It is replaced on every change, never edited.
+
+    `tasks` are the finished tasks, one for each stored row. `open_task` is the task in training; it is also in
+    `tasks` while a finished task is being updated. `task_info` holds JSON data by task name.
+    """
+
+    structure: dict[str, Any]
+    base: BaseModelInfo
+    tasks: list[str] = field(default_factory=list)
+    open_task: str | None = None
+    task_info: dict[str, dict[str, Any]] = field(default_factory=dict)
+    prompt_format: dict[str, Any] | None = None
+
+    @property
+    def task_names(self) -> list[str]:
+        return [*self.tasks] if self.open_task in (None, *self.tasks) else [*self.tasks, str(self.open_task)]
+
+    def to_tensor(self) -> torch.Tensor:
+        """UTF-8 JSON as a uint8 tensor, because PEFT lets a tuner put nothing but tensors in the file."""
+        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
+        return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+
+    @classmethod
+    def in_weights(cls, weights: Mapping[str, torch.Tensor]) -> Manifest:
+        found = [tensor for key, tensor in weights.items() if key.endswith("_bank._extra_state")]
+        if len(found) != 1:
+            raise damaged("its manifest (the tensor named _extra_state) is missing")
+        return cls.from_tensor(found[0])
+
+    @classmethod
+    def from_tensor(cls, tensor: torch.Tensor) -> Manifest:
+        try:
+            fields = json.loads(tensor.cpu().numpy().tobytes())
+            version = fields.pop("format_version")
+            if version <= FORMAT_VERSION:
+                return cls(**{**fields, "base": BaseModelInfo(**fields["base"])})
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise damaged(f"its manifest cannot be read ({error})") from error
+        raise newer_format(version)
+
+
+def damaged(cause: str) -> ValueError:
+    return ValueError(f"The bank's weights file is damaged: {cause}. Restore it from a copy, or save the bank again.")
+
+
+def newer_format(version: int) -> ValueError:
+    return ValueError(
+        f"This bank has format version {version}, and this peft_tcl reads up to {FORMAT_VERSION}. Upgrade peft_tcl."
+    )

@@ -1,0 +1,111 @@
+"""The PEFT tuner behind every bank: it attaches and removes the layers, and offers the bank's methods."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NoReturn
+
+import torch
+from peft import PeftConfig
+from peft.tuners.tuners_utils import BaseTuner
+from torch import nn
+
+from .bank import require_bank
+from .blocks import find_targets
+from .layer import BankLayer, device_of
+from .manifest import BaseModelInfo, Manifest
+from .state import check_tensors
+
+
+class BankModel(BaseTuner):
+    """Base of the tuners. `PeftModel` passes attribute look-ups on, so users call these methods on their model."""
+
+    def __init__(self, model: nn.Module, peft_config: Any, adapter_name: str, **kwargs: Any) -> None:
+        config = peft_config if isinstance(peft_config, PeftConfig) else peft_config[adapter_name]
+        # The bank writes its tasks to the config, and the caller may use theirs again for another model.
+        super().__init__(model, {adapter_name: copy.deepcopy(config)}, adapter_name, **kwargs)
+
+    @classmethod
+    def build_layers(cls, config: Any, base: BaseModelInfo, adapter_name: str) -> list[BankLayer]:
+        """One layer for each of `base.blocks`. The first holds the bank."""
+        raise NotImplementedError
+
+    @property
+    def task_names(self) -> list[str]:
+        """Every task in the order learned, the open one included."""
+        return require_bank(self).task_names
+
+    @property
+    def open_task(self) -> str | None:
+        """The task that training would change, if there is one."""
+        return require_bank(self).manifest.open_task
+
+    def add_task(self, name: str, update: bool = False) -> None:
+        """Open a task for training. A fresh model's `"default"` task is dropped if untrained, and else finished.
+
+        With `update=True`, reopen a finished task from its stored weights; nothing shared is trained then.
+        """
+        require_bank(self).add_task(name, update)
+        self.peft_config[self.active_adapters[0]].inference_mode = False
+
+    def finish_task(self) -> None:
+        """Store the open task's weights in the bank, where no optimiser reaches them."""
+        require_bank(self).finish_task()
+
+    def delete_task(self, name: str) -> None:
+        """Remove a task. The other tasks' outputs stay bit-identical."""
+        require_bank(self).delete_task(name)
+
+    def inject_adapter(self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        if others := [name for name in self.peft_config if name != adapter_name]:
+            del self.peft_config[adapter_name]
+            raise ValueError(
+                f"The model already has the adapter {others[0]!r}, and a bank must be a model's only adapter. "
+                "Call add_task(name) to add a task to a bank, or unload() first."
+            )
+        config = self.peft_config[adapter_name]
+        self._detach_layers()
+        names = find_targets(model, config)
+        layers = self.build_layers(config, BaseModelInfo.of(model, names), adapter_name)
+        model.requires_grad_(False)
+        for name, layer in zip(names, layers, strict=True):
+            self._create_and_replace(layer, model.get_submodule(name))
+        self.targeted_module_names = names
+        self.set_adapter(adapter_name, inference_mode=config.inference_mode)
+
+    def _create_and_replace(self, layer: BankLayer, block: nn.Module) -> None:
+        if not any(weight.is_meta for weight in layer.parameters()):
+            layer.to(device_of(block))
+        layer.attach(block)
+
+    def _detach_layers(self) -> None:
+        for name, module in list(self.model.named_modules()):
+            if isinstance(module, BankLayer):
+                module.detach_from(self.model.get_submodule(name.rpartition(".")[0]))
+
+    def delete_adapter(self, adapter_name: str) -> None:
+        super().delete_adapter(adapter_name)
+        self._detach_layers()
+
+    def unload(self) -> nn.Module:
+        """Remove the adapters and return the base model."""
+        self._detach_layers()
+        return super().unload()
+
+    def _check_merge_allowed(self) -> NoReturn:
+        raise ValueError(
+            "These adapters cannot be merged: each is a non-linear function of a block's output, which no weight "
+            "of the base model can express, and each task has its own. Keep the bank, or call unload() to drop it."
+        )
+
+    @classmethod
+    def _remap_adapter_state_dict_for_load(
+        cls, model: nn.Module, config: PeftConfig, adapter_name: str, state_dict: dict[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        """Check the whole file before any of it is loaded. PEFT itself only warns of a missing tensor."""
+        bank, manifest = require_bank(model), Manifest.in_weights(state_dict)
+        bank.check_fits(manifest)
+        remapped = super()._remap_adapter_state_dict_for_load(model, config, adapter_name, state_dict)
+        check_tensors(model.named_modules(), remapped, len(manifest.tasks))
+        bank.make_room(manifest)
+        return remapped

@@ -1,0 +1,86 @@
+"""Which task each row of a batch runs under."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import nn
+
+from .bank import Bank, require_bank
+from .manifest import Manifest
+
+
+class Selection:
+    """Task names, resolved to rows of the bank once and not in every layer."""
+
+    def __init__(self, bank: Bank, names: Sequence[str]) -> None:
+        self.bank = bank
+        self.names = list(names)
+        self._resolve()
+
+    def _resolve(self) -> None:
+        manifest: Manifest = self.bank.manifest
+        positions = [self.bank.index_of(name) for name in self.names]
+        names = self.names
+        if len(set(positions)) == 1:
+            positions, names = positions[:1], names[:1]
+        is_open = [name == manifest.open_task for name in names]
+        self.any_open, self.all_open = any(is_open), all(is_open)
+        self._tensors = {torch.device("cpu"): (torch.tensor(positions), torch.tensor(is_open))}
+        self._manifest = manifest
+
+    def on(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each choice's row in the bank, and whether it is the open task. One choice, if all are the same."""
+        if self._manifest is not self.bank.manifest:
+            self._resolve()
+        if device not in self._tensors:
+            rows, is_open = self._tensors[torch.device("cpu")]
+            self._tensors[device] = (rows.to(device), is_open.to(device))
+        return self._tensors[device]
+
+
+# A context variable, because a choice kept on the layers would leak between threads and between coroutines.
+_selections: ContextVar[tuple[Selection, ...]] = ContextVar("peft_tcl_selections", default=())
+
+
+def current_selection(bank: Bank) -> Selection:
+    """The innermost `use_task` on this bank; outside one, the open task, or else the last one learned."""
+    for selection in reversed(_selections.get()):
+        if selection.bank is bank:
+            return selection
+    if not bank.task_names:
+        raise ValueError("This model has no task. Call add_task(name), or run it inside disable_adapter().")
+    return Selection(bank, [bank.manifest.open_task or bank.manifest.tasks[-1]])
+
+
+@contextmanager
+def select(bank: Bank, task: str | Sequence[str]) -> Iterator[None]:
+    names = list(task) if isinstance(task, Sequence) and not isinstance(task, str) else [task]
+    if not names:
+        raise ValueError("use_task got an empty list. Pass one task name, or one for each row of the batch.")
+    token = _selections.set((*_selections.get(), Selection(bank, names)))
+    try:
+        yield
+    finally:
+        _selections.reset(token)
+
+
+@contextmanager
+def use_task(model: nn.Module, task: str | Sequence[str]) -> Iterator[None]:
+    """Run `model` under one task, or under one task for each row of the batch.
+
+    The choice holds for the current thread or coroutine only, and changes nothing on the model. With beams or
+    several returned sequences, give one name for each prompt.
+
+    Example:
+        with use_task(model, ["hotel", "taxi"]):
+            model.generate(**two_prompts)
+
+    Raises:
+        ValueError: A name is unknown, or the model has no bank.
+    """
+    with select(require_bank(model), task):
+        yield

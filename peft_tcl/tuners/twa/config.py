@@ -1,0 +1,56 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..._compat import TunerType
+from ..config import BankConfig
+
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "silu": F.silu,
+    "tanh": torch.tanh,
+}
+
+
+@dataclass
+class TWAConfig(BankConfig):
+    """Task-wrapped adapters: a bottleneck after each block, for each task, started by a shared hypernetwork.
+
+    Args:
+        bottleneck_size: The adapter's inner width (the paper's b).
+        task_embedding_dim: The size of the embedding E that the hypernetwork reads (the paper's d).
+        norm: `"pre"` is `x + up(act(down(LN(x))))`. `"post"` is the paper's Eq. 1, `x + LN(up(act(down(x))))`.
+        activation: `"gelu"`, `"relu"`, `"silu"` or `"tanh"`.
+        hypernetwork: `"affine"` is `B + W·E` with its own `B` and `W` for each block. `"linear"` is the paper's
+            Eq. 3 and 4, one `W·E` for all blocks. `"none"` starts each task independently.
+
+    `target_modules`, `layers_to_transform` and `sketch_size` are described on `BankConfig`.
+    """
+
+    bottleneck_size: int = 24
+    task_embedding_dim: int = 1
+    norm: str = "pre"
+    activation: str = "gelu"
+    hypernetwork: str = "affine"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.peft_type = TunerType.TWA
+        for name in ("bottleneck_size", "task_embedding_dim"):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"{name} must be a whole number of at least 1; got {value!r}.")
+        choices = {"norm": ["pre", "post"], "activation": [*ACTIVATIONS], "hypernetwork": ["affine", "linear", "none"]}
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{name} must be one of {allowed}; got {getattr(self, name)!r}.")
+
+    def structure(self) -> dict[str, Any]:
+        names = ("bottleneck_size", "task_embedding_dim", "norm", "activation", "hypernetwork")
+        return {**super().structure(), **{name: getattr(self, name) for name in names}}

@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ..layer import BankLayer
+from ..selection import Selection
+from .config import ACTIVATIONS
+from .weights import TWABank, TWAWeights, part_sizes
+
+
+class TWALayer(BankLayer):
+    """One block's task-wrapped adapter (the paper's Eq. 1), for all tasks."""
+
+    child_name = "twa"
+    adapter_layer_names = ("twa_bank", "twa_shared", "twa_weights")
+    bank: TWABank
+
+    def __init__(self, bank: TWABank, index: int, adapter_name: str) -> None:
+        super().__init__(bank, adapter_name)
+        # Loaders go in this order, which is also alphabetical: the manifest sizes the tensors that follow it.
+        self.twa_bank = nn.ModuleDict({adapter_name: bank} if index == 0 else {})
+        self.twa_shared = nn.ModuleDict({adapter_name: bank.shared} if index == 0 else {})
+        self.twa_weights = nn.ModuleDict({adapter_name: bank.blocks[index]})
+
+    def _theta(self, selection: Selection) -> torch.Tensor:
+        """`(choices, size)`. Always a copy, so that results do not depend on where in memory a row lies."""
+        block = self.twa_weights[self.adapter_name]
+        assert isinstance(block, TWAWeights)
+        rows, is_open = selection.on(block.rows.device)
+        if selection.all_open:
+            return self.bank.open_weights(block)[None]
+        if not selection.any_open:
+            return block.rows.index_select(0, rows)
+        stored = block.rows.index_select(0, rows.masked_fill(is_open, 0))
+        return torch.where(is_open[:, None], self.bank.open_weights(block), stored)
+
+    def residual(self, hidden: torch.Tensor, selection: Selection) -> torch.Tensor:
+        config, width = self.bank.config, hidden.shape[-1]
+        x = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
+        theta = self._theta(selection).to(x)[:, None]
+        down, down_bias, up, up_bias, scale, shift = theta.split(part_sizes(width, config.bottleneck_size), dim=-1)
+
+        if config.norm == "pre":
+            x = torch.addcmul(shift, F.layer_norm(x, (width,)), scale)
+        x = torch.baddbmm(down_bias, x, down.view(len(x), -1, width).mT)
+        x = torch.baddbmm(up_bias, ACTIVATIONS[config.activation](x), up.view(len(x), width, -1).mT)
+        if config.norm == "post":
+            x = torch.addcmul(shift, F.layer_norm(x, (width,)), scale)
+        return x
