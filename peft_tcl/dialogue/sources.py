@@ -6,6 +6,7 @@ import os
 import tarfile
 import tempfile
 import zlib
+from collections import defaultdict
 from pathlib import Path
 
 from .cache import cache_folder
@@ -15,7 +16,6 @@ from .corpora.files import Files, blob_hash, download
 logger = logging.getLogger(__name__)
 
 _CORPORA = {"sgd": sgd, "taskmaster": taskmaster, "multiwoz": multiwoz, "clinc150": clinc150}
-_NAMES_SHOWN = 8
 
 
 def locate(corpora: list[str], data_dir: str | os.PathLike[str] | None) -> dict[str, Files]:
@@ -91,5 +91,9 @@ def _describe_absence(corpus: str, folder: Path) -> str:
 
 
 def _shortened(names: tuple[str, ...]) -> str:
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+    """Join the names, writing numbered files of one folder as `train/dialogues_{001,002}.json`."""
+    numbers = defaultdict(list)
+    for name in names:
+        start, marker, number = name.partition("dialogues_")
+        numbers[start + marker].append(number.removesuffix(".json"))
+    return ", ".join(start + (f"{{{','.join(group)}}}.json" if any(group) else "") for start, group in numbers.items())

@@ -203,9 +203,10 @@ def write_woz22(corpora, folder):
     corpora.write(f"{folder}/dialog_acts.json", {"b": acts})
 
 
-def test_multiwoz_22_gives_the_examples_of_its_conversion_to_21(corpora):
+def test_multiwoz_22_gives_the_examples_of_its_conversion_to_21(corpora, caplog):
     write_woz22(corpora, "multiwoz/data/MultiWOZ_2.2")
     assert pairs(load_stream("multiwoz", corpora.root), "MWOZ_hotel") == WOZ_EXAMPLES
+    assert "Missing files: data/MultiWOZ_2.1.zip, data/MultiWOZ_2.2/dev/dialogues_{001,002}.json," in caplog.text
 
 
 def test_multiwoz_22_takes_domains_from_the_goals_of_21_where_they_are_beside_it(corpora):

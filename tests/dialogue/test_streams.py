@@ -98,9 +98,8 @@ def test_a_partial_corpus_says_what_is_missing_even_from_the_cache(data, caplog)
     load_stream("todcl37", data)
     caplog.clear()
     assert list(load_stream("todcl37", data)) == TASKS
-    for missing in ("no taskmaster corpus", "no multiwoz corpus", "dev/dialogues_001.json", "34 of the", "MWOZ_taxi"):
+    for missing in ("no taskmaster corpus", "no multiwoz corpus", "train/dialogues_{002,", "34 of the", "MWOZ_taxi"):
         assert missing in caplog.text
-    assert "train/dialogues_001.json" not in caplog.text
 
 
 def test_a_corpus_is_found_under_its_clone_name_or_packed(corpora, tmp_path):
