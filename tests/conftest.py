@@ -6,6 +6,17 @@ import pytest
 
 DATA_VARIABLE = "PEFT_TCL_TEST_DATA"
 
+# Tiny models gain nothing from threads, and lose much on a busy machine. Subprocesses inherit this.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def base_dir(tmp_path_factory):
+    """A folder with a tiny base model and its tokenizer."""
+    import tiny
+
+    return tiny.save_base(tmp_path_factory.mktemp("base"))
+
 
 @pytest.fixture(scope="session")
 def real_data():
