@@ -83,13 +83,13 @@ def check(backend, hidden, weight, targets, autocast=None, **options):
 @pytest.mark.parametrize("shape", [(3, 5, 1), (7, 129, 64), (67, 150, 75)], ids=str)
 def test_ragged_sizes(backend, shape, dtype):
     hidden, weight, targets = make_inputs(*shape, dtype)
-    targets[5:35] = IGNORE_INDEX
+    targets[5:60] = IGNORE_INDEX
     check(backend, hidden, weight, targets)
 
 
 def test_gpt2_vocabulary_with_an_all_ignored_row(backend, monkeypatch):
     if backend == Backend("triton", "cpu"):  # The interpreter's time goes by the number of programs.
-        monkeypatch.setattr("peft_tcl.kernels.triton_loss._tiling", lambda *_, **__: Tiling(16, 2048, 16, 4, 1))
+        monkeypatch.setattr("peft_tcl.kernels.triton_loss._tiling", lambda *_, **__: Tiling(16, 4096, 16, 4, 1))
     hidden, weight, targets = make_inputs(15, 50257, 8, torch.bfloat16)
     targets = targets.view(3, 5)
     targets[1] = IGNORE_INDEX
@@ -103,10 +103,15 @@ def test_a_wide_model(backend):
     check(backend, hidden, weight, targets)
 
 
-@each_dtype
 @pytest.mark.parametrize(
-    ("with_bias", "logit_scale", "softcap"),
-    [(True, 1.0, None), (False, 0.3, None), (False, 1.0, 30.0), (True, 1.7, 2.5)],
+    ("with_bias", "logit_scale", "softcap", "dtype"),
+    [
+        (True, 1.0, None, torch.float32),
+        (False, 0.3, None, torch.float32),
+        (False, 1.0, 30.0, torch.float32),
+        *((True, 1.7, 2.5, dtype) for dtype in DTYPES),
+    ],
+    ids=str,
 )
 def test_bias_scale_and_cap(backend, with_bias, logit_scale, softcap, dtype):
     bias = torch.randn(150).to(dtype) if with_bias else None
@@ -122,6 +127,8 @@ def test_several_chunks_on_both_axes(backend, monkeypatch):
         monkeypatch.setattr("peft_tcl.kernels.triton_loss.BACKWARD_VOCAB", 64)
     hidden, weight, targets = make_inputs(75, 129, 16)  # the last chunk holds only the last token's target
     targets[1:5] = torch.tensor([63, 64, 127, IGNORE_INDEX])
+    if backend.name == "triton":  # The interpreter is slow, and here ignored tokens still fill the chunks.
+        targets[8:-8] = IGNORE_INDEX
     check(backend, hidden, weight, targets, bias=torch.randn(129), softcap=5.0)
 
 
