@@ -20,10 +20,8 @@ def default_new_tokens(model: Any, wanted: int = 64) -> int:
 
 def generation_options(model: Any, prompt_format: PromptFormat, given: dict[str, Any]) -> dict[str, Any]:
     """Keyword arguments for `generate`: the caller's, over greedy decoding that stops at the format's end token."""
-    options = dict(given)
+    options = {key: value for key, value in given.items() if value is not None}
     config = options.pop("generation_config", None)
-    if "max_length" in options:
-        raise ValueError("max_length counts padding, so a reply would depend on other rows. Pass max_new_tokens.")
     defaults = {
         "max_new_tokens": default_new_tokens(model),
         "do_sample": False,
@@ -31,13 +29,16 @@ def generation_options(model: Any, prompt_format: PromptFormat, given: dict[str,
         "eos_token_id": prompt_format.end_token_id,
         "pad_token_id": prompt_format.end_token_id,
     }
-    unset = {key: value for key, value in defaults.items() if getattr(config, key, None) is None}
+    if "max_length" in options or (config is not None and config.max_length and config.max_new_tokens is None):
+        raise ValueError("max_length counts padding, so a reply would depend on other rows. Pass max_new_tokens.")
+    options = {key: value for key, value in defaults.items() if getattr(config, key, None) is None} | options
     config = copy.deepcopy(model.generation_config if config is None else config)
-    config.max_length = None
-    options = config.update(**{**unset, **{key: value for key, value in options.items() if value is not None}})
-    if not isinstance(config.max_new_tokens, int) or config.max_new_tokens < 0:
-        raise ValueError(f"max_new_tokens must be 0 or more; got {config.max_new_tokens!r}.")
-    return {**options, "generation_config": config}
+    new_tokens = options.pop("max_new_tokens", config.max_new_tokens)
+    if not isinstance(new_tokens, int) or new_tokens < 0:
+        raise ValueError(f"max_new_tokens must be 0 or more; got {new_tokens!r}.")
+    unused = config.update(**options)
+    config.max_length, config.max_new_tokens = None, new_tokens  # after `update`, which refuses 0
+    return {**unused, "generation_config": config}
 
 
 def generate_replies(
