@@ -12,15 +12,10 @@ import argparse
 import inspect
 import json
 import os
-import platform
-import shlex
 import statistics
-import subprocess
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -28,6 +23,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from common import describe_run, peak_bytes, time_ms
 
 from peft_tcl.kernels import linear_cross_entropy
 from peft_tcl.kernels.reference import reference_loss
@@ -140,31 +136,6 @@ def expected_output(problem: Problem) -> tuple[slice, torch.Tensor]:
     return rows, Problem(hidden, problem.weight.float(), problem.targets[rows], problem.train).step(reference_loss)()
 
 
-def time_ms(step: Step, device: str) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    step()
-    synchronize()
-    return 1000 * (time.perf_counter() - start)
-
-
-def peak_bytes(step: Step, device: str) -> int:
-    """The most tensor memory held during one step, beyond its inputs."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step()
-    held = peak = 0
-    for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
-        held += event.nbytes() if event.name() == "[memory]" else 0
-        peak = max(peak, held)
-    return peak
-
-
 def measure(step: Step, expected: tuple[slice, torch.Tensor] | None, args: argparse.Namespace) -> dict[str, Any]:
     """Check and time one setting. A failure is a result too, so that its cell is kept."""
     try:
@@ -240,33 +211,6 @@ def print_cell(cell: dict[str, Any]) -> None:
         print(f"  {name:24}{line}", flush=True)
 
 
-def describe_run(args: argparse.Namespace, argv: list[str]) -> dict[str, Any]:
-    versions: dict[str, str | None] = {"python": platform.python_version(), "cuda": torch.version.cuda}
-    for package in ("peft-tcl", "torch", "triton", "liger-kernel", "cut-cross-entropy"):
-        try:
-            versions[package] = version(package)
-        except PackageNotFoundError:
-            versions[package] = None
-    try:
-        git = ["git", "describe", "--always", "--dirty", "--abbrev=40"]
-        commit = subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip()
-    except FileNotFoundError:
-        commit = ""
-    return {
-        "command": shlex.join(["python", "benchmarks/kernel.py", *argv]),
-        "commit": commit or None,
-        "date": time.strftime("%Y-%m-%d"),
-        "versions": versions,
-        "hardware": {
-            "gpu": torch.cuda.get_device_name() if args.device == "cuda" else None,
-            "cpu": torch.cpu.get_capabilities().get("cpu_name"),
-            "threads": torch.get_num_threads(),
-        },
-        "settings": {name: value for name, value in vars(args).items() if name != "output"},
-        "cce_autotune": os.environ["CCE_AUTOTUNE"],
-    }
-
-
 def shape(text: str) -> tuple[int, int]:
     width, vocab_size = map(positive, text.split("x"))
     return width, vocab_size
@@ -300,7 +244,9 @@ def main(argv: list[str]) -> int:
 
     os.environ.setdefault("CCE_AUTOTUNE", "1")  # Cut Cross-Entropy tunes its blocks only when asked
     args.output.parent.mkdir(parents=True, exist_ok=True)
-    report = {**describe_run(args, argv), "cells": []}
+    settings = {name: value for name, value in vars(args).items() if name != "output"}
+    settings["cce_autotune"] = os.environ["CCE_AUTOTUNE"]
+    report = {**describe_run(__file__, argv, args.device), "settings": settings, "cells": []}
     for (width, vocab_size), tokens, mode in product(args.shapes, args.tokens, args.modes):
         report["cells"].append(run_cell(width, vocab_size, tokens, mode, args))
         args.output.write_text(json.dumps(report, indent=2) + "\n")

@@ -12,18 +12,15 @@ import hashlib
 import json
 import multiprocessing
 import os
-import platform
 import random
 import resource
 import statistics
 import string
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -145,7 +142,6 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    args.output.parent.mkdir(parents=True, exist_ok=True)
 
     os.environ["HF_HUB_OFFLINE"] = "1"  # Or `load_dataset` spends time reporting its use over the network.
     multiprocessing.set_forkserver_preload(["peft_tcl.data"])
@@ -163,16 +159,9 @@ def main() -> None:
         show(suffix, result)
         results[suffix] = result
 
-    git = subprocess.run(["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, capture_output=True, text=True)
-    report = {
-        "command": " ".join(["python", *sys.argv]),
-        "commit": git.stdout.strip(),
-        "hardware": {"system": platform.system(), "machine": platform.machine(), "cores": os.cpu_count()},
-        "versions": {"python": platform.python_version()}
-        | {name: version(name) for name in ("peft-tcl", "datasets", "pyarrow", "chardet")},
-        "results": results,
-    }
-    args.output.write_text(json.dumps(report, indent=2) + "\n")
+    from common import report  # It imports torch, which the measured processes should not carry.
+
+    report(__file__, args.output, results)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Every use of a private or undocumented PEFT or Transformers name, each with its reason."""
+"""Every reach into private state of PEFT, Transformers or Accelerate, each with its reason."""
 
 from __future__ import annotations
 
@@ -27,7 +27,6 @@ def release_model(trainer: Any) -> None:
     Accelerate 1.16 marks a prepared model and skips it from then on, even once its wrappers are gone.
     """
     trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
-    trainer.accelerator.free_memory()
     vars(trainer.model).pop("_is_accelerate_prepared", None)
     trainer.model_wrapped = trainer.model
 

@@ -64,14 +64,14 @@ def new_bank(base_model: str, config: BankConfig) -> tuple[Any, Any]:
 def _load_base(name: str, revision: str | None = None, tokenizer_folder: str | Path | None = None) -> tuple[Any, Any]:
     # A bank records this name, and must find its base from any working directory.
     name = str(Path(name).resolve()) if Path(name).is_dir() else name
+    if Path(name, CONFIG_NAME).is_file():
+        raise ValueError(f"{name} holds an adapter, and --model takes a base model. To extend a bank, use --from.")
     try:
         config = AutoConfig.from_pretrained(name, revision=revision)
     except (OSError, ValueError) as error:
         raise OSError(f"The base model {name!r} cannot be loaded. Pass its folder or id as --model. {error}") from error
     if config.is_encoder_decoder:
         raise ValueError(f"{name} is an encoder-decoder, which cannot score a prompt. Pass a causal LM as --model.")
-    if Path(name, CONFIG_NAME).is_file():
-        raise ValueError(f"{name} holds an adapter, and --model takes a base model. To extend a bank, use --from.")
     device = torch.accelerator.current_accelerator(check_available=True)
     # Few CPUs are quick in 16 bits, and `Trainer` picks bf16 arithmetic on those that are.
     dtype = "auto" if device else torch.float32

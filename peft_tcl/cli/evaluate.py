@@ -11,6 +11,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 
 from ..benchmark.evaluation import average_over_tasks, predict, score_by_task
@@ -38,7 +39,7 @@ def run(args: Namespace) -> Result:
     if predictions_file and predictions_file.exists():
         raise ValueError(f"{predictions_file} exists already. Remove it, or pass another --output-dir.")
     tasks = load_tasks(args.data, args, {args.split: args.max_examples})
-    accelerator = Accelerator()
+    accelerator = Accelerator(cpu=not torch.accelerator.is_available())
     model, tokenizer = load_bank(args.bank, args.model)
     rows = [row for task in _learned(tasks, model, args) for row in tasks[task][args.split].to_list()]
     if not rows:

@@ -6,13 +6,14 @@ peft-tcl train --data more.csv --from bank
 
 from __future__ import annotations
 
-import tempfile
+import shutil
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
 from transformers import set_seed
 
+from ..dialogue.names import STREAMS
 from ..methods import METHODS, method_of
 from ..storage import DEFAULT_BASE_MODEL, holds_adapter, load_bank, new_bank, save_bank
 from . import flags
@@ -41,20 +42,23 @@ def run(args: Namespace) -> Result:
     tasks = _tasks(args)
     model, tokenizer, method = _model(args)
     validated = all(len(splits.get("validation", ())) for splits in tasks.values())
-    output.mkdir(parents=True, exist_ok=True)
+    checkpoints = output / ".checkpoints"
+    overrides = {"seed": args.seed, **flags.given(args, flags.TRAINING)}
+    arguments = METHODS[method].make_arguments(str(checkpoints), validated, **overrides)
+    trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
 
-    with tempfile.TemporaryDirectory(prefix=".checkpoints-", dir=output) as checkpoints:
-        overrides = {"seed": args.seed, **flags.given(args, flags.TRAINING)}
-        arguments = METHODS[method].make_arguments(checkpoints, validated, **overrides)
-        trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
-
-        def save(task: str) -> None:
-            if arguments.should_save:
-                save_bank(model, output)
-
-        runs = trainer.train_tasks(tasks, update=args.update, after_task=save)
-        if not runs and not holds_adapter(output):
+    def save(task: str | None = None) -> None:
+        if arguments.should_save:
             save_bank(model, output)
+
+    try:
+        runs = trainer.train_tasks(tasks, update=args.update, after_task=save)
+        trainer.accelerator.wait_for_everyone()
+    finally:
+        if arguments.should_save:
+            shutil.rmtree(checkpoints, ignore_errors=True)
+    if not holds_adapter(output):
+        save()
 
     trained = {
         task: {"examples": len(tasks[task]["train"]), "steps": run.global_step, **run.metrics}
@@ -88,11 +92,18 @@ def _output_dir(args: Namespace) -> Path:
 
 def _tasks(args: Namespace) -> dict[str, dict[str, Any]]:
     tasks = load_tasks(args.data, args, {"train": args.max_examples, "validation": args.max_eval_examples})
+    if not args.tasks:  # a partial corpus has said which tasks it has no training examples for
+        tasks = {task: splits for task, splits in tasks.items() if len(splits["train"])}
+    if not tasks:
+        raise ValueError(f"{args.data} has no training examples. Pass more of the corpus as --data-dir.")
     if args.eval_data:
-        for task, splits in load_tasks(args.eval_data, args, {"validation": args.max_eval_examples}).items():
-            if task not in tasks:
+        unset = ["tasks"] if args.eval_data in STREAMS else ["tasks", "data_dir", "mode"]
+        options = Namespace(**vars(args) | dict.fromkeys(unset))
+        for task, splits in load_tasks(args.eval_data, options, {"validation": args.max_eval_examples}).items():
+            if task in tasks:
+                tasks[task].update(splits)
+            elif not args.tasks:
                 raise ValueError(f"--eval-data has the task {task!r}, and --data has only {list(tasks)}.")
-            tasks[task].update(splits)
     return tasks
 
 

@@ -61,6 +61,8 @@ class ContinualTrainer(StepTrainer):
     ) -> None:
         require_bank(model)
         causal_lm(model, "ContinualTrainer")
+        if not hasattr(model, "add_task"):
+            raise ValueError("This bank was loaded for inference only. Load it with AutoPeftModelForCausalLM to train.")
         if any(given is not None for given in kwargs.get("optimizers", ())):
             raise ValueError("Each task needs a new optimiser and schedule. Pass optimizer_cls_and_kwargs instead.")
         if not isinstance(args, ContinualTrainingArguments):
@@ -218,9 +220,11 @@ class ContinualTrainer(StepTrainer):
         args, tokenizer, form = self.args, self.processing_class, form_of(dataset, what)
         saved = PromptFormat.saved_in(self.model, tokenizer)
         if saved is None:
-            has_template = form == "conversation" and bool(getattr(tokenizer, "chat_template", None))
+            # Tasks from another trainer have been getting their prompts as they are, and must go on doing so.
+            bare = form == "tokens" or require_bank(self.model).has_trained_task
+            has_template = not bare and form == "conversation" and bool(getattr(tokenizer, "chat_template", None))
             chat = has_template if args.use_chat_template is None else args.use_chat_template
-            separator = "" if form == "tokens" else DEFAULT_SEPARATOR
+            separator = "" if bare else DEFAULT_SEPARATOR
             separator = separator if args.separator is None else args.separator
             return PromptFormat.create(self.model, tokenizer, separator, chat)
         chat = saved.chat_template is not None

@@ -73,6 +73,7 @@ class Bank(nn.Module):
 
     def _adopt(self, manifest: Manifest) -> None:
         self.manifest = manifest
+        self.default_selection: Any = None  # made on first use by `current_selection`
         self.config.tasks = manifest.task_names
         self._positions = {name: index for index, name in enumerate(self.config.tasks)}
 

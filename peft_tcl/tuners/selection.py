@@ -51,9 +51,11 @@ def current_selection(bank: Bank) -> Selection:
     for selection in reversed(_selections.get()):
         if selection.bank is bank:
             return selection
-    if not bank.task_names:
-        raise ValueError("This model has no task. Call add_task(name), or run it inside disable_adapter().")
-    return Selection(bank, [bank.manifest.open_task or bank.manifest.tasks[-1]])
+    if bank.default_selection is None:
+        if not bank.task_names:
+            raise ValueError("This model has no task. Call add_task(name), or run it inside disable_adapter().")
+        bank.default_selection = Selection(bank, [bank.manifest.open_task or bank.manifest.tasks[-1]])
+    return bank.default_selection
 
 
 @contextmanager

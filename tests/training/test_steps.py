@@ -62,7 +62,7 @@ def test_evaluate_task_gives_losses_for_each_token(batch_size, tmp_path):
     prompt_losses, completion_losses = [], []
     for row in DATA:
         prompt = tokenizer.encode(row["prompt"])
-        ids = torch.tensor([0, *prompt, *tokenizer.encode(" => hotel"), 0])
+        ids = torch.tensor([0, *prompt, *tokenizer.encode("hotel"), 0])
         losses = F.cross_entropy(tiny.logits(model, "taxi", ids[None])[0, :-1], ids[1:], reduction="none")
         prompt_losses += losses[: len(prompt)].tolist()
         completion_losses += losses[-2:].tolist()
@@ -83,7 +83,7 @@ def test_metrics_and_predict_get_logits_with_fusion_on_and_off(tmp_path):
         metrics = trainer.evaluate_task("taxi", DATA)
         with use_task(model, "taxi"):
             predictions = trainer.predict(DATA).predictions
-        assert predictions.shape == (8, 9, len(tiny.VOCABULARY))
+        assert predictions.shape == (8, 8, len(tiny.VOCABULARY))
         results.append([metrics["loss"], metrics["accuracy"], metrics["peak"], predictions.sum()])
     assert results[0] == pytest.approx(results[1])
     assert tiny.trainer(model, tmp_path).evaluate_task("taxi", DATA)["loss"] == pytest.approx(results[0][0])

@@ -1,0 +1,27 @@
+"""Banks saved by earlier releases. These files are never regenerated: a new format adds a folder."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from peft_tcl import route_by_loss, score_tasks
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.mark.parametrize("folder", ["twa-v1"])
+def test_a_released_bank_opens_whole_and_learns_on(folder, tmp_path):
+    expected, tokenizer = json.loads((FIXTURES / folder / "expected.json").read_text()), tiny.tokenizer()
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(FIXTURES / "base"), FIXTURES / folder)
+    assert model.task_names == expected["tasks"]
+    outputs = route_by_loss(model, tokenizer, expected["prompts"], max_candidates=1, max_new_tokens=4)
+    assert [[out.task, out.text] for out in outputs] == expected["answers"]
+
+    tiny.trainer(model, tmp_path).train_task("train", tiny.dataset("train"))
+    losses = score_tasks(model, tokenizer, expected["prompts"])
+    torch.testing.assert_close(losses[:, :-1], torch.tensor(expected["losses"]), rtol=1e-4, atol=1e-4)
