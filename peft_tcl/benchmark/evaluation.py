@@ -37,7 +37,7 @@ def predict(
 
     learned = set(model.task_names)
     pairs = [(task, row["prompt"]) for row, choice in zip(rows, routed, strict=True) for task in (row["task"], choice)]
-    new = [pair for pair in dict.fromkeys(pairs) if pair[0] in learned and pair not in answers]
+    new: list[Any] = [pair for pair in dict.fromkeys(pairs) if pair[0] in learned and pair not in answers]
     names, prompts = [task for task, _ in new], [prompt for _, prompt in new]
     answers.update(zip(new, answer_with_tasks(model, tokenizer, prompts, names, **shared, **generation), strict=True))
     return [

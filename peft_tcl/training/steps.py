@@ -20,6 +20,8 @@ class StepTrainer(Trainer):
 
     strategy: Strategy
     optimizer: Any
+    train_dataset: Any
+    eval_dataset: Any
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         is_new = self.optimizer is None

@@ -20,6 +20,7 @@ class BankLayer(nn.Module, BaseTunerLayer):
     """Base of the tuner layers. A subclass computes `residual`; this picks the tasks and lines the rows up."""
 
     child_name: str
+    _anchor: torch.Tensor
 
     def __init__(self, bank: Bank, adapter_name: str) -> None:
         super().__init__()

@@ -155,7 +155,7 @@ def test_the_right_base_model_loads_in_another_dtype(base_dir, tmp_path):
 def test_a_config_that_disagrees_or_a_newer_format_is_refused(loader, base_dir, tmp_path):
     saved(base_dir, tmp_path)
     edit_config(tmp_path, norm="post")
-    with pytest.raises(ValueError, match="saved with {'norm': 'pre'}"):
+    with pytest.raises(ValueError, match=r"saved with \{'norm': 'pre'\}"):
         LOADERS[loader](base_dir, tmp_path)
 
     edit_config(tmp_path, norm="pre", format_version=2)
