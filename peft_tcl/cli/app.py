@@ -14,11 +14,20 @@ from typing import Any
 import yaml
 
 from .. import __version__
-from . import demo, evaluate, generate, info, train
+from . import benchmark, data, demo, evaluate, generate, info, score, train
 from .output import Result, as_json
 
 # Each module has `add_arguments(parser)` and `run(args) -> Result`. Its docstring is its help.
-COMMANDS: dict[str, Any] = {"demo": demo, "train": train, "generate": generate, "evaluate": evaluate, "info": info}
+COMMANDS: dict[str, Any] = {
+    "demo": demo,
+    "train": train,
+    "generate": generate,
+    "evaluate": evaluate,
+    "benchmark": benchmark,
+    "data": data,
+    "score": score,
+    "info": info,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:

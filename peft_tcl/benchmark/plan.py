@@ -1,0 +1,107 @@
+"""What a benchmark is to run: its data, its methods and its orders of the tasks."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..dialogue.corpora.splits import seeded_permutation
+from ..dialogue.names import SPLITS
+from ..methods import Method
+
+SHUFFLES = ("later", "all", "none")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One line of the results: a method, with what overrides its config and its training arguments."""
+
+    label: str
+    method: Method
+    config: dict[str, Any]
+    training: dict[str, Any]
+
+    @property
+    def folder(self) -> str:
+        return re.sub(r"[^A-Za-z0-9.=-]+", "_", self.label)
+
+    @property
+    def keeps_old_tasks(self) -> bool:
+        """Whether a finished task's replies and losses still hold later. A method says no by `changes_old_tasks`."""
+        return not getattr(self.method, "changes_old_tasks", False)
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Each entry is run once for each order, on the same examples.
+
+    Attributes:
+        tasks: Task, then split, then examples. `train` and `test` are needed.
+        origin: Where those came from. It is recorded, but only their hash has to match on a resume.
+        shuffle: Which orders are shuffled: `"all"`, `"none"`, or the `"later"` ones.
+        generation: The options as asked for, of which `resolve_generation(model)` fills in the defaults.
+    """
+
+    tasks: dict[str, dict[str, Any]]
+    origin: dict[str, Any]
+    model: str
+    entries: list[Entry]
+    orders: int
+    shuffle: str
+    seed: int
+    scorer: str | None
+    routing: dict[str, Any]
+    generation: dict[str, Any]
+    resolve_generation: Callable[[Any], dict[str, Any]]
+
+    def __post_init__(self) -> None:
+        folders = [entry.folder for entry in self.entries]
+        if repeated := [entry.label for entry in self.entries if folders.count(entry.folder) > 1]:
+            raise ValueError(f"The method {repeated[0]!r} is given twice. Pass each once; --orders repeats them.")
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """What all the runs in one folder share."""
+        shared = {"model": self.model, "seed": self.seed, "shuffle": self.shuffle, "scorer": self.scorer}
+        return {**shared, **self.routing, **self.generation, "data_hash": data_hash(self.tasks)}
+
+    @property
+    def data(self) -> dict[str, Any]:
+        sizes = {task: {split: len(splits.get(split, ())) for split in SPLITS} for task, splits in self.tasks.items()}
+        return {**self.origin, "examples": sizes}
+
+    @property
+    def has_validation(self) -> bool:
+        return all(len(splits.get("validation", ())) for splits in self.tasks.values())
+
+
+def task_orders(tasks: list[str], count: int, shuffle: str, seed: int) -> list[list[str]]:
+    """`count` orders. No shuffle comes twice before all have come once, and a larger count only adds to the list."""
+    if shuffle == "none":
+        return [tasks] * count
+    orders = [tasks] if shuffle == "later" else []
+    draws = itertools.count(seed)
+    while len(orders) < count:
+        order = [tasks[index] for index in seeded_permutation(len(tasks), f"order/{next(draws)}")]
+        this_round = len(orders) % math.factorial(len(tasks))
+        if order not in orders[len(orders) - this_round :]:
+            orders.append(order)
+    return orders
+
+
+def data_hash(tasks: dict[str, dict[str, Any]]) -> str:
+    """SHA-256 of the examples in order, whatever file format they were read from."""
+    digest = hashlib.sha256()
+    for task, splits in tasks.items():
+        for split in SPLITS:
+            for row in splits.get(split, ()):
+                fields = [task, split, row["prompt"], row["completion"], row.get("kind", "")]
+                digest.update(json.dumps(fields).encode())
+    return digest.hexdigest()

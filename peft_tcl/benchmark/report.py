@@ -1,0 +1,42 @@
+"""The HTML report: one file, with no scripts and nothing to fetch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from . import charts, tables
+from .published import published_for
+
+# The first that a run has is shown at once, and the others are folded away.
+_HEADLINES = ("jga", "intent_accuracy", "bleu", "exact_match")
+_TRAINING_KEYS = (
+    *("num_train_epochs", "min_steps", "max_steps", "learning_rate", "lr_scheduler_type", "warmup_steps"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "load_best_model_at_end", "bf16"),
+)
+
+
+def render_report(results: dict[str, Any]) -> str:
+    """The page for the contents of a `results.json`. All text in it is escaped."""
+    templates = Environment(
+        loader=PackageLoader("peft_tcl.benchmark", "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    metrics = tables.metrics_of(results, "routed")
+    environments = {repr(each): each for run in results["runs"] for each in run["environments"]}
+    return templates.get_template("report.html.jinja").render(
+        results=results,
+        runs={label: [run for run in results["runs"] if run["method"] == label] for label in results["methods"]},
+        tasks=list(results["data"]["examples"]),
+        metrics=metrics,
+        headline=next(metric for metric in _HEADLINES if metric in metrics),
+        published=published_for(results["data"]),
+        environments=environments.values(),
+        training_keys=_TRAINING_KEYS,
+        tables=tables,
+        charts=charts,
+    )

@@ -1,0 +1,188 @@
+"""One run: one method over one order of the tasks, saved as it goes.
+
+For each task, in this sequence, each write being atomic:
+
+1. `run.json` gets a step with no scores.
+2. The bank is saved. A step that the bank lacks is dropped on a resume, and trained again.
+3. What the evaluation computed goes to `cache/`, and after the last task to `predictions.jsonl`.
+4. `run.json` gets the step's scores. A step without them is evaluated again, from the earlier steps' cache.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from peft.utils import CONFIG_NAME
+from transformers import set_seed
+
+from ..prompts import context_length
+from ..storage import load_bank, new_bank, save_bank
+from ..training import ContinualTrainer, ContinualTrainingArguments
+from .evaluation import score_by_task
+from .files import read_record, write_record, write_text
+from .incremental import Evaluator
+from .mistakes import confusion, sample_errors
+from .plan import Benchmark, Entry
+from .resources import PeakMemory, count_parameters, environment
+
+logger = logging.getLogger(__name__)
+
+RECORD = "run.json"
+_LEAST_PROMPT_TOKENS = 3  # the start token, one of its own, and the separator
+# Training arguments that say where and how loudly it runs, which may change on a resume.
+_INCIDENTAL = ("output_dir", "logging_dir", "run_name", "disable_tqdm", "local_rank")
+
+
+class Run:
+    """Made without touching the disk or the model, so that every run is checked before the first one trains."""
+
+    def __init__(self, benchmark: Benchmark, entry: Entry, number: int, order: list[str], root: Path) -> None:
+        self.benchmark, self.entry, self.order = benchmark, entry, order
+        self.folder = root / entry.folder / f"order-{number}"
+        self.seed = benchmark.seed + number - 1
+        arguments = {key: value for key, value in self._arguments().to_dict().items() if key not in _INCIDENTAL}
+        self.record: dict[str, Any] = {
+            "method": entry.label,
+            "number": number,
+            "order": order,
+            "seed": self.seed,
+            "settings": benchmark.settings,
+            "config": entry.method.make_config(**entry.config).structure(),
+            "training": json.loads(json.dumps(arguments, default=str)),
+            "environments": [],
+            "peak_memory_bytes": 0,
+            "steps": [],
+        }
+
+    def _arguments(self) -> ContinualTrainingArguments:
+        checkpoints, validated = str(self.folder / "checkpoints"), self.benchmark.has_validation
+        return self.entry.method.make_arguments(checkpoints, validated, seed=self.seed, **self.entry.training)
+
+    def adopt_saved(self) -> None:
+        """Take up what an earlier start saved, or raise if that had other settings."""
+        path = self.folder / RECORD
+        if not path.exists():
+            if (self.folder / "bank").exists():
+                raise ValueError(f"{self.folder} has a bank but no {RECORD}. Remove it, or pass another --output-dir.")
+            return
+        saved = read_record(path)
+        check_same(path, {"order": saved["order"]}, {"order": self.order})
+        for part in ("config", "training"):
+            # Only the keys of both, since releases of Transformers add and drop arguments.
+            both = [key for key in self.record[part] if key in saved[part]]
+            check_same(path, {key: saved[part][key] for key in both}, {key: self.record[part][key] for key in both})
+        self.record = saved
+
+    @property
+    def scored(self) -> int:
+        return sum("scores" in step for step in self.record["steps"])
+
+    def finish(self) -> None:
+        """Learn and evaluate the tasks that remain."""
+        if self.scored < len(self.order):
+            with PeakMemory() as memory:
+                self._continue(memory)
+        for scratch in ("cache", "checkpoints"):
+            shutil.rmtree(self.folder / scratch, ignore_errors=True)
+
+    def _continue(self, memory: PeakMemory) -> None:
+        model, tokenizer = self._model()
+        arguments = self._arguments()
+        trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
+        evaluator = self._evaluator(model, tokenizer)
+        if (now := environment(model)) not in self.record["environments"]:
+            if self.record["environments"]:
+                logger.warning(f"{self.folder} began on other versions or hardware, so may differ from a rerun.")
+            self.record["environments"].append(now)
+        if self.scored < len(self.record["steps"]):
+            self._evaluate(evaluator, memory)
+
+        start = time.perf_counter()
+
+        def after_task(task: str) -> None:
+            nonlocal start
+            step = {"task": task, "optimizer_steps": trainer.state.global_step}
+            self.record["steps"].append({**step, "train_seconds": time.perf_counter() - start})
+            self.record["parameters"] = count_parameters(model)
+            self._save(memory)
+            save_bank(model, self.folder / "bank")
+            shutil.rmtree(self.folder / "checkpoints", ignore_errors=True)
+            self._evaluate(evaluator, memory)
+            start = time.perf_counter()
+
+        used = ("train",) if arguments.eval_strategy == "no" else ("train", "validation")
+        if remaining := self.order[self.scored :]:
+            tasks = {task: {split: self.benchmark.tasks[task][split] for split in used} for task in remaining}
+            trainer.train_tasks(tasks, after_task=after_task)
+
+    def _model(self) -> tuple[Any, Any]:
+        set_seed(self.seed)
+        # The config is the last file that a bank's first save writes.
+        if (self.folder / "bank" / CONFIG_NAME).exists():
+            model, tokenizer = load_bank(self.folder / "bank", self.benchmark.model)
+            learned = model.task_names
+        else:
+            model, tokenizer = new_bank(self.benchmark.model, self.entry.method.make_config(**self.entry.config))
+            learned = []
+        steps = self.record["steps"]
+        if learned != [step["task"] for step in steps[: len(learned)]] or len(learned) < self.scored:
+            raise ValueError(
+                f"The bank in {self.folder} has the tasks {learned}, but {RECORD} has scores for "
+                f"{self.order[: self.scored]}. Remove that folder to run it again."
+            )
+        del steps[len(learned) :]
+        return model, tokenizer
+
+    def _evaluator(self, model: Any, tokenizer: Any) -> Evaluator:
+        generation = self.record.setdefault("generation", self.benchmark.resolve_generation(model))
+        if (context := context_length(model)) and generation["max_new_tokens"] > context - _LEAST_PROMPT_TOKENS:
+            raise ValueError(
+                f"{generation['max_new_tokens']} new tokens leave no room for a prompt in {context}. "
+                "Lower --max-new-tokens."
+            )
+        prompts = [prompt for splits in self.benchmark.tasks.values() for prompt in splits["test"]["prompt"][:]]
+        evaluator = Evaluator(model, tokenizer, prompts, self.benchmark.routing, generation, self.entry.keeps_old_tasks)
+        for path in filter(Path.exists, map(self._cache, range(1, self.scored + 1))):
+            evaluator.restore(read_record(path))
+        return evaluator
+
+    def _evaluate(self, evaluator: Evaluator, memory: PeakMemory) -> None:
+        """Fill one row of the score matrix: the learned tasks and, for forward transfer, the next one."""
+        start, steps = time.perf_counter(), self.record["steps"]
+        logger.info(f"{self.entry.label}, order {self.record['number']}: task {len(steps)} of {len(self.order)}.")
+        tested = self.order[: len(steps) + 1]
+        rows, new = evaluator.predict([row for task in tested for row in self.benchmark.tasks[task]["test"].to_list()])
+        scores = score_by_task(rows, self.benchmark.scorer)
+        if len(steps) < len(self.order):
+            del scores[tested[-1]]["routed"]["routing_accuracy"]  # no prompt can reach a task that is not learned
+            write_record(self._cache(len(steps)), new, indent=None)
+        else:
+            write_text(self.folder / "predictions.jsonl", (json.dumps(row) + "\n" for row in rows))
+            self.record.update(confusion=confusion(rows), errors=sample_errors(rows))
+        steps[-1].update(evaluation_seconds=time.perf_counter() - start, scores=scores)
+        self._save(memory)
+
+    def _cache(self, step: int) -> Path:
+        return self.folder / "cache" / f"{step}.json"
+
+    def _save(self, memory: PeakMemory) -> None:
+        self.record["peak_memory_bytes"] = max(self.record["peak_memory_bytes"], memory.bytes)
+        write_record(self.folder / RECORD, self.record)
+
+
+def check_same(path: Path, saved: dict[str, Any], ours: dict[str, Any]) -> None:
+    """Raise unless the settings saved in `path` are ours."""
+    differing = [key for key in {**saved, **ours} if saved.get(key) != ours.get(key)]
+    changes = [f"{key}={saved.get(key)!r} (now {ours.get(key)!r})" for key in differing if key != "data_hash"]
+    if "data_hash" in differing:
+        changes.append("other data (its examples, tasks or caps have changed)")
+    if changes:
+        raise ValueError(
+            f"{path} was run with {', '.join(changes)}. Resume with the same settings and data, or pass another "
+            "--output-dir."
+        )

@@ -1,0 +1,73 @@
+"""Run every method over every order, then write the results and the report."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ..dialogue import score_predictions
+from .files import read_record, write_record, write_text
+from .plan import Benchmark, task_orders
+from .report import render_report
+from .run import RECORD, Run, check_same
+from .summary import summarise
+
+logger = logging.getLogger(__name__)
+
+RESULTS = "results.json"
+REPORT = "report.html"
+
+
+def run_benchmark(benchmark: Benchmark, output_dir: str | Path) -> dict[str, Any]:
+    """Finish whatever `output_dir` does not hold yet, and return the contents of its `results.json`."""
+    root = Path(output_dir)
+    if root.exists() and not root.is_dir():
+        raise ValueError(f"{root} is a file. Pass a folder as --output-dir.")
+    _check_data(benchmark)
+    orders = task_orders(list(benchmark.tasks), benchmark.orders, benchmark.shuffle, benchmark.seed)
+    # Order by order, so that a benchmark cut short has runs of every method to compare.
+    runs = [
+        Run(benchmark, entry, number, order, root)
+        for number, order in enumerate(orders, start=1)
+        for entry in benchmark.entries
+    ]
+    root.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(root / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise ValueError(
+            f"Another benchmark is running in {root}. Wait for it, or pass another --output-dir."
+        ) from None
+    with lock:
+        _check_folder(benchmark, root)
+        for run in runs:
+            run.adopt_saved()
+        for run in runs:
+            run.finish()
+        write_record(root / RESULTS, summarise(benchmark.settings, benchmark.data, [run.record for run in runs]))
+        results = read_record(root / RESULTS)
+        write_text(root / REPORT, [render_report(results)])
+    return results
+
+
+def _check_data(benchmark: Benchmark) -> None:
+    for task, splits in benchmark.tasks.items() if benchmark.scorer else ():
+        try:
+            score_predictions({**row, "prediction": ""} for row in splits["test"])
+        except ValueError as error:
+            raise ValueError(f"The test examples of {task!r} cannot be scored. {error}") from error
+    for entry in benchmark.entries:
+        if entry.method.keeps_best_epoch and not benchmark.has_validation:
+            logger.warning(f"Not every task has validation examples, so {entry.label} keeps its last epoch.")
+
+
+def _check_folder(benchmark: Benchmark, root: Path) -> None:
+    records = sorted(root.glob(f"*/order-*/{RECORD}"))
+    for path in records:
+        check_same(path, read_record(path)["settings"], benchmark.settings)
+    for path in (root / RESULTS, root / REPORT):
+        if path.exists() and not records:
+            raise ValueError(f"{path} exists, with no runs beside it. Remove it, or pass another --output-dir.")

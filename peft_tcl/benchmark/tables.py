@@ -1,0 +1,98 @@
+"""The results as tables of text, for the terminal and for the report."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from .summary import METRICS
+
+NAMES = {
+    "intent_accuracy": "Intent",
+    "jga": "JGA",
+    "eer": "EER",
+    "bleu": "BLEU",
+    "exact_match": "Exact match",
+    "routing_accuracy": "Right task",
+}
+TITLES = {"routed": "With the task routed", "known": "With the task known"}
+_TRANSFER = {
+    "backward_transfer": "backward transfer",
+    "forward_transfer": "forward transfer",
+    "forgetting": "forgetting",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def scale(results: dict[str, Any]) -> str:
+    """The size of the run, to go wherever its figures go."""
+    data, orders = results["data"], max(method["orders"] for method in results["methods"].values())
+    train, test = (sum(sizes[split] for sizes in data["examples"].values()) for split in ("train", "test"))
+    repeats = counted(orders, "order")
+    if results["settings"]["shuffle"] == "none":
+        repeats = f"one order with {counted(orders, 'seed')}"
+    return (
+        f"{results['settings']['model']} on {counted(len(data['examples']), 'task')} of {data['source']}, "
+        f"in {repeats}: {train:,} training examples, and {test:,} test examples from {data['test']}."
+    )
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def all_tables(results: dict[str, Any]) -> list[Table]:
+    tables = [*(scores(results, setting) for setting in TITLES), *(transfer(results, setting) for setting in TITLES)]
+    return [table for table in (*tables, costs(results)) if table.rows]
+
+
+def metrics_of(results: dict[str, Any], setting: str) -> list[str]:
+    return [metric for metric in METRICS if any(metric in method[setting] for method in results["methods"].values())]
+
+
+def scores(results: dict[str, Any], setting: str) -> Table:
+    metrics = metrics_of(results, setting)
+    rows = [[label, *_cells(method[setting], metrics, "average")] for label, method in results["methods"].items()]
+    return Table(f"{TITLES[setting]} (%)", ["Method", *map(NAMES.__getitem__, metrics)], rows)
+
+
+def transfer(results: dict[str, Any], setting: str) -> Table:
+    metrics = metrics_of(results, setting)
+    rows = [
+        [f"{label}, {name}", *cells]
+        for label, method in results["methods"].items()
+        for measure, name in _TRANSFER.items()
+        if set(cells := _cells(method[setting], metrics, measure)) != {"-"}
+    ]
+    return Table(f"Transfer {TITLES[setting].lower()} (points)", ["Method", *map(NAMES.__getitem__, metrics)], rows)
+
+
+def costs(results: dict[str, Any]) -> Table:
+    header = ["Method", "Added parameters", "Of the base", "Training (s)", "Evaluation (s)", "Peak memory (MiB)"]
+    rows = [
+        [
+            label,
+            f"{method['parameters']['added']:,}",
+            f"{method['parameters']['added'] / method['parameters']['base']:.1%}",
+            plus_minus(method["train_seconds"], 1),
+            plus_minus(method["evaluation_seconds"], 1),
+            plus_minus(method["peak_memory_bytes"], 0, unit=2**20),
+        ]
+        for label, method in results["methods"].items()
+    ]
+    return Table("The cost of one run", header, rows)
+
+
+def plus_minus(figure: dict[str, Any], decimals: int = 2, unit: float = 1) -> str:
+    parts = [f"{figure[key] / unit:z,.{decimals}f}" for key in ("mean", "deviation") if figure.get(key) is not None]
+    return " ± ".join(parts) or "-"
+
+
+def _cells(by_metric: dict[str, Any], metrics: list[str], measure: str) -> list[str]:
+    return [plus_minus(by_metric.get(metric, {}).get(measure, {})) for metric in metrics]

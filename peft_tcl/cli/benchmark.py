@@ -1,0 +1,167 @@
+"""Run methods over several orders of the tasks, and write a report. Run it again to resume.
+
+peft-tcl benchmark --data clinc150 --method tcl adaptercl --orders 3 --output-dir runs/clinc150
+peft-tcl benchmark --data tasks.csv --method tcl tcl:bottleneck-size=48,epochs=5 --output-dir runs/mine
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..benchmark import tables
+from ..benchmark.holdout import hold_out
+from ..benchmark.plan import SHUFFLES, Benchmark, Entry
+from ..dialogue.names import SCORERS, STREAMS
+from ..methods import METHODS
+from ..storage import DEFAULT_BASE_MODEL
+from . import flags
+from .output import Result, table
+from .sources import load_tasks
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_TEST_SHARE = 0.2
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--data", required=True, metavar="SOURCE", help=flags.SOURCE_HELP)
+    parser.add_argument("--output-dir", required=True, metavar="DIR", help="where to keep the runs and the report")
+    parser.add_argument("--model", default=DEFAULT_BASE_MODEL, help="the base model (default: %(default)s)")
+    parser.add_argument(
+        "--method",
+        nargs="+",
+        default=["tcl"],
+        metavar="METHOD",
+        help=f"of {', '.join(METHODS)} (default: tcl), each with any training and shape flags of its own, as in "
+        "adaptercl:bottleneck-size=300,epochs=5",
+    )
+    parser.add_argument("--orders", type=flags.count, default=1, metavar="N", help="runs of each method (default: 1)")
+    parser.add_argument(
+        "--shuffle",
+        choices=SHUFFLES,
+        default="later",
+        help="which orders shuffle the tasks: all but the first (later, the default), all, or none",
+    )
+    parser.add_argument("--scorer", choices=SCORERS, help="add the dialogue metrics (default for a stream: strict)")
+    group = parser.add_argument_group("test and validation examples (a stream brings its own)")
+    group.add_argument("--test-data", metavar="SOURCE", help="test examples for your own data")
+    group.add_argument(
+        "--test-share",
+        type=flags.positive,
+        metavar="SHARE",
+        help=f"without --test-data, hold out this share of each task (default: {DEFAULT_TEST_SHARE})",
+    )
+    group.add_argument("--max-test-examples", type=flags.count, metavar="N", help="at most N of them a task")
+    group.add_argument("--eval-data", metavar="SOURCE", help="validation examples, to keep the best epoch by")
+    group.add_argument("--max-eval-examples", type=flags.at_least(0), metavar="N", help="at most N of them a task")
+    flags.add_data_options(parser)
+    flags.add_training(parser)
+    flags.add_generation(parser)
+
+
+def run(args: Namespace) -> Result:
+    from ..benchmark.suite import REPORT, run_benchmark
+
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ValueError("A benchmark runs in one process. Start it without `accelerate launch` or `torchrun`.")
+    entries = [_entry(text, args) for text in args.method]
+    tasks, test_source = _tasks(args)
+    is_dialogue = args.data in STREAMS or next(iter(tasks.values()))["test"][0].get("kind") in ("api", "response")
+    caps = {"train": args.max_examples, "validation": args.max_eval_examples, "test": args.max_test_examples}
+    benchmark = Benchmark(
+        tasks=tasks,
+        origin={"source": args.data, "mode": args.mode, "test": test_source, "max_examples": caps},
+        model=str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model,
+        entries=entries,
+        orders=args.orders,
+        shuffle=args.shuffle,
+        seed=args.seed,
+        scorer=args.scorer or ("strict" if is_dialogue else None),
+        routing=flags.routing_options(args),
+        generation={"max_new_tokens": args.max_new_tokens, "num_beams": args.num_beams},
+        resolve_generation=partial(flags.generation_options, args),
+    )
+    results = run_benchmark(benchmark, args.output_dir)
+
+    report = Path(args.output_dir, REPORT)
+    lines = [tables.scale(results), ""]
+    for shown in tables.all_tables(results):
+        lines += [shown.title, table(shown.header, shown.rows), ""]
+    data = {key: value for key, value in results.items() if key != "runs"}
+    return Result({**data, "report": str(report)}, [*lines, f"The report is {report}"])
+
+
+def _entry(text: str, args: Namespace) -> Entry:
+    """`name`, or `name:flag=value,flag=value`. Those flags come before the command's own."""
+    name, _, settings = text.partition(":")
+    if name not in METHODS:
+        raise ValueError(f"Unknown method {name!r}. Pass some of {list(METHODS)} to --method.")
+    known = {flag.removeprefix("--"): option for flag, option in {**flags.TRAINING, **flags.TUNER}.items()}
+    own = {}
+    for setting in settings.split(",") if settings else ():
+        key, _, value = setting.partition("=")
+        if (flag := key.strip().replace("_", "-")) not in known:
+            raise ValueError(f"--method {text} sets {key!r}. Write {name}:FLAG=VALUE, with flags from {list(known)}.")
+        field, kind, _ = known[flag]
+        try:
+            own[field] = kind(value.strip())
+        except (ValueError, ArgumentTypeError) as error:
+            raise ValueError(f"--method {text} needs another value for {flag}: {error}.") from error
+    if "num_train_epochs" in own:
+        own.setdefault("max_steps", None)
+    merged = Namespace(**{**vars(args), **own})
+    return Entry(text, METHODS[name], flags.given(merged, flags.TUNER), flags.given(merged, flags.TRAINING))
+
+
+def _tasks(args: Namespace) -> tuple[dict[str, dict[str, Any]], str]:
+    """Each task's splits, and a phrase that says where the test examples are from."""
+    if args.data in STREAMS:
+        return _stream_tasks(args), "the stream's test split"
+
+    if args.test_data and args.test_share:
+        raise ValueError("There are both --test-data and --test-share. Pass one of the two.")
+    if args.test_data:
+        tasks = load_tasks(args.data, args, {"train": args.max_examples})
+        _add_split(tasks, "test", "--test-data", load_tasks(args.test_data, args, {"test": args.max_test_examples}))
+        test_source = args.test_data
+    else:
+        share = args.test_share or DEFAULT_TEST_SHARE
+        caps = {"train": args.max_examples, "test": args.max_test_examples}
+        whole = load_tasks(args.data, args, {"train": None})
+        tasks = {task: hold_out(task, splits["train"], share, args.seed, caps) for task, splits in whole.items()}
+        test_source = f"a seeded cut of {100 * share:g}% of each task"
+    if args.eval_data:
+        validation = load_tasks(args.eval_data, args, {"validation": args.max_eval_examples})
+        _add_split(tasks, "validation", "--eval-data", validation)
+    return tasks, test_source
+
+
+def _stream_tasks(args: Namespace) -> dict[str, dict[str, Any]]:
+    if args.test_data or args.test_share or args.eval_data:
+        raise ValueError(f"{args.data} has its own splits. Leave out --test-data, --test-share and --eval-data.")
+    caps = {"train": args.max_examples, "validation": args.max_eval_examples, "test": args.max_test_examples}
+    tasks = load_tasks(args.data, args, caps)
+    lacking = [task for task, splits in tasks.items() if not (len(splits["train"]) and len(splits["test"]))]
+    if lacking and (args.tasks or len(lacking) == len(tasks)):
+        raise ValueError(f"The data lacks training or test examples of {lacking}. Pass more of it as --data-dir.")
+    if lacking:
+        logger.warning(f"Leaving out the tasks that lack training or test examples: {lacking}.")
+    return {task: splits for task, splits in tasks.items() if task not in lacking}
+
+
+def _add_split(tasks: dict[str, dict[str, Any]], split: str, flag: str, more: dict[str, dict[str, Any]]) -> None:
+    if set(more) != set(tasks):
+        raise ValueError(
+            f"{flag} has the tasks {list(more)}, and --data has {list(tasks)}. Give both the same tasks, or choose "
+            "with --tasks."
+        )
+    for task, splits in tasks.items():
+        splits[split] = more[task][split]
+        trained = set(splits["train"]["prompt"][:])
+        if repeated := sum(prompt in trained for prompt in splits[split]["prompt"][:]):
+            logger.warning(f"{repeated} of the {len(splits[split])} {split} prompts of {task!r} are also in --data.")

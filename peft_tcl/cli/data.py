@@ -1,0 +1,29 @@
+"""Print the examples of a stream or of your own file, as JSON Lines.
+
+peft-tcl data sgd --mode dst --split test
+peft-tcl data tickets.csv --prompt-column Question
+"""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from ..dialogue.names import SPLITS, STREAMS
+from . import flags
+from .output import Result, as_json
+from .sources import load_tasks, read_rows
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=flags.SOURCE_HELP)
+    parser.add_argument("--split", choices=SPLITS, default="train", help="of a stream or Hub dataset (default: train)")
+    flags.add_data_options(parser)
+
+
+def run(args: Namespace) -> Result:
+    if args.source in STREAMS or args.tasks or args.max_examples or args.data_dir or args.mode:
+        tasks = load_tasks(args.source, args, {args.split: args.max_examples})
+        parts = [splits[args.split] for splits in tasks.values()]
+    else:
+        parts = [read_rows(args.source, args, split=args.split)]
+    return Result(None, (as_json(row, indent=None) for part in parts for row in part))

@@ -1,0 +1,290 @@
+import gc
+import json
+import os
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import tiny
+from filelock import FileLock
+
+from peft_tcl.benchmark import evaluation, incremental
+from peft_tcl.benchmark.evaluation import predict
+from peft_tcl.benchmark.files import read_record
+from peft_tcl.cli import main
+from peft_tcl.cli.app import parse
+from peft_tcl.cli.benchmark import _entry
+from peft_tcl.methods import METHODS, Method
+from peft_tcl.storage import load_bank
+from peft_tcl.training import ContinualTrainer
+
+ADAPTERCL = "adaptercl:bottleneck-size=4"
+PRESETS = sorted(Path(__file__).parents[2].glob("benchmarks/presets/*.yaml"))
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Training collects garbage around each task, which would otherwise walk all of the imported libraries."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(scope="module")
+def command(base_dir, tmp_path_factory):
+    rows = [row for task in tiny.WORDS for row in tiny.rows(task)]
+    data = write(tmp_path_factory.mktemp("data") / "tasks.jsonl", rows)
+    quick = ["--max-steps", "8", "--learning-rate", "0.03", "--bottleneck-size", "8", "--max-new-tokens", "3"]
+
+    def command(folder, *flags):
+        return main(["benchmark", "--data", data, "--model", base_dir, *quick, "--output-dir", str(folder), *flags])
+
+    return command
+
+
+@pytest.fixture(scope="module")
+def finished(command, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    assert command(folder, "--method", "tcl", ADAPTERCL, "--orders", "2") == 0
+    return folder
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The tasks that were trained, in order."""
+    tasks, train = [], ContinualTrainer.train
+    monkeypatch.setattr(ContinualTrainer, "train", lambda self: tasks.append(self.model.task_names[-1]) or train(self))
+    return tasks
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """How often each (task, prompt) got a reply, and a loss outside `predict`."""
+    replies, losses = Counter(), Counter()
+    answer, score = incremental.answer_with_tasks, incremental.prompt_losses
+
+    def count_replies(model, tokenizer, prompts, names, **options):
+        replies.update(zip(names, prompts, strict=True))
+        return answer(model, tokenizer, prompts, names, **options)
+
+    def count_losses(model, tasks, prompts, wanted, *options):
+        losses.update((tasks.names[task], prompt) for prompt, task in wanted.nonzero().tolist())
+        return score(model, tasks, prompts, wanted, *options)
+
+    monkeypatch.setattr(evaluation, "answer_with_tasks", count_replies)
+    monkeypatch.setattr(incremental, "answer_with_tasks", count_replies)
+    monkeypatch.setattr(incremental, "prompt_losses", count_losses)
+    return replies, losses
+
+
+def outcome(folder):
+    """All of a run that should not depend on when or how it ran."""
+    record = read_record(folder / "run.json")
+    steps = [(step["task"], step["optimizer_steps"], step["scores"]) for step in record["steps"]]
+    return steps, (folder / "predictions.jsonl").read_text(), (folder / "bank/adapter_model.safetensors").read_bytes()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def predictions(folder):
+    return [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
+
+
+def test_the_results_hold_the_matrices_and_what_a_rerun_needs(finished):
+    results = read_record(finished / "results.json")
+    first, other_method, second, _ = results["runs"]
+    assert first["order"] == other_method["order"] == list(tiny.WORDS) != second["order"]
+    assert (first["seed"], second["seed"]) == (42, 43) == (first["training"]["seed"], second["training"]["seed"])
+    assert (first["config"]["bottleneck_size"], other_method["config"]["bottleneck_size"]) == (8, 4)
+    assert len(results["settings"]["data_hash"]) == 64 and "torch" in first["environments"][0]["versions"]
+    assert results["data"]["examples"]["taxi"] == {"train": 13, "validation": 0, "test": 3}
+    assert "seeded cut of 20%" in (finished / "report.html").read_text()
+
+    def measured(setting, metric):
+        return [sum(cell is not None for cell in row) for row in first["scores"][setting][metric]]
+
+    assert measured("known", "exact_match") == measured("routed", "routing_accuracy") == [1, 2, 3]
+    assert measured("routed", "exact_match") == [2, 3, 3]
+    known = results["methods"]["tcl"]["known"]["exact_match"]
+    assert known["average"]["mean"] > 0 and known["forgetting"] == {"mean": 0, "deviation": 0}
+    # Two blocks of width 32: two projections with biases, and a norm. Each task also has one embedding number.
+    assert other_method["parameters"]["added"] == 3 * (2 * (2 * 32 * 4 + 4 + 3 * 32) + 1)
+    assert other_method["parameters"]["base"] == tiny.base_model().num_parameters()
+
+
+@pytest.mark.parametrize("method", ["tcl", "adaptercl_bottleneck-size=4"])
+def test_the_predictions_are_those_of_a_fresh_evaluation(finished, method):
+    rows = predictions(finished / method / "order-2")
+    examples = [{key: row[key] for key in ("task", "prompt", "completion")} for row in rows]
+    assert rows == predict(*load_bank(finished / method / "order-2" / "bank"), examples, max_new_tokens=3)
+    assert len({row["routed_task"] for row in rows}) > 1
+
+
+def test_a_rerun_matches_and_computes_nothing_twice(command, finished, tmp_path, computed):
+    assert command(tmp_path, "--method", ADAPTERCL) == 0
+    run = "adaptercl_bottleneck-size=4/order-1"
+    assert outcome(tmp_path / run) == outcome(finished / run)
+    replies, losses = computed
+    assert set(replies.values()) == set(losses.values()) == {1} and len(losses) == 3 * 9
+
+
+@pytest.mark.parametrize(
+    ("method", "file", "nth", "retrained", "repeated"),
+    [
+        ("tcl", "adapter_config.json", 1, ["hotel"], False),  # half of the first bank
+        ("tcl", "adapter_model.safetensors", 2, ["taxi"], False),  # the step is recorded, and the bank lacks it
+        (ADAPTERCL, "adapter_config.json", 2, [], False),  # new weights beside the old config
+        (ADAPTERCL, "run.json", 4, [], True),  # the cache is written, and the scores are not
+        ("tcl", "predictions.jsonl", 1, [], True),
+    ],
+)
+def test_a_killed_run_ends_equal_to_an_unbroken_one(
+    command, finished, tmp_path, monkeypatch, trained, computed, method, file, nth, retrained, repeated
+):
+    replace, seen = os.replace, Counter()
+
+    def die(source, target):
+        seen[Path(target).name] += 1
+        if (Path(target).name, seen[file]) == (file, nth):
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", die)
+    assert command(tmp_path, "--method", method) == 130
+    assert command(tmp_path, "--method", method) == 0
+    run = f"{method.replace(':', '_')}/order-1"
+    assert outcome(tmp_path / run) == outcome(finished / run)
+    assert sorted(trained) == sorted([*tiny.WORDS, *retrained])
+    assert max(count for each in computed for count in each.values()) == (2 if repeated else 1)
+
+
+def test_a_method_that_changes_old_tasks_is_evaluated_afresh(command, finished, tmp_path, monkeypatch, computed):
+    @dataclass(frozen=True)
+    class Changing(Method):
+        changes_old_tasks: bool = True
+
+    monkeypatch.setitem(METHODS, "adaptercl", Changing(**vars(METHODS["adaptercl"]) | {"changes_old_tasks": True}))
+    assert command(tmp_path, "--method", ADAPTERCL) == 0
+    assert max(computed[0].values()) == 3
+    run = "adaptercl_bottleneck-size=4/order-1"
+    assert outcome(tmp_path / run) == outcome(finished / run)
+
+
+def test_test_labels_do_not_reach_routing_or_generation(command, finished, tmp_path, capsys):
+    run = "adaptercl_bottleneck-size=4/order-1"
+    honest = predictions(finished / run)
+    held_out = {row["prompt"] for row in honest}
+    train = [row for task in tiny.WORDS for row in tiny.rows(task) if row["prompt"] not in held_out]
+    wrong = {"hotel": "taxi", "taxi": "train", "train": "hotel"}
+    test = [{"task": wrong[row["task"]], "prompt": row["prompt"], "completion": "x"} for row in honest]
+    sources = ["--data", write(tmp_path / "train.jsonl", train), "--test-data", write(tmp_path / "test.jsonl", test)]
+    assert command(tmp_path, "--method", ADAPTERCL, *sources, "--json") == 0
+
+    def routed(rows):
+        return {row["prompt"]: (row["routed_task"], row["routed_prediction"]) for row in rows}
+
+    assert routed(predictions(tmp_path / run)) == routed(honest)
+    assert json.loads(capsys.readouterr().out)["data"]["test"].endswith("test.jsonl")
+
+
+def test_a_finished_benchmark_is_only_reported(command, copy, trained, computed, capsys):
+    before = contents(copy)
+    assert command(copy, "--method", "tcl", ADAPTERCL, "--orders", "2") == 0
+    assert not trained and not any(computed) and contents(copy) == before
+    out = capsys.readouterr().out
+    assert "With the task routed" in out and "With the task known" in out and "±" in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--max-steps", "9"], "max_steps=8 (now 9)"),
+        (["--bottleneck-size", "6"], "bottleneck_size=8 (now 6)"),
+        (["--exact", "--method", "tcl-paper"], "exact=False (now True)"),
+        (["--max-examples", "5"], "other data"),
+        (["--method", "tcl-paper", "tcl", "--learning-rate", "1"], "learning_rate=0.03 (now 1.0)"),
+        (["--method", "lora"], "Unknown method 'lora'"),
+        (["--method", "tcl", "tcl"], "given twice"),
+        (["--method", "tcl:width=3"], "sets 'width'"),
+        (["--method", "tcl:epochs=0"], "must be above 0"),
+        (["--method", "tcl-paper", "tcl:norm=mid"], "norm must be one of"),
+        (["--test-share", "1"], "below 1"),
+        (["--data", "sgd", "--test-share", "0.1"], "has its own splits"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_training(command, copy, trained, capsys, flags, message):
+    before = contents(copy)
+    assert command(copy, *flags) == 1
+    assert message in capsys.readouterr().err
+    assert not trained and contents(copy) == before
+
+
+def test_a_start_that_fails_leaves_the_folder_free(command, tmp_path, trained, capsys):
+    assert command(tmp_path, "--max-new-tokens", "96") == 1
+    assert "--max-new-tokens" in capsys.readouterr().err and not trained and not contents(tmp_path)
+
+
+def test_a_folder_in_other_use_is_refused(command, tmp_path, capsys):
+    with FileLock(tmp_path / ".lock"):
+        assert command(tmp_path) == 1
+    assert "Another benchmark is running" in capsys.readouterr().err
+    (tmp_path / "report.html").write_text("mine")
+    assert command(tmp_path) == 1
+    assert contents(tmp_path) == {tmp_path / "report.html": b"mine"}
+
+
+def test_one_task_with_the_best_epoch_and_no_match(command, tmp_path, capsys):
+    validation = write(tmp_path / "validation.jsonl", tiny.rows("taxi")[:2])
+    flags = ["--tasks", "taxi", "--method", "tcl-paper:epochs=2", "--eval-data", validation, "--threshold", "0"]
+    assert command(tmp_path, *flags, "--json") == 0
+    routed = json.loads(capsys.readouterr().out)["methods"]["tcl-paper:epochs=2"]["routed"]
+    assert routed["routing_accuracy"]["average"] == {"mean": 0, "deviation": None}
+    assert routed["exact_match"]["forgetting"]["mean"] is None
+    (run,) = read_record(tmp_path / "results.json")["runs"]
+    assert run["training"]["load_best_model_at_end"] and run["optimizer_steps"] == 2
+    assert "no match" in (tmp_path / "report.html").read_text()
+
+
+def test_a_stream_is_scored_as_the_score_command_scores_it(command, real_data, tmp_path, capsys):
+    stream = ["--data", "taskmaster", "--data-dir", str(real_data / "data" / "taskmaster")]
+    small = [
+        "--tasks",
+        "TMB_hotel",
+        "TMB_flight",
+        "--max-examples",
+        "4",
+        "--max-test-examples",
+        "6",
+        "--max-steps",
+        "1",
+    ]
+    model = tiny.save_base(tmp_path / "base", max_position_embeddings=512)  # it spells real text out
+    assert command(tmp_path, *stream, *small, "--model", model, "--mode", "nlg", "--json") == 0
+    routed = json.loads(capsys.readouterr().out)["methods"]["tcl"]["routed"]
+    file = str(tmp_path / "tcl" / "order-1" / "predictions.jsonl")
+    assert main(["score", file, "--prediction-column", "routed_prediction", "--json"]) == 0
+    scores = json.loads(capsys.readouterr().out)
+    assert scores["eer"] == pytest.approx(routed["eer"]["average"]["mean"]) and scores["eer"] > 0
+
+
+@pytest.mark.parametrize("preset", PRESETS, ids=lambda path: path.stem)
+def test_a_preset_opens_with_its_command_and_is_valid(preset, tmp_path):
+    assert preset.read_text().startswith(f"# peft-tcl benchmark --config benchmarks/presets/{preset.name}\n")
+    args = parse(["benchmark", "--config", str(preset)])
+    for entry in (_entry(text, args) for text in args.method):
+        entry.method.make_config(**entry.config)
+        assert entry.method.make_arguments(str(tmp_path), True, **entry.training).num_train_epochs in (1, 10)
