@@ -18,7 +18,8 @@ class Method:
     description: str
     config: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
-    keeps_best_epoch: bool = False
+    keeps_best_epoch: bool = False  # where every task has validation examples
+    changes_old_tasks: bool = False  # if so, a benchmark evaluates them afresh after each task
 
     def make_config(self, **overrides: Any) -> TWAConfig:
         return TWAConfig(**{"task_type": "CAUSAL_LM", **self.config, **overrides})
@@ -61,6 +62,7 @@ METHODS = {
         "independent adapters (Madotto et al. 2021)",
         {"hypernetwork": "none", "norm": "pre", "activation": "relu", "sketch_size": 0},
         {"learning_rate": 6.25e-3, "prompt_loss_weight": 1.0},
+        keeps_best_epoch=True,
     ),
 }
 

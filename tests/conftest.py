@@ -1,3 +1,4 @@
+import gc
 import os
 import tarfile
 from pathlib import Path
@@ -8,6 +9,14 @@ DATA_VARIABLE = "PEFT_TCL_TEST_DATA"
 
 # Tiny models gain nothing from threads, and lose much on a busy machine. Subprocesses inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """`Trainer` collects garbage at each start, which would otherwise walk all of the imported libraries."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ method:
 orders: 3
 shuffle: none
 learning-rate: 6.25e-3
+lr-scheduler-type: constant
 # The paper states no epochs or batch size. These are the TCL paper's.
 epochs: 10
 batch-size: 10

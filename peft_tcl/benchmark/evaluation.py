@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from ..dialogue import routing_accuracy, score_predictions
-from ..routing.router import answer_with_tasks, route_by_loss
+from ..routing.router import Router
 
 Row = Mapping[str, Any]
-Answers = dict[tuple[str, str], str]  # by (task, prompt)
+
+
+@dataclass
+class Computed:
+    """Replies and losses by (task, prompt). They hold for as long as their tasks do not change."""
+
+    answers: dict[tuple[str, str], str] = field(default_factory=dict)
+    losses: dict[tuple[str, str], float] = field(default_factory=dict)
 
 
 def predict(
@@ -20,26 +30,29 @@ def predict(
     rows: Sequence[Row],
     *,
     routing: Mapping[str, Any] | None = None,
-    answers: Answers | None = None,
+    computed: Computed | None = None,
     accelerator: Any = None,
     progress: bool = False,
     **generation: Any,
 ) -> list[dict[str, Any]]:
     """Each row with `routed_task`, `routed_prediction`, and `prediction` under its own task (None if not learned).
 
-    The router sees the prompts and nothing else. A reply depends only on its task and prompt, so each such pair is
-    generated once. Pass the same `answers` again for as long as the tasks in it have not changed.
+    The router sees the prompts and nothing else. A reply or a loss depends only on its task and prompt, so the model
+    is run once for each such pair, and not at all for those in `computed`, to which the new ones are added.
     """
-    answers = {} if answers is None else answers
-    shared: dict[str, Any] = {"accelerator": accelerator, "progress": progress}
-    prompts = [row["prompt"] for row in rows]
-    routed = [out.task for out in route_by_loss(model, tokenizer, prompts, max_new_tokens=0, **shared, **routing or {})]
+    router, computed = Router(model, tokenizer, accelerator=accelerator, progress=progress), computed or Computed()
+    answers, losses, names = computed.answers, computed.losses, router.tasks.names
+    prompts = list(dict.fromkeys(row["prompt"] for row in rows))
+    known = torch.tensor([[losses.get((task, prompt), torch.nan) for task in names] for prompt in prompts])
+    outputs = dict(zip(prompts, router.choose(router.encode(prompts), known=known, **routing or {}), strict=True))
+    losses.update({(task, prompt): loss for prompt, out in outputs.items() for task, loss in out.losses.items()})
+    routed = [outputs[row["prompt"]].task for row in rows]
 
-    learned = set(model.task_names)
+    learned = set(names)
     pairs = [(task, row["prompt"]) for row, choice in zip(rows, routed, strict=True) for task in (row["task"], choice)]
     new: list[Any] = [pair for pair in dict.fromkeys(pairs) if pair[0] in learned and pair not in answers]
-    names, prompts = [task for task, _ in new], [prompt for _, prompt in new]
-    answers.update(zip(new, answer_with_tasks(model, tokenizer, prompts, names, **shared, **generation), strict=True))
+    replies = router.answer([prompt for _, prompt in new], [task for task, _ in new], **generation)
+    answers.update(zip(new, replies, strict=True))
     return [
         {
             **row,

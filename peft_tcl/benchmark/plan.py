@@ -32,11 +32,6 @@ class Entry:
     def folder(self) -> str:
         return re.sub(r"[^A-Za-z0-9.=-]+", "_", self.label)
 
-    @property
-    def keeps_old_tasks(self) -> bool:
-        """Whether a finished task's replies and losses still hold later. A method says no by `changes_old_tasks`."""
-        return not getattr(self.method, "changes_old_tasks", False)
-
 
 @dataclass(frozen=True)
 class Benchmark:

@@ -146,7 +146,8 @@ class Run:
                 "Lower --max-new-tokens."
             )
         prompts = [prompt for splits in self.benchmark.tasks.values() for prompt in splits["test"]["prompt"][:]]
-        evaluator = Evaluator(model, tokenizer, prompts, self.benchmark.routing, generation, self.entry.keeps_old_tasks)
+        options = {"routing": self.benchmark.routing, **generation}
+        evaluator = Evaluator(model, tokenizer, prompts, options, remember=not self.entry.method.changes_old_tasks)
         for path in filter(Path.exists, map(self._cache, range(1, self.scored + 1))):
             evaluator.restore(read_record(path))
         return evaluator

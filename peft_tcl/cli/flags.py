@@ -34,6 +34,7 @@ TRAINING = {
     "--epochs": ("num_train_epochs", positive, "epochs for each task (default: 3, or more for a small task)"),
     "--max-steps": ("max_steps", count, "steps for each task, in place of --epochs"),
     "--learning-rate": ("learning_rate", positive, "the peak learning rate"),
+    "--lr-scheduler-type": ("lr_scheduler_type", str, "linear, constant, cosine or another of Transformers' schedules"),
     "--batch-size": ("per_device_train_batch_size", count, "examples in a batch"),
     "--gradient-accumulation-steps": ("gradient_accumulation_steps", count, "batches in a step"),
     "--max-length": ("max_length", count, "tokens in an example; a longer one loses the start of its prompt"),

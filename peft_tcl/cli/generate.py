@@ -11,7 +11,8 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from ..dialogue.names import SPLITS, STREAMS
-from ..routing.router import answer_with_tasks, route_by_loss
+from ..routing import route_by_loss
+from ..routing.router import Router
 from ..storage import load_bank
 from ..tuners.bank import require_bank
 from . import flags
@@ -32,14 +33,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     prompts = _prompts(args)
     model, tokenizer = load_bank(args.bank, args.model)
-    options = {**flags.generation_options(args, model), "progress": len(prompts) > 32}
+    options, progress = flags.generation_options(args, model), len(prompts) > 32
     rows: list[dict[str, Any]]
     if args.task is not None:
         require_bank(model).index_of(args.task)
-        texts = answer_with_tasks(model, tokenizer, prompts, [args.task] * len(prompts), **options)
+        texts = Router(model, tokenizer, progress=progress).answer(prompts, [args.task] * len(prompts), **options)
         rows = [{"task": args.task, "text": text} for text in texts]
     else:
-        outputs = route_by_loss(model, tokenizer, prompts, **flags.routing_options(args), **options)
+        outputs = route_by_loss(model, tokenizer, prompts, progress=progress, **flags.routing_options(args), **options)
         rows = [{key: getattr(out, key) for key in ("task", "text", "margin", "scores", "losses")} for out in outputs]
     lines = [printable(f"[{row['task']}] {row['text']}") if row["task"] else "(no match)" for row in rows]
     return Result([{"prompt": prompt, **row} for prompt, row in zip(prompts, rows, strict=True)], lines)

@@ -1,22 +1,21 @@
-import gc
 import json
 import os
 import shutil
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import tiny
 from filelock import FileLock
 
-from peft_tcl.benchmark import evaluation, incremental
 from peft_tcl.benchmark.evaluation import predict
 from peft_tcl.benchmark.files import read_record
 from peft_tcl.cli import main
 from peft_tcl.cli.app import parse
 from peft_tcl.cli.benchmark import _entry
-from peft_tcl.methods import METHODS, Method
+from peft_tcl.methods import METHODS
+from peft_tcl.routing.router import Router
 from peft_tcl.storage import load_bank
 from peft_tcl.training import ContinualTrainer
 
@@ -27,14 +26,6 @@ PRESETS = sorted(Path(__file__).parents[2].glob("benchmarks/presets/*.yaml"))
 def write(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """Training collects garbage around each task, which would otherwise walk all of the imported libraries."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
@@ -71,21 +62,20 @@ def trained(monkeypatch):
 
 @pytest.fixture
 def computed(monkeypatch):
-    """How often each (task, prompt) got a reply, and a loss outside `predict`."""
+    """How often each (task, prompt) got a reply, and a loss."""
     replies, losses = Counter(), Counter()
-    answer, score = incremental.answer_with_tasks, incremental.prompt_losses
+    answer, score = Router.answer, Router.losses
 
-    def count_replies(model, tokenizer, prompts, names, **options):
+    def count_replies(router, prompts, names, **options):
         replies.update(zip(names, prompts, strict=True))
-        return answer(model, tokenizer, prompts, names, **options)
+        return answer(router, prompts, names, **options)
 
-    def count_losses(model, tasks, prompts, wanted, *options):
-        losses.update((tasks.names[task], prompt) for prompt, task in wanted.nonzero().tolist())
-        return score(model, tasks, prompts, wanted, *options)
+    def count_losses(router, prompts, wanted):
+        losses.update((router.tasks.names[task], *prompts[row].ids) for row, task in wanted.nonzero().tolist())
+        return score(router, prompts, wanted)
 
-    monkeypatch.setattr(evaluation, "answer_with_tasks", count_replies)
-    monkeypatch.setattr(incremental, "answer_with_tasks", count_replies)
-    monkeypatch.setattr(incremental, "prompt_losses", count_losses)
+    monkeypatch.setattr(Router, "answer", count_replies)
+    monkeypatch.setattr(Router, "losses", count_losses)
     return replies, losses
 
 
@@ -173,11 +163,7 @@ def test_a_killed_run_ends_equal_to_an_unbroken_one(
 
 
 def test_a_method_that_changes_old_tasks_is_evaluated_afresh(command, finished, tmp_path, monkeypatch, computed):
-    @dataclass(frozen=True)
-    class Changing(Method):
-        changes_old_tasks: bool = True
-
-    monkeypatch.setitem(METHODS, "adaptercl", Changing(**vars(METHODS["adaptercl"]) | {"changes_old_tasks": True}))
+    monkeypatch.setitem(METHODS, "adaptercl", replace(METHODS["adaptercl"], changes_old_tasks=True))
     assert command(tmp_path, "--method", ADAPTERCL) == 0
     assert max(computed[0].values()) == 3
     run = "adaptercl_bottleneck-size=4/order-1"

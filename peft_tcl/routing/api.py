@@ -1,0 +1,95 @@
+"""The router's public functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..prompts import Prompt
+from .router import RoutedOutput, Router
+from .shortlist import MARGIN, MAX_CANDIDATES
+
+
+def score_tasks(
+    model: nn.Module,
+    tokenizer: Any,
+    prompts: Prompt | Sequence[Prompt],
+    *,
+    max_batch_tokens: int | None = None,
+    accelerator: Any = None,
+    progress: bool = False,
+) -> torch.Tensor:
+    """Score each prompt under each task: the paper's Eq. 6, divided by the prompt's tokens. Lower is better.
+
+    Args:
+        model: A causal LM with a bank, or with named LoRA adapters.
+        tokenizer: The base model's tokenizer. Its padding settings play no part.
+        prompts: Strings, or conversations as lists of messages.
+        max_batch_tokens: The tokens in one forward pass, which bound the memory.
+        accelerator: An `Accelerator` whose processes share the work. Each passes the same prompts and gets all results.
+        progress: Show a progress bar.
+
+    Returns:
+        An fp32 CPU tensor `(prompts, tasks)`, with tasks in the order of `model.task_names` or `model.peft_config`.
+    """
+    router = Router(model, tokenizer, max_batch_tokens, accelerator, progress)
+    return router.losses(router.encode(prompts))
+
+
+def route_by_loss(
+    model: nn.Module,
+    tokenizer: Any,
+    prompts: Prompt | Sequence[Prompt],
+    *,
+    exact: bool = False,
+    max_candidates: int = MAX_CANDIDATES,
+    shortlist_margin: float = MARGIN,
+    threshold: float | None = None,
+    batch_size: int = 32,
+    max_batch_tokens: int | None = None,
+    accelerator: Any = None,
+    progress: bool = False,
+    **generate_kwargs: Any,
+) -> list[RoutedOutput]:
+    """Pick a task for each prompt and answer under it. Returns one `RoutedOutput` for each prompt, in order.
+
+    The tasks' sketches decide, and the model is run only for close calls. The other arguments are `score_tasks`'s.
+
+    Args:
+        exact: Run the model for every task and take the least loss, as in the paper's Eq. 8.
+        max_candidates: The most tasks with a sketch that the model is run for. Tasks without one come on top.
+        shortlist_margin: How far behind the best, in nats for the whole prompt, a task's sketch may be.
+        threshold: A prompt whose best score is above this gets `task=None` and no reply. See `calibrate_threshold`.
+        batch_size: Prompts in one `generate` call.
+        **generate_kwargs: Passed to `generate`. Decoding is greedy by default, for at most 64 new tokens;
+            `max_new_tokens=0` only routes.
+    """
+    router = Router(model, tokenizer, max_batch_tokens, accelerator, progress)
+    options, new_tokens = router.options(generate_kwargs)
+    encoded = router.encode(prompts, new_tokens)
+    outputs = router.choose(encoded, exact, max_candidates, shortlist_margin, threshold)
+    requests = {row: (encoded[row], out.task) for row, out in enumerate(outputs) if out.task and new_tokens}
+    for row, texts in zip(requests, router.replies([*requests.values()], options, batch_size), strict=True):
+        outputs[row] = replace(outputs[row], text=texts[0], texts=texts)
+    return outputs
+
+
+def calibrate_threshold(
+    model: nn.Module, tokenizer: Any, prompts: Sequence[Prompt], *, keep: float = 0.95, **routing: Any
+) -> float:
+    """The `threshold` for `route_by_loss` that lets through the share `keep` of these prompts.
+
+    Give validation prompts of all tasks, and the routing options that you will use. Scores move when tasks are
+    added or deleted, so calibrate again then.
+    """
+    if not 0 < keep <= 1:
+        raise ValueError(f"keep is a share of the prompts, above 0 and at most 1; got {keep}.")
+    outputs = route_by_loss(model, tokenizer, prompts, **{**routing, "max_new_tokens": 0})
+    if not outputs:
+        raise ValueError("There are no prompts to calibrate on. Pass validation prompts of the learned tasks.")
+    return sorted(min(out.scores.values()) for out in outputs)[math.ceil(keep * len(outputs)) - 1]
