@@ -6,7 +6,7 @@ Importing this package registers its tuner with PEFT, which every loader of a sa
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .routing import RoutedOutput, calibrate_threshold, route_by_loss, score_tasks
+from .routing import RoutedOutput, calibrate_threshold, encode_prompts, route_by_loss, score_tasks
 from .tuners.selection import use_task
 from .tuners.twa import TWAConfig
 
@@ -22,6 +22,7 @@ __all__ = [
     "Strategy",
     "TWAConfig",
     "calibrate_threshold",
+    "encode_prompts",
     "route_by_loss",
     "score_tasks",
     "use_task",

@@ -65,8 +65,3 @@ METHODS = {
         keeps_best_epoch=True,
     ),
 }
-
-
-def method_of(config: TWAConfig) -> str:
-    """The method whose recipe suits a saved bank."""
-    return next(name for name, method in METHODS.items() if method.make_config().hypernetwork == config.hypernetwork)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -17,6 +19,7 @@ Prompt = str | Messages
 DEFAULT_SEPARATOR = " => "
 TOKENIZER_PROBE = "The next train leaves at 10:45."
 MAX_CHARACTERS = 1_000_000
+_TOKENIZING = threading.Lock()  # `split_special_tokens` is a switch on the tokenizer, which threads share
 _SLOT = re.compile("\ue000(\\d+)\ue001")  # stands for a message's content while a chat template is rendered
 
 
@@ -48,7 +51,9 @@ class PromptFormat:
     """`start, prompt, separator, completion, end`; or the chat template's rendering, the completion and `end`.
 
     Prompt, format and completion are tokenised apart, so a prompt has the same tokens with and without its
-    completion, and text that spells a special token stays text.
+    completion, and text that spells a special token stays text. The *bare* format, with neither separator nor
+    template, leaves formatting to the caller: special tokens in text count as such, and a conversation goes through
+    the tokenizer's own template.
     """
 
     start_token_id: int
@@ -56,6 +61,10 @@ class PromptFormat:
     separator: str = ""
     chat_template: str | None = None
     tokenizer_probe: list[int] | None = None
+
+    @property
+    def is_bare(self) -> bool:
+        return not self.separator and self.chat_template is None
 
     @classmethod
     def create(cls, model: Any, tokenizer: Any, separator: str = "", chat: bool = False) -> PromptFormat:
@@ -85,32 +94,40 @@ class PromptFormat:
             raise ValueError(f"This bank was trained with another tokenizer. Pass that of {bank.manifest.base.name!r}.")
         return saved
 
+    @classmethod
+    def of(cls, model: nn.Module, tokenizer: Any) -> PromptFormat:
+        """The saved format. Adapters that `ContinualTrainer` did not train have none, and get the bare one."""
+        return cls.saved_in(model, tokenizer) or cls.create(model, tokenizer)
+
     def encode_prompts(self, tokenizer: Any, prompts: Sequence[Prompt], places: Sequence[str]) -> list[EncodedPrompt]:
         """Tokenise strings or conversations. `places` names each of them for error messages."""
-        pieces = [self._pieces(tokenizer, messages) for messages in map(_messages, prompts, places)]
-        own_tokens = iter(_tokenize(tokenizer, [text for row in pieces for text, own in row if own]))
+        templates = [self._template(tokenizer, prompt) for prompt in prompts]
+        pieces = list(map(partial(self._pieces, tokenizer), map(_messages, prompts, places), templates))
+        own_tokens = iter(_tokenize(tokenizer, [text for row in pieces for text, own in row if own], self.is_bare))
         added = list({text for row in pieces for text, own in row if not own})
         added_tokens = dict(zip(added, _tokenize(tokenizer, added, special=True), strict=True))
 
         encoded = []
-        for row, where in zip(pieces, places, strict=True):
+        for row, template, where in zip(pieces, templates, places, strict=True):
             ids: list[int] = []
             mask: list[bool] = []
             for text, own in row:
                 tokens = next(own_tokens) if own else added_tokens[text]
                 ids += tokens
                 mask += [own] * len(tokens)
+            if self.is_bare and ids[:1] == [self.start_token_id]:
+                mask[0] = False
             if not any(mask):
                 raise ValueError(f"{where} has no tokens under this tokenizer. Give it some text.")
             # Something must precede the prompt, or its first token could not be scored.
-            if self.chat_template is None or mask[0]:
+            if mask[0] or not (template or (self.is_bare and ids[0] == self.start_token_id)):
                 ids, mask = [self.start_token_id, *ids], [False, *mask]
             encoded.append(EncodedPrompt(ids, mask))
         return encoded
 
     def encode_completions(self, tokenizer: Any, completions: Sequence[str]) -> list[list[int]]:
         texts = [self._space + text for text in completions]
-        return [[*ids, self.end_token_id] for ids in _tokenize(tokenizer, texts)]
+        return [[*ids, self.end_token_id] for ids in _tokenize(tokenizer, texts, self.is_bare)]
 
     def decode_completion(self, tokenizer: Any, ids: list[int]) -> str:
         ids = ids[: ids.index(self.end_token_id)] if self.end_token_id in ids else ids
@@ -122,10 +139,14 @@ class PromptFormat:
         """A separator's last space goes with the completion, since tokenizers join a space to the next word."""
         return " " if self.separator.endswith(" ") else ""
 
-    def _pieces(self, tokenizer: Any, messages: Messages) -> list[tuple[str, bool]]:
+    def _template(self, tokenizer: Any, prompt: Prompt) -> str | None:
+        borrows = self.is_bare and not isinstance(prompt, str) and tokenizer.chat_template
+        return tokenizer.get_chat_template() if borrows else self.chat_template
+
+    def _pieces(self, tokenizer: Any, messages: Messages, template: str | None) -> list[tuple[str, bool]]:
         """The text before the completion, as (text, whether it is the prompt's own)."""
-        if self.chat_template is not None:
-            parts = _SLOT.split(_render(tokenizer, self.chat_template, messages, add_generation_prompt=True))
+        if template is not None:
+            parts = _SLOT.split(_render(tokenizer, template, messages, add_generation_prompt=True))
         elif len(messages) == 1 and messages[0]["role"] == "user":
             return [(messages[0]["content"], True), (self.separator.removesuffix(" "), False)]
         else:
@@ -149,6 +170,8 @@ def check_messages(messages: Any, where: str) -> None:
     for turn, message in enumerate(messages):
         if not (isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
             raise ValueError(f"{where}, turn {turn} is {message!r:.80}. A message needs a text 'role' and 'content'.")
+        if message.get("tool_calls"):
+            raise ValueError(f"{where}, turn {turn} has tool_calls, which would be lost. Write them into its content.")
 
 
 def check_size(characters: int, where: str) -> None:
@@ -188,4 +211,5 @@ def _tokenize(tokenizer: Any, texts: list[str], special: bool = False) -> list[l
     if not texts:
         return []
     options = {"add_special_tokens": False, "split_special_tokens": not special, "return_attention_mask": False}
-    return tokenizer(texts, verbose=False, **options)["input_ids"]
+    with _TOKENIZING:
+        return tokenizer(texts, verbose=False, **options)["input_ids"]

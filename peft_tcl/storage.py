@@ -14,6 +14,7 @@ from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from .tuners.bank import require_bank
 from .tuners.config import BankConfig
 from .tuners.manifest import Manifest
 from .tuners.state import check_tensors
@@ -55,10 +56,12 @@ def load_bank(folder: str | Path, base_model: str | None = None) -> tuple[Any, A
     return model, tokenizer
 
 
-def new_bank(base_model: str, config: BankConfig) -> tuple[Any, Any]:
-    """A model with an empty bank, and its tokenizer."""
+def new_bank(base_model: str, config: BankConfig, method: str | None = None) -> tuple[Any, Any]:
+    """A model with an empty bank that records its `method`, and its tokenizer."""
     base, tokenizer = _load_base(base_model)
-    return get_peft_model(base, config), tokenizer
+    model = get_peft_model(base, config)
+    require_bank(model).update(info={"method": method})
+    return model, tokenizer
 
 
 def _load_base(name: str, revision: str | None = None, tokenizer_folder: str | Path | None = None) -> tuple[Any, Any]:
@@ -95,3 +98,12 @@ def save_bank(model: Any, folder: str | Path) -> None:
 
 def holds_adapter(folder: str | Path) -> bool:
     return any(Path(folder, name).exists() for name in (CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME))
+
+
+def check_new_folder(folder: str | Path) -> None:
+    """Raise unless a bank can be saved there without harm to what the folder holds."""
+    if holds_adapter(folder):
+        raise ValueError(f"{folder} holds a bank already. Add to it with `train --from`, or pass another --output-dir.")
+    if Path(folder, "config.json").exists():
+        raise ValueError(f"{folder} holds a model, which would then load with the bank. Pass another --output-dir.")
+    Path(folder).mkdir(parents=True, exist_ok=True)

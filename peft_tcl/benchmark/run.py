@@ -127,7 +127,8 @@ class Run:
             model, tokenizer = load_bank(self.folder / "bank", self.benchmark.model)
             learned = model.task_names
         else:
-            model, tokenizer = new_bank(self.benchmark.model, self.entry.method.make_config(**self.entry.config))
+            config = self.entry.method.make_config(**self.entry.config)
+            model, tokenizer = new_bank(self.benchmark.model, config, self.entry.label.partition(":")[0])
             learned = []
         steps = self.record["steps"]
         if learned != [step["task"] for step in steps[: len(learned)]] or len(learned) < self.scored:

@@ -10,7 +10,7 @@ from transformers import set_seed
 from ..benchmark.evaluation import average_over_tasks, predict, score_by_task
 from ..dialogue.synthetic import synthetic_tasks
 from ..methods import METHODS
-from ..storage import DEFAULT_BASE_MODEL, holds_adapter, new_bank, save_bank
+from ..storage import DEFAULT_BASE_MODEL, check_new_folder, new_bank, save_bank
 from . import flags
 from .output import Result, printable, table
 
@@ -25,11 +25,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     from ..training import ContinualTrainer
 
-    if args.output_dir and holds_adapter(args.output_dir):
-        raise ValueError(f"{args.output_dir} holds a bank already. Pass another --output-dir.")
+    if args.output_dir:
+        check_new_folder(args.output_dir)
     set_seed(args.seed)
     tasks, method = synthetic_tasks(args.seed), METHODS["tcl"]
-    model, tokenizer = new_bank(args.model, method.make_config())
+    model, tokenizer = new_bank(args.model, method.make_config(), "tcl")
     held_out, rows, matrix = [], [], []
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from ..methods import method_of
 from ..storage import read_bank
 from .output import Result, printable, table
 
@@ -27,7 +26,7 @@ def run(args: Namespace) -> Result:
     parameters = {"per_task": size("delta"), "hypernetwork": size("hyper_weight", "hyper_bias")}
     data = {
         "base_model": config.base_model_name_or_path,
-        "method": method_of(config),
+        "method": manifest.info.get("method"),
         "format_version": config.format_version,
         "config": manifest.structure,
         "prompt_format": manifest.prompt_format,
@@ -48,7 +47,7 @@ def run(args: Namespace) -> Result:
     settings = ", ".join(f"{key}={value}" for key, value in manifest.structure.items())
     facts = [
         f"Base model:  {data['base_model']}",
-        f"Method:      {data['method']} ({settings})",
+        f"Method:      {data['method'] or 'not recorded'} ({settings})",
         f"Parameters:  {parameters['per_task']:,} for each task, {parameters['hypernetwork']:,} in the hypernetwork",
         f"Format:      version {config.format_version}",
     ]

@@ -14,8 +14,9 @@ from typing import Any
 from transformers import set_seed
 
 from ..dialogue.names import STREAMS
-from ..methods import METHODS, method_of
-from ..storage import DEFAULT_BASE_MODEL, holds_adapter, load_bank, new_bank, save_bank
+from ..methods import METHODS
+from ..storage import DEFAULT_BASE_MODEL, check_new_folder, holds_adapter, load_bank, new_bank, save_bank
+from ..tuners.bank import require_bank
 from . import flags
 from .output import Result, table
 from .sources import load_tasks
@@ -83,10 +84,8 @@ def _output_dir(args: Namespace) -> Path:
     if not (args.output_dir or args.bank):
         raise ValueError("There is nowhere to save the bank. Pass --output-dir, or --from to extend a bank in place.")
     output = Path(args.output_dir or args.bank)
-    if output.exists() and not output.is_dir():
-        raise ValueError(f"{output} is a file. Pass a folder as --output-dir.")
-    if holds_adapter(output) and not (args.bank and Path(args.bank).resolve() == output.resolve()):
-        raise ValueError(f"{output} holds a bank already. Pass --from {output} to add to it, or another --output-dir.")
+    if not (args.bank and Path(args.bank).resolve() == output.resolve()):
+        check_new_folder(output)
     return output
 
 
@@ -112,11 +111,12 @@ def _model(args: Namespace) -> tuple[Any, Any, str]:
     set_seed(args.seed)
     if not args.bank:
         method = args.method or "tcl"
-        return *new_bank(args.model or DEFAULT_BASE_MODEL, METHODS[method].make_config(**shape)), method
+        return *new_bank(args.model or DEFAULT_BASE_MODEL, METHODS[method].make_config(**shape), method), method
 
     model, tokenizer = load_bank(args.bank, args.model)
-    config = model.active_peft_config
-    saved = {"method": method_of(config), **config.structure()}
+    manifest = require_bank(model).manifest
+    # A bank made in Python records no method, and takes any method's training recipe.
+    saved = {"method": manifest.info.get("method") or args.method or "tcl", **manifest.structure}
     for key, value in {"method": args.method, **shape}.items():
         if value not in (None, saved[key]):
             flag = "--" + key.replace("_", "-")

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..prompts import Prompt
+from .generation import left_padded
 from .router import RoutedOutput, Router
 from .shortlist import MARGIN, MAX_CANDIDATES
 
@@ -93,3 +94,14 @@ def calibrate_threshold(
     if not outputs:
         raise ValueError("There are no prompts to calibrate on. Pass validation prompts of the learned tasks.")
     return sorted(min(out.scores.values()) for out in outputs)[math.ceil(keep * len(outputs)) - 1]
+
+
+def encode_prompts(model: nn.Module, tokenizer: Any, prompts: Prompt | Sequence[Prompt]) -> dict[str, torch.Tensor]:
+    """A batch for `model.generate`, in the prompt format that the model's tasks were trained with.
+
+    Example:
+        with use_task(model, "taxi"):
+            model.generate(**encode_prompts(model, tokenizer, ["I need a cab at five"]), max_new_tokens=40)
+    """
+    router = Router(model, tokenizer)
+    return left_padded(router.encode(prompts), router.model.device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,11 +23,12 @@ def generation_options(model: Any, prompt_format: PromptFormat, given: dict[str,
     """Keyword arguments for `generate`: the caller's, over greedy decoding that stops at the format's end token."""
     options = {key: value for key, value in given.items() if value is not None}
     config = options.pop("generation_config", None)
+    own_end = model.generation_config.eos_token_id  # a list where a chat model has several
     defaults = {
         "max_new_tokens": default_new_tokens(model),
         "do_sample": False,
         "use_cache": True,
-        "eos_token_id": prompt_format.end_token_id,
+        "eos_token_id": [prompt_format.end_token_id, *(own_end if isinstance(own_end, list) else [])],
         "pad_token_id": prompt_format.end_token_id,
     }
     if "max_length" in options or (config is not None and config.max_length and config.max_new_tokens is None):
@@ -37,8 +39,24 @@ def generation_options(model: Any, prompt_format: PromptFormat, given: dict[str,
     if not isinstance(new_tokens, int) or new_tokens < 0:
         raise ValueError(f"max_new_tokens must be 0 or more; got {new_tokens!r}.")
     unused = config.update(**options)
+    accepted = {
+        "tokenizer",
+        *inspect.signature(model.generate).parameters,
+        *inspect.signature(model.forward).parameters,
+    }
+    if unknown := sorted(set(unused) - accepted):
+        raise ValueError(f"Neither the router nor generate takes {unknown}. Check the spelling.")
     config.max_length, config.max_new_tokens = None, new_tokens  # after `update`, which refuses 0
     return {**unused, "generation_config": config}
+
+
+def left_padded(prompts: Sequence[EncodedPrompt], device: torch.device) -> dict[str, torch.Tensor]:
+    """Each row is padded with its own first token, so that a repetition penalty sees nothing new."""
+    rows = [prompt.ids for prompt in prompts]
+    width = max(map(len, rows), default=0)
+    ids = [row[:1] * (width - len(row)) + row for row in rows]
+    mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
+    return {"input_ids": torch.tensor(ids, device=device), "attention_mask": torch.tensor(mask, device=device)}
 
 
 def generate_replies(
@@ -57,14 +75,10 @@ def generate_replies(
         options = {"tokenizer": tokenizer, **options}
 
     def run(batch: list[int]) -> list[list[str]]:
-        rows = [requests[index][0].ids for index in batch]
-        width = max(map(len, rows))
-        # A row is padded with its own first token, so that a repetition penalty sees nothing new.
-        ids = torch.tensor([row[:1] * (width - len(row)) + row for row in rows], device=model.device)
-        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=model.device)
+        inputs = left_padded([requests[index][0] for index in batch], model.device)
         with tasks.run_as([requests[index][1] for index in batch]):
-            output = model.generate(input_ids=ids, attention_mask=mask, **options)
-        sequences = getattr(output, "sequences", output)[:, width:]
+            output = model.generate(**inputs, **options)
+        sequences = getattr(output, "sequences", output)[:, inputs["input_ids"].shape[1] :]
         replies = sequences.view(len(batch), -1, sequences.shape[1]).tolist()
         return [[prompt_format.decode_completion(tokenizer, reply) for reply in row] for row in replies]
 

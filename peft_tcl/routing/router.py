@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,11 +56,12 @@ class Router:
     ) -> None:
         self.model, self.tasks, self.tokenizer = causal_lm(model, "routing"), Tasks.of(model), tokenizer
         self.max_batch_tokens, self.accelerator, self.progress = max_batch_tokens, accelerator, progress
-        # Adapters that `ContinualTrainer` did not train have no saved format, and get the prompt as it is.
-        self.format = PromptFormat.saved_in(model, tokenizer) or PromptFormat.create(self.model, tokenizer)
+        self.format = PromptFormat.of(self.model, tokenizer)
 
     def encode(self, prompts: Any, new_tokens: int = 0) -> list[EncodedPrompt]:
         """Tokenise one prompt or many, cutting the start of any that leaves no room for `new_tokens`."""
+        if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):
+            raise ValueError(f"prompts is a {type(prompts).__name__}. Pass a list of strings or of conversations.")
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         if prompts and all(isinstance(message, dict) and "role" in message for message in prompts):
             prompts = [prompts]
@@ -107,6 +108,10 @@ class Router:
         wanted, costs, own = nothing.isnan(), nothing.clone(), [prompt.own_ids for prompt in prompts]
         if sketches is not None:
             costs[:, sketches.tasks] = sketches.costs(self.tokenizer, own)
+            if threshold is not None and costs.isnan().any():
+                raise ValueError(
+                    "A threshold would turn away all prompts of the tasks without a sketch. Route with exact."
+                )
             wanted = shortlist(costs, shortlist_margin, max_candidates)
 
         known = nothing if known is None else known.where(wanted, nothing)

@@ -11,6 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 
@@ -28,6 +29,10 @@ class Tasks:
 
     @classmethod
     def of(cls, model: nn.Module) -> Tasks:
+        if any(module.disable_adapters for module in model.modules() if isinstance(module, BaseTunerLayer)):
+            raise ValueError(
+                "The adapters are disabled, so all tasks would score alike. Leave disable_adapter() first."
+            )
         bank = find_bank(model)
         if bank is not None:
             if not bank.has_trained_task:
@@ -40,8 +45,8 @@ class Tasks:
                 f"This {type(model).__name__} has no tasks to route between. Pass a model with a bank (TWAConfig) or "
                 "with named LoRA adapters."
             )
-        if any(layer.merged or layer.disable_adapters for layer in layers):
-            raise ValueError("The LoRA adapters are merged or disabled. Unmerge and enable them to route between them.")
+        if any(layer.merged for layer in layers):
+            raise ValueError("The LoRA adapters are merged. Call unmerge_adapter() to route between them.")
         configs = next(module.peft_config for module in model.modules() if hasattr(module, "peft_config"))
         wrappers = [module for module in model.modules() if isinstance(module, AuxiliaryTrainingWrapper)]
         return cls(list(configs), partial(_lora_rows, [*layers, *wrappers]), None)  # type: ignore[arg-type]

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import Sampler, SequentialSampler
 from transformers import Trainer
 
+from .._compat import release_model
 from ..losses import IGNORE, losses_from_logits, token_losses
 from .strategy import Strategy
 
@@ -87,10 +89,18 @@ class StepTrainer(Trainer):
         loss = losses.sum() / (prompt | completion).sum()
         return (loss, None, None) if prediction_loss_only else (loss, outputs.logits, inputs["labels"])
 
+    def _get_eval_sampler(self, eval_dataset: Any) -> Sampler:
+        """`group_by_length` is for training. `Trainer` would apply it here too, and return predictions shuffled."""
+        return SequentialSampler(eval_dataset)
+
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         """Report losses for each token of the whole dataset. `Trainer`'s mean of batch means varies with batching."""
         self._eval_sums = torch.zeros(4, dtype=torch.float64)
-        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        try:
+            output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        finally:
+            if not self.is_in_train:
+                release_model(self)
         prompt_loss, prompt_tokens, completion_loss, completion_tokens = self._eval_sums.tolist()
         metrics = {
             "loss": (prompt_loss + completion_loss) / (prompt_tokens + completion_tokens),

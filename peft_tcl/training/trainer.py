@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import logging
 import math
 import re
@@ -15,7 +16,7 @@ from typing import Any
 from datasets import Dataset
 from torch import nn
 from torch.utils.data import DataLoader
-from transformers import TrainingArguments, set_seed
+from transformers import DataCollatorForLanguageModeling, TrainingArguments, set_seed
 from transformers.trainer_utils import TrainOutput
 
 from .._compat import forget_eval_dataloaders, release_model
@@ -66,8 +67,16 @@ class ContinualTrainer(StepTrainer):
         if any(given is not None for given in kwargs.get("optimizers", ())):
             raise ValueError("Each task needs a new optimiser and schedule. Pass optimizer_cls_and_kwargs instead.")
         if not isinstance(args, ContinualTrainingArguments):
-            fields = dataclasses.fields(args) if args is not None else ()
+            fields = dataclasses.fields(TrainingArguments) if args is not None else ()
             args = ContinualTrainingArguments(**{item.name: getattr(args, item.name) for item in fields if item.init})
+        if args.prompt_loss_weight != 1 and (args.label_smoothing_factor or kwargs.get("compute_loss_func")):
+            raise ValueError(
+                "prompt_loss_weight has no effect with label smoothing or compute_loss_func. Set just one."
+            )
+        if isinstance(data_collator, DataCollatorForLanguageModeling):
+            raise ValueError(
+                "This collator would replace the labels that mark the completion. Leave data_collator out."
+            )
         args.remove_unused_columns = False  # `encode` has picked the columns
         if args.ddp_broadcast_buffers is None:
             args.ddp_broadcast_buffers = False  # or DDP would send every finished task at every step
@@ -137,11 +146,7 @@ class ContinualTrainer(StepTrainer):
         """Evaluate with the task known: `loss`, `completion_loss` and `prompt_loss` for each token, and any metrics."""
         forget_eval_dataloaders(self)
         with use_task(self.model, name):
-            try:
-                metrics = self.evaluate(self._encode(dataset, f"The dataset to evaluate {name!r} on"))
-            finally:
-                if not self.is_in_train:
-                    release_model(self)
+            metrics = self.evaluate(self._encode(dataset, f"The dataset to evaluate {name!r} on"))
         return {key.removeprefix("eval_"): value for key, value in metrics.items()}
 
     def _learn(
@@ -175,9 +180,7 @@ class ContinualTrainer(StepTrainer):
         """All that changes from one task to the next. `Trainer` itself restarts its state and its step count."""
         args = self.args
         before = args.output_dir, args.num_train_epochs, self.train_dataset, self.eval_dataset
-        # The position keeps folders apart, whatever the names are; the rest is there to be read.
-        label = re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:40]
-        args.output_dir = str(Path(args.output_dir, f"task-{self.model.task_names.index(name):03d}-{label}"))
+        args.output_dir = str(_unused_folder(args.output_dir, self.model.task_names.index(name), name))
         batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         epochs_for_min_steps = math.ceil(args.min_steps / math.ceil(len(train) / batch_size))
         args.num_train_epochs = max(args.num_train_epochs, min(epochs_for_min_steps, MAX_EXTRA_EPOCHS))
@@ -195,9 +198,10 @@ class ContinualTrainer(StepTrainer):
 
     def _final_evaluation(self) -> dict[str, float]:
         """The metrics of the weights that training ended with, taken from the log if it has them."""
-        restored = self.args.load_best_model_at_end and self.state.best_model_checkpoint is not None
-        step = self.state.best_global_step if restored else self.state.global_step
+        restored = self.args.load_best_model_at_end and self.state.best_model_checkpoint
+        step = int(restored.rpartition("-")[2]) if restored else self.state.global_step
         logged = [entry for entry in self.state.log_history if entry["step"] == step and "eval_loss" in entry]
+        self.is_in_train = True  # or `bf16_full_eval` would round the base model for all later tasks
         metrics = logged[-1] if logged else self.evaluate()
         return {key: value for key, value in metrics.items() if key.startswith("eval_")}
 
@@ -210,7 +214,13 @@ class ContinualTrainer(StepTrainer):
         validation = validation if eval_dataset is None else eval_dataset
         if validation is None and self.args.eval_strategy != "no":
             raise ValueError(f"eval_strategy is set, but task {name!r} has no eval_dataset or 'validation' split.")
-        train = self._encode(train, f"The dataset of task {name!r}", prompt_format)
+        what = f"The dataset of task {name!r}"
+        form = form_of(train, what)
+        if form == "tokens" and (self.processing_class is None or "completion_mask" not in train.column_names):
+            logger.warning(f"Task {name!r} gets no sketch for routing, which takes a completion_mask and a tokenizer.")
+        if form == "text" and prompt_format.is_bare and self.args.separator is None:
+            logger.warning(f"This bank puts nothing between prompt and completion. End {name!r}'s prompts in a marker.")
+        train = self._encode(train, what, prompt_format)
         if validation is not None:
             validation = self._encode(validation, f"The validation set of task {name!r}", prompt_format)
         return train, validation
@@ -269,3 +279,10 @@ def _splits(name: str, data: Any) -> tuple[Dataset, Dataset | None]:
     if "train" not in data:
         raise ValueError(f"Task {name!r} has {list(data)} and no 'train' split. Pass a Dataset or a DatasetDict.")
     return data["train"], next((data[split] for split in VALIDATION_SPLITS if len(data.get(split, ()))), None)
+
+
+def _unused_folder(root: str, position: int, name: str) -> Path:
+    """A folder for a task's checkpoints. `Trainer` would take an earlier run's for its own, and load that bank."""
+    label = f"task-{position:03d}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:40]}"
+    folders = (Path(root, label if run == 1 else f"{label}.{run}") for run in itertools.count(1))
+    return next(folder for folder in folders if not folder.exists())

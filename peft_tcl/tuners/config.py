@@ -36,6 +36,8 @@ class BankConfig(PeftConfig):
         super().__post_init__()
         if self.format_version > FORMAT_VERSION:
             raise newer_format(self.format_version)
+        if self.task_type in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
+            raise ValueError(f"task_type {self.task_type} needs a new head, which a bank does not hold. Use CAUSAL_LM.")
         if not isinstance(self.sketch_size, int) or self.sketch_size < 0 or self.sketch_size % 2:
             raise ValueError(f"sketch_size must be an even number, or 0 for no sketches; got {self.sketch_size!r}.")
 

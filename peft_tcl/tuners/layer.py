@@ -6,11 +6,13 @@ make `output_hidden_states` return the states from before the adapter.
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
+from transformers import GradientCheckpointingLayer
 
 from .bank import Bank
 from .selection import Selection, current_selection
@@ -44,6 +46,8 @@ class BankLayer(nn.Module, BaseTunerLayer):
                 "Set target_modules to modules with such an output."
             )
         selection = current_selection(self.bank)
+        if self.training:
+            self._check_training(selection)
         if len(hidden) % len(selection.names):
             raise ValueError(
                 f"use_task got {len(selection.names)} names for a batch of {len(hidden)} rows. "
@@ -54,7 +58,18 @@ class BankLayer(nn.Module, BaseTunerLayer):
         residual = self.residual(hidden.reshape(choices, -1, width), selection)
         return hidden + residual.reshape(hidden.shape).to(hidden.dtype)
 
-    def attach(self, block: nn.Module) -> None:
+    def _check_training(self, selection: Selection) -> None:
+        if selection is self.bank.default_selection:
+            if not selection.any_open and torch.is_grad_enabled():
+                warnings.warn("No task is open, so training changes nothing. Call add_task(name) first.", stacklevel=1)
+        elif any(getattr(module, "gradient_checkpointing", False) for module in self._recomputed_with):
+            raise ValueError(
+                "Activation checkpointing would recompute adapters inside a block without the choice of use_task. "
+                "Turn it off, or leave target_modules out."
+            )
+
+    def attach(self, block: nn.Module, ancestors: list[nn.Module]) -> None:
+        self._recomputed_with = [module for module in ancestors if isinstance(module, GradientCheckpointingLayer)]
         # An empty tensor follows the block from device to device, and is neither saved nor broadcast.
         self.register_buffer("_anchor", torch.empty(0, device=device_of(block)), persistent=False)
         block.add_module(self.child_name, self)

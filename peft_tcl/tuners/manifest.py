@@ -59,7 +59,8 @@ class Manifest:
     """The bank's state apart from its tensors. It is replaced on every change, never edited.
 
     `tasks` are the finished tasks, one for each stored row. `open_task` is the task in training; it is also in
-    `tasks` while a finished task is being updated. `task_info` holds JSON data by task name.
+    `tasks` while a finished task is being updated. `info` and `task_info` hold JSON data about the bank and
+    about each task; keys that this release does not know are kept.
     """
 
     structure: dict[str, Any]
@@ -68,6 +69,7 @@ class Manifest:
     open_task: str | None = None
     task_info: dict[str, dict[str, Any]] = field(default_factory=dict)
     prompt_format: dict[str, Any] | None = None
+    info: dict[str, Any] = field(default_factory=dict)
 
     @property
     def task_names(self) -> list[str]:

@@ -69,14 +69,16 @@ class BankModel(BaseTuner):
         layers = self.build_layers(config, BaseModelInfo.of(model, names), adapter_name)
         model.requires_grad_(False)
         for name, layer in zip(names, layers, strict=True):
-            self._create_and_replace(layer, model.get_submodule(name))
+            self._create_and_replace(layer, name)
         self.targeted_module_names = names
         self.set_adapter(adapter_name, inference_mode=config.inference_mode)
 
-    def _create_and_replace(self, layer: BankLayer, block: nn.Module) -> None:
+    def _create_and_replace(self, layer: BankLayer, name: str) -> None:
+        parts = name.split(".")
+        *ancestors, block = (self.model.get_submodule(".".join(parts[: end + 1])) for end in range(len(parts)))
         if not any(weight.is_meta for weight in layer.parameters()):
             layer.to(device_of(block))
-        layer.attach(block)
+        layer.attach(block, ancestors)
 
     def _detach_layers(self) -> None:
         for name, module in list(self.model.named_modules()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -44,6 +45,7 @@ class Selection:
 
 # A context variable, because a choice kept on the layers would leak between threads and between coroutines.
 _selections: ContextVar[tuple[Selection, ...]] = ContextVar("peft_tcl_selections", default=())
+_in_any_thread: list[Selection] = []
 
 
 def current_selection(bank: Bank) -> Selection:
@@ -51,6 +53,11 @@ def current_selection(bank: Bank) -> Selection:
     for selection in reversed(_selections.get()):
         if selection.bank is bank:
             return selection
+    if _in_any_thread and any(selection.bank is bank for selection in [*_in_any_thread]):
+        warnings.warn(
+            "use_task holds only in the thread that entered it, so this call runs the last task. Enter it here too.",
+            stacklevel=2,
+        )
     if bank.default_selection is None:
         if not bank.task_names:
             raise ValueError("This model has no task. Call add_task(name), or run it inside disable_adapter().")
@@ -63,10 +70,13 @@ def select(bank: Bank, task: str | Sequence[str]) -> Iterator[None]:
     names = list(task) if isinstance(task, Sequence) and not isinstance(task, str) else [task]
     if not names:
         raise ValueError("use_task got an empty list. Pass one task name, or one for each row of the batch.")
-    token = _selections.set((*_selections.get(), Selection(bank, names)))
+    selection = Selection(bank, names)
+    token = _selections.set((*_selections.get(), selection))
+    _in_any_thread.append(selection)
     try:
         yield
     finally:
+        _in_any_thread.remove(selection)
         _selections.reset(token)
 
 

@@ -156,6 +156,8 @@ def test_bad_input_is_explained_and_overwrites_nothing(run, bank, base_dir, tmp_
         (["generate", bank, "cab", "--task", "tram"], "Unknown task 'tram'"),
         (["generate", bank, " "], "Prompt 0 is empty"),
         (["evaluate", bank, "--data", data], "Unknown task 'train'"),
+        (["train", "--data", data, "--model", other_base, "--output-dir", other_base], "holds a model"),
+        (["demo", "--model", "unread", "--output-dir", data], "data.jsonl"),
         (["info", tmp_path], "is no bank"),
         (["info", cut], "truncated"),
         (["demo", "--output-dir", bank], "holds a bank already"),

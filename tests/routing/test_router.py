@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import GenerationConfig
 
-from peft_tcl import calibrate_threshold, route_by_loss, score_tasks, use_task
+from peft_tcl import calibrate_threshold, encode_prompts, route_by_loss, score_tasks, use_task
 from peft_tcl.routing import sketch
 from peft_tcl.routing.shortlist import combine, shortlist
 from peft_tcl.tuners.bank import require_bank
@@ -178,9 +178,25 @@ def test_a_mixed_batch_is_one_generate_call_and_equals_each_row_alone(options, m
         ({"max_candidates": 0}, "at least 1"),
         ({"max_new_tokens": -1}, "max_new_tokens"),
         ({"max_new_tokens": 96}, "Lower max_new_tokens"),
+        ({"max_new_tokens": 0, "treshold": 1}, "takes .'treshold'."),
         ({"max_length": 20}, "Pass max_new_tokens"),
     ],
 )
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         route_by_loss(sketched(), TOKENIZER, PROMPTS, **options)
+
+
+def test_a_threshold_is_refused_where_it_would_shut_out_a_task_without_a_sketch():
+    model = sketched(["hotel", "taxi"])
+    with pytest.raises(ValueError, match="without a sketch"):
+        routes(model, threshold=0)
+    assert all(out.task for out in routes(model, threshold=99, exact=True))
+
+
+def test_encode_prompts_gives_generate_the_trained_format(tmp_path):
+    model = tiny.fresh_model()
+    tiny.trainer(model, tmp_path, max_steps=1).train_task("taxi", tiny.dataset("taxi"))
+    batch = encode_prompts(model, TOKENIZER, ["cab", "cab fare"])
+    assert TOKENIZER.batch_decode(batch["input_ids"]) == ["<|end|><|end|>cab =>", "<|end|>cab fare =>"]
+    assert batch["attention_mask"].tolist() == [[0, 1, 1, 1], [1, 1, 1, 1]]

@@ -136,10 +136,13 @@ def test_bad_input_names_its_cause(function):
     for given, prompts, message in [
         (model, ["cab", "  "], "Prompt 1 is empty"),
         (model, [None], "Prompt 0 is None"),
+        (model, tokenizer(["cab"]), "prompts is a BatchEncoding"),
         (tiny.fresh_model(), ["cab"], "no trained task yet"),
         (tiny.base_model(), ["cab"], "no tasks to route between"),
         (get_peft_model(t5, TWAConfig(task_type="SEQ_2_SEQ_LM")), ["cab"], r"is an encoder-decoder.*decoder-only"),
     ]:
         with pytest.raises(ValueError, match=message):
             function(given, tokenizer, prompts)
+    with model.disable_adapter(), pytest.raises(ValueError, match="disabled"):
+        function(model, tokenizer, ["cab"])
     assert len(function(model, tokenizer, [])) == 0

@@ -1,3 +1,6 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import tiny
 import torch
@@ -95,6 +98,7 @@ GOOD = {"prompt": "cab", "completion": "ok"}
         (Dataset.from_list([{**GOOD, "prompt": "x" * 1_000_001}]), "the limit is 1,000,000"),
         (Dataset.from_list([{"messages": turns("cab")}]), "no message with the role 'assistant'"),
         (Dataset.from_list([{"messages": turns("cab", None)}]), "row 0, turn 1"),
+        (Dataset.from_list([{"messages": [{"role": "assistant", "content": "", "tool_calls": ["f"]}]}]), "tool_calls"),
         (Dataset.from_list([{"input_ids": [5, 999]}]), "token outside the model's"),
         (Dataset.from_list([{"input_ids": [5, 6], "completion_mask": [0, 0]}]), "no completion token"),
         (Dataset.from_list([{"input_ids": [5, 6], "completion_mask": [1]}]), "as long as input_ids"),
@@ -128,3 +132,24 @@ def test_the_format_is_saved_with_the_bank_and_cannot_change(tmp_path):
     with pytest.raises(ValueError, match="another tokenizer"):
         route_by_loss(loaded, other, ["cab"])
     assert torch.equal(tiny.logits(loaded, "taxi"), tiny.logits(model, "taxi"))
+
+
+def test_the_bare_format_takes_rendered_text_and_conversations_as_the_tokenizer_would():
+    bare, rendered = PromptFormat.create(None, TOKENIZER), "<|user|>\ncab<|stop|>\n<|assistant|>\n"
+    encoded = bare.encode_prompts(TOKENIZER, [turns("cab"), rendered, f"{tiny.END}cab", "cab"], "abcd")
+    ids, cab = TOKENIZER.encode(rendered), TOKENIZER.encode("cab")
+    assert [prompt.ids for prompt in encoded] == [ids, [0, *ids], [0, *cab], [0, *cab]]
+    assert [prompt.own_ids for prompt in encoded] == [cab, ids, cab, cab]
+
+
+def test_threads_share_a_tokenizer():
+    def tokens(_):
+        return CHAT.encode_prompts(TOKENIZER, ["<|stop|> cab"] * 4, "abcd")
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(tokens, range(300))) == [tokens(0)] * 300
+    finally:
+        sys.setswitchinterval(interval)

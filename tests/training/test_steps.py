@@ -87,3 +87,9 @@ def test_metrics_and_predict_get_logits_with_fusion_on_and_off(tmp_path):
         results.append([metrics["loss"], metrics["accuracy"], metrics["peak"], predictions.sum()])
     assert results[0] == pytest.approx(results[1])
     assert tiny.trainer(model, tmp_path).evaluate_task("taxi", DATA)["loss"] == pytest.approx(results[0][0])
+
+
+def test_predictions_come_in_the_order_of_the_dataset(tmp_path):
+    labels = tiny.trainer(tiny.bank_model(), tmp_path).predict(DATA).label_ids
+    texts = [tiny.tokenizer().decode(row[row > 0]) for row in labels]
+    assert texts == [row["prompt"] + row["completion"] for row in DATA]

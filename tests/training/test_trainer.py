@@ -9,8 +9,10 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import (
     AutoModelForCausalLM,
+    DataCollatorForLanguageModeling,
     DataCollatorForSeq2Seq,
     EarlyStoppingCallback,
+    Seq2SeqTrainingArguments,
     Trainer,
     TrainerCallback,
     TrainingArguments,
@@ -271,3 +273,39 @@ def test_a_bank_loaded_for_inference_is_refused(base_dir, tmp_path):
     tiny.bank_model(base=AutoModelForCausalLM.from_pretrained(base_dir)).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="inference only"):
         tiny.trainer(AutoModelForCausalLM.from_pretrained(tmp_path), tmp_path)
+
+
+def test_an_update_never_restores_a_checkpoint_of_an_earlier_run(tmp_path):
+    scores = iter([3, 2, 1, 3, 2, 1, 4, 3, 1, 5])
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "error", "greater_is_better": False}
+    steps = {"max_steps": 6, "eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 4}
+    model, options = tiny.fresh_model(), {"compute_metrics": lambda _: {"error": next(scores)}}
+    trainer = tiny.trainer(model, tmp_path, options=options, **best, **steps)
+    for task in ("hotel", "taxi"):
+        trainer.train_task(task, TASKS[task], TASKS[task])
+    trainer.args.max_steps = 8  # the best step, 6, is not saved this time
+    output = trainer.train_task("hotel", TASKS["hotel"], TASKS["hotel"], update=True)
+    assert model.task_names == ["hotel", "taxi"]
+    stored = tiny.trainer(model, tmp_path).evaluate_task("hotel", TASKS["hotel"])["loss"]
+    assert output.metrics["eval_loss"] == pytest.approx(stored)
+
+
+@pytest.mark.parametrize("setting", ["bf16", "bf16_full_eval"])
+def test_evaluating_a_new_task_leaves_old_logits_alone(setting, tmp_path):
+    model = tiny.bank_model(["hotel"])
+    before = tiny.logits(model, "hotel")
+    trainer = tiny.trainer(model, tmp_path, max_steps=1, **{setting: True})
+    trainer.train_task("taxi", TASKS["taxi"], TASKS["taxi"])
+    if setting == "bf16":
+        tiny.trainer(model, tmp_path, bf16=True).predict(TASKS["taxi"])
+    assert torch.equal(tiny.logits(model, "hotel"), before)
+
+
+def test_options_that_would_be_ignored_are_refused_and_other_arguments_classes_work(tmp_path):
+    model, tokenizer = tiny.fresh_model(), tiny.tokenizer()
+    with pytest.raises(ValueError, match="prompt_loss_weight has no effect"):
+        tiny.trainer(model, tmp_path, label_smoothing_factor=0.1, prompt_loss_weight=0.5)
+    with pytest.raises(ValueError, match="Leave data_collator out"):
+        tiny.trainer(model, tmp_path, options={"data_collator": DataCollatorForLanguageModeling(tokenizer, mlm=False)})
+    args = Seq2SeqTrainingArguments(str(tmp_path), learning_rate=0.5, use_cpu=True)
+    assert ContinualTrainer(model, args).args.learning_rate == 0.5

@@ -133,3 +133,11 @@ def test_a_choice_ends_with_its_block_and_concerns_one_model():
         assert torch.equal(other(input_ids=tiny.INPUT_IDS).logits, last)
         raise ZeroDivisionError
     assert torch.equal(model(input_ids=tiny.INPUT_IDS).logits, last)
+
+
+def test_likely_mistakes_get_a_warning():
+    model = tiny.bank_model()
+    with pytest.warns(UserWarning, match="only in the thread"), use_task(model, "hotel"), ThreadPoolExecutor() as pool:
+        pool.submit(model, input_ids=tiny.INPUT_IDS).result()
+    with pytest.warns(UserWarning, match="No task is open"):
+        model.train()(input_ids=tiny.INPUT_IDS)

@@ -97,6 +97,7 @@ def test_targets_can_be_chosen(config, expected):
         ({"norm": "middle"}, "norm must be one of"),
         ({"hypernetwork": None}, "hypernetwork must be one of"),
         ({"bottleneck_size": 0}, "bottleneck_size must be"),
+        ({"task_type": "SEQ_CLS"}, "needs a new head"),
         ({"sketch_size": 7}, "sketch_size must be"),
     ],
 )
@@ -196,3 +197,10 @@ def test_import_loads_nothing_heavy_beyond_what_peft_does():
         f"import peft_tcl; print(sorted({heavy} & set(sys.modules) - before))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_a_choice_that_checkpointing_would_lose_is_refused():
+    model = tiny.bank_model(target_modules=["mlp"]).train()
+    model.activation_checkpointing_enable()
+    with pytest.raises(ValueError, match="checkpointing would recompute"), use_task(model, "hotel"):
+        model(input_ids=tiny.INPUT_IDS)
