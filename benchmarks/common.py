@@ -49,6 +49,17 @@ def peak_bytes(step: Callable[[], Any], device: str = "cpu") -> int:
     return peak
 
 
+def profile(step: Callable[[], Any]) -> dict[str, float]:
+    """Where one step's operators spend their time on the CPU, in milliseconds."""
+    with torch.autograd.profiler.profile() as recording:
+        step()
+    times = {event.key: event.self_cpu_time_total / 1000 for event in recording.key_averages()}
+    products = sum(times.pop(f"aten::{name}", 0) for name in ("mm", "addmm", "addmm_", "bmm", "baddbmm"))
+    largest = {name: times.pop(name) for name in sorted(times, key=times.__getitem__, reverse=True)[:5]}
+    parts = {"matrix products": products, **largest, "other": sum(times.values())}
+    return {name: round(ms, 1) for name, ms in parts.items()}
+
+
 def describe_run(script: str, argv: list[str], device: str = "cpu") -> dict[str, Any]:
     installed = {package.name.replace("_", "-"): package.version for package in distributions()}
     git = ["git", "describe", "--always", "--dirty", "--abbrev=12"]

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from common import peak_bytes, race, report, time_ms
+from common import peak_bytes, profile, race, report, time_ms
 from peft import get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn.utils.rnn import pad_sequence
@@ -107,6 +107,7 @@ def sgd(args: argparse.Namespace) -> dict[str, Any]:
         },
         "default_passes_per_prompt": fmean(len(out.losses) for out in found["default"]),
         "peak_bytes": memory,
+        "profile_ms": {name: profile(partial(step, model, tokenizer, few[:2])) for name, step in steps.items()},
     }
 
 

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import report
+from common import profile, report
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
@@ -75,6 +75,7 @@ def main() -> None:
             for name, trainer in trainers.items():
                 trainer.train()
                 speeds[name].append(sum(data["length"]) / watch.seconds)
+        profiles = {name: profile(trainer.train) for name, trainer in trainers.items()}
 
     results: dict[str, Any] = {
         name: {"tokens_per_second": statistics.median(each[1:]), "range": [min(each[1:]), max(each[1:])]}
@@ -82,7 +83,7 @@ def main() -> None:
     }
     results["ratio"] = results["twa"]["tokens_per_second"] / results["lora"]["tokens_per_second"]
     results["parameters"] = {"twa_task": task_size, "lora": lora.get_nb_trainable_parameters()[0], "lora_rank": rank}
-    report(__file__, args.output, results)
+    report(__file__, args.output, {**results, "profile_ms": profiles})
 
 
 if __name__ == "__main__":
