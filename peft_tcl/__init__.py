@@ -1,12 +1,13 @@
 """Continual learning for PEFT: new tasks with no old data, no forgetting and no task id.
 
-Importing this package registers its tuner with PEFT, which every loader of a saved bank needs.
+Importing this package registers its tuners with PEFT, which every loader of a saved bank needs.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .routing import RoutedOutput, calibrate_threshold, encode_prompts, route_by_loss, score_tasks
+from .tuners.masked import MaskedAdapterConfig
 from .tuners.selection import use_task
 from .tuners.twa import TWAConfig
 
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ContinualTrainer",
     "ContinualTrainingArguments",
+    "MaskedAdapterConfig",
     "RoutedOutput",
     "Strategy",
     "TWAConfig",

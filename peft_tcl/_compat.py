@@ -12,6 +12,7 @@ class TunerType(StrEnum):
     """Our counterpart of `peft.PeftType`. PEFT reads `peft_type.value`, so a plain string will not do."""
 
     TWA = "TWA"
+    MASKED_ADAPTER = "MASKED_ADAPTER"
 
 
 def register_tuner(peft_type: TunerType, config_cls: type, tuner_cls: Any) -> None:

@@ -5,24 +5,35 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .tuners.config import BankConfig
+from .tuners.masked import MaskedAdapterConfig
 from .tuners.twa import TWAConfig
 
 if TYPE_CHECKING:
-    from .training import ContinualTrainingArguments
+    from .training import ContinualTrainer, ContinualTrainingArguments
 
 
 @dataclass(frozen=True)
 class Method:
-    """`config` and `training` are what differs from the defaults of `TWAConfig` and `ContinualTrainingArguments`."""
+    """`config` and `training` are what differs from the defaults of the `tuner` and the training arguments."""
 
     description: str
     config: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
     keeps_best_epoch: bool = False  # where every task has validation examples
     changes_old_tasks: bool = False  # if so, a benchmark evaluates them afresh after each task
+    keeps_examples: bool = False  # in a memory, which lies with the run's checkpoints
+    tuner: type[BankConfig] = TWAConfig
 
-    def make_config(self, **overrides: Any) -> TWAConfig:
-        return TWAConfig(**{"task_type": "CAUSAL_LM", **self.config, **overrides})
+    def make_config(self, **overrides: Any) -> BankConfig:
+        if foreign := [key for key in overrides if key not in self.tuner.__dataclass_fields__]:
+            raise ValueError(f"This method's tuner has no {foreign[0]}. Leave --{foreign[0].replace('_', '-')} out.")
+        return self.tuner(**{"task_type": "CAUSAL_LM", **self.config, **overrides})
+
+    def make_trainer(self, model: Any, args: ContinualTrainingArguments, tokenizer: Any) -> ContinualTrainer:
+        from .training import ContinualTrainer
+
+        return ContinualTrainer(model=model, args=args, processing_class=tokenizer)
 
     def make_arguments(self, output_dir: str, has_validation: bool, **overrides: Any) -> ContinualTrainingArguments:
         from .training import ContinualTrainingArguments
@@ -49,7 +60,7 @@ _PUBLISHED_RECIPE = {
     "train_sampling_strategy": "random",
 }
 
-# The published methods keep no sketches, so they route by the model's loss alone.
+# `tcl-paper` and `adaptercl` keep no sketches, so they route by the model's loss alone.
 METHODS = {
     "tcl": Method("an affine hypernetwork, pre-norm adapters and sketches"),
     "tcl-paper": Method(
@@ -57,6 +68,14 @@ METHODS = {
         {"hypernetwork": "linear", "norm": "post", "sketch_size": 0},
         _PUBLISHED_RECIPE,
         keeps_best_epoch=True,
+    ),
+    "metaltds": Method(
+        "masks on a shared adapter, with meta learning on a memory (Xu et al. 2023)",
+        training={"learning_rate": 3e-3, "prompt_loss_weight": 1.0},
+        keeps_best_epoch=True,
+        changes_old_tasks=True,
+        keeps_examples=True,
+        tuner=MaskedAdapterConfig,
     ),
     "adaptercl": Method(
         "independent adapters (Madotto et al. 2021)",

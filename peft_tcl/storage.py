@@ -40,7 +40,7 @@ def read_bank(folder: str | Path) -> tuple[Any, Manifest, dict[str, torch.Tensor
     layers = PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type].build_layers(config, manifest.base, "default")
     for block, layer in zip(manifest.base.blocks, layers, strict=True):
         modules = layer.named_modules(prefix=f"base_model.model.{block}.{layer.child_name}")
-        check_tensors(((path.removesuffix(".default"), part) for path, part in modules), weights, len(manifest.tasks))
+        check_tensors(((path.removesuffix(".default"), part) for path, part in modules), weights, manifest)
     return config, manifest, weights
 
 

@@ -57,8 +57,8 @@ def save_base(folder, **overrides):
     return str(folder)
 
 
-def fresh_model(base=None, **config):
-    config = TWAConfig(**{"task_type": "CAUSAL_LM", "bottleneck_size": 8, "sketch_size": 1024, **config})
+def fresh_model(base=None, tuner=TWAConfig, **config):
+    config = tuner(**{"task_type": "CAUSAL_LM", "bottleneck_size": 8, "sketch_size": 1024, **config})
     return get_peft_model(base_model() if base is None else base, config)
 
 

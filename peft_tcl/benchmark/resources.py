@@ -57,13 +57,11 @@ class PeakMemory:
 def count_parameters(model: Any) -> dict[str, int]:
     """The `base` model's parameters, those `added` for all finished tasks and the hypernetwork, and sketch counters."""
     bank = require_bank(model)
-    ours = [(name, weight) for state in bank.states for name, weight in state.named_parameters()]
-    stored = sum(state.get_buffer(name).numel() for state in bank.states for name in state.per_task)
-    sketches = bank.shared.sketch.numel()
+    ours = sum(weight.numel() for state in bank.states for weight in state.parameters())
     return {
-        "base": sum(weight.numel() for weight in model.parameters()) - sum(weight.numel() for _, weight in ours),
-        "added": stored - sketches + sum(weight.numel() for name, weight in ours if name.startswith("hyper_")),
-        "sketch_counters": sketches,
+        "base": sum(weight.numel() for weight in model.parameters()) - ours,
+        "added": bank.added_parameters(),
+        "sketch_counters": bank.shared.sketch.numel(),
     }
 
 

@@ -22,7 +22,7 @@ from transformers import set_seed
 
 from ..prompts import context_length
 from ..storage import load_bank, new_bank, save_bank
-from ..training import ContinualTrainer, ContinualTrainingArguments
+from ..training import ContinualTrainingArguments
 from .evaluation import score_by_task
 from .files import read_record, write_record, write_text
 from .incremental import Evaluator
@@ -93,7 +93,7 @@ class Run:
     def _continue(self, memory: PeakMemory) -> None:
         model, tokenizer = self._model()
         arguments = self._arguments()
-        trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
+        trainer = self.entry.method.make_trainer(model, arguments, tokenizer)
         evaluator = self._evaluator(model, tokenizer)
         if (now := environment(model)) not in self.record["environments"]:
             if self.record["environments"]:

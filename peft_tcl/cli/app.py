@@ -15,6 +15,7 @@ import yaml
 
 from .. import __version__
 from . import benchmark, data, demo, evaluate, generate, info, score, train
+from .flags import TRAINING, TUNER
 from .output import Result, as_json
 
 # Each module has `add_arguments(parser)` and `run(args) -> Result`. Its docstring is its help.
@@ -79,8 +80,10 @@ def _flags_in(path: str) -> list[str]:
         flag = "--" + key.replace("_", "-")
         if isinstance(value, list):
             flags += [flag, *map(str, value)]
-        elif str(value).lower() != "false":
-            flags.append(flag if str(value).lower() == "true" else f"{flag}={value}")
+        elif flag in TRAINING or flag in TUNER or str(value).lower() not in ("true", "false"):
+            flags.append(f"{flag}={value}")
+        elif str(value).lower() == "true":
+            flags.append(flag)
     return flags
 
 

@@ -26,6 +26,12 @@ def at_least(minimum: float, kind: type = int, exclusive: bool = False) -> Calla
     return number
 
 
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ArgumentTypeError(f"must be true or false; got {text}")
+    return text.lower() == "true"
+
+
 count = at_least(1)
 positive = at_least(0, float, exclusive=True)
 
@@ -39,12 +45,20 @@ TRAINING = {
     "--gradient-accumulation-steps": ("gradient_accumulation_steps", count, "batches in a step"),
     "--max-length": ("max_length", count, "tokens in an example; a longer one loses the start of its prompt"),
     "--prompt-loss-weight": ("prompt_loss_weight", at_least(0, float), "the weight of prompt tokens in the loss"),
+    "--memory-size": ("memory_size", count, "examples kept of all old tasks, by a method that keeps some"),
+    "--memory-sampling": ("memory_sampling", str, "metaltds: uncertainty (default) or random"),
+    "--meta-steps": ("meta_steps", at_least(0), "metaltds: meta steps after each task; 0 for none"),
+    "--meta-learning-rate": ("meta_learning_rate", positive, "metaltds: the rate of the meta stage's outer step"),
+    "--meta-second-order": ("meta_second_order", boolean, "metaltds: true takes the gradient through the inner step"),
+    "--sparsity-weight": ("sparsity_weight", at_least(0, float), "metaltds: the penalty on newly claimed units"),
 }
 TUNER = {
-    "--bottleneck-size": ("bottleneck_size", count, "the adapters' inner width (default: 24)"),
+    "--bottleneck-size": ("bottleneck_size", count, "the adapters' inner width (default: 24; metaltds: 300)"),
     "--task-embedding-dim": ("task_embedding_dim", count, "the size of a task's embedding (default: 1)"),
     "--norm": ("norm", str, "pre or post"),
     "--sketch-size": ("sketch_size", at_least(0), "counters in a task's routing sketch; 0 keeps none"),
+    "--capacity-limit": ("capacity_limit", at_least(0, float), "metaltds: the claimed share that opens a new adapter"),
+    "--masks": ("masks", boolean, "metaltds: false lets all tasks share all of one adapter"),
 }
 
 

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from itertools import count
+from typing import Any
 
 from ..storage import read_bank
+from ..tuners.masked import MaskedAdapterConfig
+from ..tuners.masked.usage import usage
 from .output import Result, printable, table
 
 
@@ -23,7 +27,13 @@ def run(args: Namespace) -> Result:
     details = {
         task: {**manifest.task_info.get(task, {}), "sketch": sketched.get(task, False)} for task in manifest.task_names
     }
-    parameters = {"per_task": size("delta"), "hypernetwork": size("hyper_weight", "hyper_bias")}
+    adapters = usage(manifest, weights) if isinstance(config, MaskedAdapterConfig) else None
+    if adapters is None:
+        parameters = {"per_task": size("delta"), "hypernetwork": size("hyper_weight", "hyper_bias")}
+        counted = "{per_task:,} for each task, {hypernetwork:,} in the hypernetwork"
+    else:
+        parameters = {"per_task": size("gate_embedding"), "adapters": size("adapters")}
+        counted = "{per_task:,} in each task's masks, {adapters:,} in the shared adapters"
     data = {
         "base_model": config.base_model_name_or_path,
         "method": manifest.info.get("method"),
@@ -34,6 +44,7 @@ def run(args: Namespace) -> Result:
         "tasks": manifest.task_names,
         "open_task": manifest.open_task,
         "task_info": details,
+        **({} if adapters is None else {"adapters": adapters}),
     }
     rows = [
         [
@@ -48,8 +59,20 @@ def run(args: Namespace) -> Result:
     facts = [
         f"Base model:  {data['base_model']}",
         f"Method:      {data['method'] or 'not recorded'} ({settings})",
-        f"Parameters:  {parameters['per_task']:,} for each task, {parameters['hypernetwork']:,} in the hypernetwork",
+        f"Parameters:  {counted.format(**parameters)}",
         f"Format:      version {config.format_version}",
     ]
     tasks = table(["task", "examples", "sketch", "validation completion loss"], rows, decimals=3)
-    return Result(data, [*map(printable, facts), "", tasks])
+    return Result(data, [*map(printable, facts), "", tasks, *map(_capacity, count(1), adapters or ())])
+
+
+def _capacity(number: int, adapter: dict[str, Any]) -> str:
+    rows = [
+        [task, 100 * adapter["own_share"][task], *(100 * share for share in overlap.values())]
+        for task, overlap in adapter["overlap"].items()
+    ]
+    return (
+        f"\nAdapter {number}: {adapter['capacity_used']:.1%} of its capacity is used. "
+        "Each task's share of it, and the overlap of its units with each other task's (%):\n"
+        + table(["task", "share", *adapter["tasks"]], rows)
+    )

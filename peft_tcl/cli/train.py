@@ -37,8 +37,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Result:
-    from ..training import ContinualTrainer
-
     output = _output_dir(args)
     tasks = _tasks(args)
     model, tokenizer, method = _model(args)
@@ -46,7 +44,7 @@ def run(args: Namespace) -> Result:
     checkpoints = output / ".checkpoints"
     overrides = {"seed": args.seed, **flags.given(args, flags.TRAINING)}
     arguments = METHODS[method].make_arguments(str(checkpoints), validated, **overrides)
-    trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
+    trainer = METHODS[method].make_trainer(model, arguments, tokenizer)
 
     def save(task: str | None = None) -> None:
         if arguments.should_save:
@@ -116,9 +114,10 @@ def _model(args: Namespace) -> tuple[Any, Any, str]:
     model, tokenizer = load_bank(args.bank, args.model)
     manifest = require_bank(model).manifest
     # A bank made in Python records no method, and takes any method's training recipe.
-    saved = {"method": manifest.info.get("method") or args.method or "tcl", **manifest.structure}
+    usual = next(name for name, method in METHODS.items() if isinstance(model.active_peft_config, method.tuner))
+    saved = {"method": manifest.info.get("method") or args.method or usual, **vars(model.active_peft_config)}
     for key, value in {"method": args.method, **shape}.items():
-        if value not in (None, saved[key]):
+        if value not in (None, saved.get(key)):
             flag = "--" + key.replace("_", "-")
-            raise ValueError(f"The bank was made with {flag} {saved[key]}, which cannot change. Leave {flag} out.")
+            raise ValueError(f"The bank was made with {flag} {saved.get(key)}, which cannot change. Leave {flag} out.")
     return model, tokenizer, saved["method"]

@@ -8,6 +8,16 @@ from transformers import TrainingArguments
 
 DEFAULT_EPOCHS = 3.0
 DEFAULT_MIN_STEPS = 100
+_LEAST = {
+    "prompt_loss_weight": 0,
+    "memory_size": 1,
+    "sparsity_weight": 0,
+    "meta_steps": 0,
+    "meta_learning_rate": 0,
+    "meta_inner_learning_rate": 0,
+    "meta_directions": 1,
+    "uncertainty_passes": 1,
+}
 
 
 def _option(default: Any, description: str) -> Any:
@@ -45,6 +55,20 @@ class ContinualTrainingArguments(TrainingArguments):
     )
     fused_loss: bool = _option(True, "Compute the loss without building logits, where the model's head allows.")
 
+    # For methods that keep examples of old tasks.
+    memory_size: int | None = _option(None, "Examples kept of all old tasks together. By default, the method's.")
+    memory_in_bank: bool = _option(False, "Also save the kept examples in the bank, for anyone who has it to read.")
+
+    # MetaLTDS.
+    sparsity_weight: float = _option(0.75, "The weight of the penalty on newly claimed units.")
+    meta_steps: int | None = _option(None, "Meta steps after each task. By default a tenth of its steps; 0 for none.")
+    meta_learning_rate: float = _option(3e-4, "The rate of the outer step (the paper's eta).")
+    meta_inner_learning_rate: float = _option(3e-4, "The rate of the inner steps (the paper's alpha).")
+    meta_directions: int = _option(2, "Inner steps, each from the same weights, for one outer step (the paper's H).")
+    meta_second_order: bool = _option(False, "Take the gradient through the inner steps too.")
+    memory_sampling: str = _option("uncertainty", "How the kept examples are chosen: uncertainty or random.")
+    uncertainty_passes: int = _option(3, "Passes with dropout that measure an example's uncertainty (the paper's A).")
+
     def __post_init__(self) -> None:
         if self.min_steps is None:
             self.min_steps = DEFAULT_MIN_STEPS if self.num_train_epochs is None else 0
@@ -52,8 +76,11 @@ class ContinualTrainingArguments(TrainingArguments):
             self.num_train_epochs = DEFAULT_EPOCHS
         if self.num_train_epochs <= 0 and self.max_steps <= 0:
             raise ValueError(f"num_train_epochs must be above 0; got {self.num_train_epochs}.")
-        if not self.prompt_loss_weight >= 0:
-            raise ValueError(f"prompt_loss_weight must be 0 or more; got {self.prompt_loss_weight}.")
+        for name, least in _LEAST.items():
+            if (value := getattr(self, name)) is not None and not value >= least:
+                raise ValueError(f"{name} must be {least} or more; got {value}.")
+        if self.memory_sampling not in ("uncertainty", "random"):
+            raise ValueError(f"memory_sampling must be 'uncertainty' or 'random'; got {self.memory_sampling!r}.")
         if torch.accelerator.current_accelerator(check_available=True) is None:
             self.use_cpu = True  # without it, Transformers refuses bf16 and several processes on a CPU
         if self.bf16 is None:

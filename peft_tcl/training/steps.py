@@ -54,6 +54,12 @@ class StepTrainer(Trainer):
                 targets = targets.masked_fill(~completion, IGNORE)
             return token_losses(model, inputs, targets, self.args.fused_loss), scored & ~completion, completion, None
 
+    def loss_sums(self, model: nn.Module, batch: dict[str, Any], with_outputs: bool) -> tuple[torch.Tensor, Any]:
+        """`(rows, 4)`: the prompt's summed loss and its tokens, then the completion's. And the outputs, if asked."""
+        losses, prompt, completion, outputs = self._token_losses(model, batch, with_outputs)
+        parts = [losses * prompt, prompt, losses * completion, completion]
+        return torch.stack([part.sum(1).float() for part in parts], dim=1), outputs
+
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
@@ -81,12 +87,10 @@ class StepTrainer(Trainer):
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-        losses, prompt, completion, outputs = self._token_losses(model, inputs, not prediction_loss_only)
-        parts = [losses * prompt, prompt, losses * completion, completion]
-        sums = torch.stack([part.sum(1).float() for part in parts], dim=1)
+        sums, outputs = self.loss_sums(model, inputs, not prediction_loss_only)
         if hasattr(self, "_eval_sums"):
             self._eval_sums += self.accelerator.gather_for_metrics(sums).cpu().double().sum(0)
-        loss = losses.sum() / (prompt | completion).sum()
+        loss = sums[:, 0::2].sum() / sums[:, 1::2].sum()
         return (loss, None, None) if prediction_loss_only else (loss, outputs.logits, inputs["labels"])
 
     def _get_eval_sampler(self, eval_dataset: Any) -> Sampler:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -21,18 +22,28 @@ class Strategy(TrainerCallback):
     `input_ids`, `labels`, `prompt_length` and `length`.
     """
 
+    def attach(self, trainer: ContinualTrainer) -> None:
+        """Called once, by the trainer that gets this strategy. Raise here if its model does not suit the method."""
+
+    def preview(self, trainer: ContinualTrainer, datasets: Mapping[str, Dataset]) -> None:
+        """See the training sets of all the tasks that one call is about to learn. Only joint training may use it."""
+
     def begin_task(self, trainer: ContinualTrainer, name: str, update: bool) -> None:
         """Make the task's weights trainable. The optimiser is built after this."""
         trainer.model.add_task(name, update=update)
 
     def training_data(self, trainer: ContinualTrainer, name: str, dataset: Dataset) -> Dataset:
-        """The examples to train on: the task's own, unless the method adds some."""
+        """The examples to train on: the task's own, unless the method adds some. With none, no step is taken."""
         return dataset
 
     def penalty(self, trainer: ContinualTrainer) -> torch.Tensor | None:
         """A term for the training loss. It counts once for each optimiser step, whatever the accumulation."""
         return None
 
-    def end_task(self, trainer: ContinualTrainer, name: str, dataset: Dataset) -> None:
-        """Close the task, after its best checkpoint is restored. `dataset` has the task's own examples only."""
+    def end_task(self, trainer: ContinualTrainer, name: str, dataset: Dataset) -> dict[str, float] | None:
+        """Close the task, after its best checkpoint is restored, and return any metrics to add to the run's.
+
+        `dataset` has the task's own examples only, and `trainer.eval_dataset` is its validation set or None.
+        """
         trainer.model.finish_task()
+        return None

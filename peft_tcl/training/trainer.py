@@ -16,7 +16,7 @@ from typing import Any
 from datasets import Dataset
 from torch import nn
 from torch.utils.data import DataLoader
-from transformers import DataCollatorForLanguageModeling, TrainingArguments, set_seed
+from transformers import DataCollatorForLanguageModeling, TrainerState, TrainingArguments, set_seed
 from transformers.trainer_utils import TrainOutput
 
 from .._compat import forget_eval_dataloaders, release_model
@@ -24,9 +24,12 @@ from ..losses import causal_lm
 from ..prompts import DEFAULT_SEPARATOR, PromptFormat, context_length
 from ..routing.sketch import add_to_sketch
 from ..tuners.bank import require_bank
+from ..tuners.masked.weights import MaskedBank
 from ..tuners.selection import use_task
 from .arguments import ContinualTrainingArguments
 from .examples import collate, encode, form_of, prompts_of
+from .memory import Memory
+from .metaltds import MetaLTDS
 from .steps import StepTrainer
 from .strategy import Strategy
 
@@ -94,7 +97,10 @@ class ContinualTrainer(StepTrainer):
             **kwargs,
         )
         self.eval_dataset = eval_dataset
-        self.strategy = strategy or Strategy()
+        bank = require_bank(model)
+        self.memory = Memory(bank, args.output_dir, args.memory_in_bank, writes=args.should_save)
+        self.strategy = strategy or (MetaLTDS() if isinstance(bank, MaskedBank) else Strategy())
+        self.strategy.attach(self)
         self.add_callback(self.strategy)
 
     def train_task(
@@ -110,9 +116,9 @@ class ContinualTrainer(StepTrainer):
         """
         require_bank(self.model).check_can_add(name, update)
         prompt_format = self._prompt_format(_splits(name, train_dataset)[0], f"The dataset of task {name!r}")
-        return self._learn(
-            name, *self._prepare(name, train_dataset, eval_dataset, prompt_format), prompt_format, update
-        )
+        train, validation = self._prepare(name, train_dataset, eval_dataset, prompt_format)
+        self.strategy.preview(self, {name: train})
+        return self._learn(name, train, validation, prompt_format, update)
 
     def train_tasks(
         self, tasks: Mapping[str, Any], *, update: bool = False, after_task: Callable[[str], None] | None = None
@@ -135,6 +141,7 @@ class ContinualTrainer(StepTrainer):
             bank.check_can_add(name, name in known)
         prompt_format = self._prompt_format(_splits(names[0], tasks[names[0]])[0], f"The dataset of task {names[0]!r}")
         prepared = {name: self._prepare(name, tasks[name], None, prompt_format) for name in names}
+        self.strategy.preview(self, {name: train for name, (train, _) in prepared.items()})
         outputs = {}
         for name, (train, validation) in prepared.items():
             outputs[name] = self._learn(name, train, validation, prompt_format, name in known)
@@ -160,12 +167,12 @@ class ContinualTrainer(StepTrainer):
             set_seed((self.args.seed + zlib.crc32(name.encode())) % 2**32)
             self.strategy.begin_task(self, name, update)
             with self._fresh_run(name, self.strategy.training_data(self, name, train), validation):
-                output = self.train()
+                output = self.train() if len(self.train_dataset) else self._no_steps()
                 if not all(weight.isfinite().all() for weight in self.model.parameters() if weight.requires_grad):
                     raise FloatingPointError(f"Task {name!r} diverged and was not stored. Lower the learning rate.")
                 if validation is not None:
                     output.metrics.update(self._final_evaluation())
-                self.strategy.end_task(self, name, train)
+                output.metrics.update(self.strategy.end_task(self, name, train) or {})
 
             if self.processing_class is not None:
                 add_to_sketch(bank, name, self.processing_class, prompts_of(train))
@@ -182,7 +189,7 @@ class ContinualTrainer(StepTrainer):
         before = args.output_dir, args.num_train_epochs, self.train_dataset, self.eval_dataset
         args.output_dir = str(_unused_folder(args.output_dir, self.model.task_names.index(name), name))
         batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        epochs_for_min_steps = math.ceil(args.min_steps / math.ceil(len(train) / batch_size))
+        epochs_for_min_steps = math.ceil(args.min_steps / max(1, math.ceil(len(train) / batch_size)))
         args.num_train_epochs = max(args.num_train_epochs, min(epochs_for_min_steps, MAX_EXTRA_EPOCHS))
         self.train_dataset, self.eval_dataset = train, validation
         self.optimizer = self.lr_scheduler = None
@@ -195,6 +202,10 @@ class ContinualTrainer(StepTrainer):
             self.is_in_train = False
             release_model(self)
             self.model.eval()
+
+    def _no_steps(self) -> TrainOutput:
+        self.state = TrainerState()
+        return TrainOutput(0, 0.0, {})
 
     def _final_evaluation(self) -> dict[str, float]:
         """The metrics of the weights that training ended with, taken from the log if it has them."""

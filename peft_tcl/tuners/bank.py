@@ -23,7 +23,7 @@ class Bank(nn.Module):
 
     It lives in the first tuner layer and saves its manifest as that layer's extra state. The `State` modules are
     children of their own layers, so that they sit on their blocks' devices; the bank only refers to them.
-    A tuner subclasses it with the four methods that say how the open task's weights are made and stored.
+    A tuner subclasses it with the methods that say how the open task's weights are made and stored.
     """
 
     def __init__(self, config: BankConfig, base: BaseModelInfo, shared: SharedState, blocks: list[Any]) -> None:
@@ -47,6 +47,10 @@ class Bank(nn.Module):
         raise NotImplementedError
 
     def open_task_is_trained(self) -> bool:
+        raise NotImplementedError
+
+    def added_parameters(self) -> int:
+        """The weights that the finished tasks, and what is shared by them, add to the base model; sketches aside."""
         raise NotImplementedError
 
     @property
@@ -130,8 +134,9 @@ class Bank(nn.Module):
     def undone_on_error(self) -> Iterator[None]:
         """Put the whole bank back as it is now, should the block raise."""
         manifest = self.manifest
+        in_rows = {state: state.row_counts(manifest) for state in self.states}
         saved = [
-            (state, name, tensor if name in state.per_task else tensor.detach().clone())
+            (state, name, tensor if name in in_rows[state] else tensor.detach().clone())
             for state in self.states
             for name, tensor in state.tensors().items()
         ]
@@ -139,7 +144,7 @@ class Bank(nn.Module):
             yield
         except BaseException:
             for state, name, tensor in saved:
-                if name in state.per_task:
+                if name in in_rows[state]:
                     setattr(state, name, tensor.to(state.get_buffer(name).device))
                 else:
                     state.tensors()[name].data.copy_(tensor)
@@ -156,9 +161,8 @@ class Bank(nn.Module):
 
     def make_room(self, manifest: Manifest) -> None:
         """Take over the task list of weights that are about to be loaded."""
-        if len(manifest.tasks) != len(self.manifest.tasks):
-            for state in self.states:
-                state.resize(len(manifest.tasks))
+        for state in self.states:
+            state.resize(manifest)
         self._adopt(manifest)
 
     def check_loaded(self) -> None:

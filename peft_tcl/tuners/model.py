@@ -108,6 +108,6 @@ class BankModel(BaseTuner):
         bank, manifest = require_bank(model), Manifest.in_weights(state_dict)
         bank.check_fits(manifest)
         remapped = super()._remap_adapter_state_dict_for_load(model, config, adapter_name, state_dict)
-        check_tensors(model.named_modules(), remapped, len(manifest.tasks))
+        check_tensors(model.named_modules(), remapped, manifest)
         bank.make_room(manifest)
         return remapped

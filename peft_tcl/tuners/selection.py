@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -31,7 +33,8 @@ class Selection:
         is_open = [name == manifest.open_task for name in names]
         self.any_open, self.all_open = any(is_open), all(is_open)
         self._tensors = {torch.device("cpu"): (torch.tensor(positions), torch.tensor(is_open))}
-        self._manifest = manifest
+        self._manifest, self._choices = manifest, names
+        self._groups: dict[torch.device, list[tuple[Any, torch.Tensor, torch.Tensor]]] = {}
 
     def on(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         """Each choice's row in the bank, and whether it is the open task. One choice, if all are the same."""
@@ -41,6 +44,17 @@ class Selection:
             rows, is_open = self._tensors[torch.device("cpu")]
             self._tensors[device] = (rows.to(device), is_open.to(device))
         return self._tensors[device]
+
+    def grouped(self, key: Callable[[str], Any], device: torch.device) -> list[tuple[Any, torch.Tensor, torch.Tensor]]:
+        """For each value that a tuner's `key` gives the tasks: it, its choices, and their rows in the bank."""
+        rows, _ = self.on(device)
+        if device not in self._groups:
+            members = defaultdict(list)
+            for choice, name in enumerate(self._choices):
+                members[key(name)].append(choice)
+            choices = {value: torch.tensor(each, device=device) for value, each in members.items()}
+            self._groups[device] = [(value, each, rows[each]) for value, each in choices.items()]
+        return self._groups[device]
 
 
 # A context variable, because a choice kept on the layers would leak between threads and between coroutines.

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from .manifest import damaged
+from .manifest import Manifest, damaged
 
 
 class State(nn.Module):
@@ -40,11 +40,16 @@ class State(nn.Module):
             rows = self.get_buffer(name)
             setattr(self, name, torch.cat([rows[:index], rows[index + 1 :]]))
 
-    def resize(self, num_tasks: int) -> None:
-        """Make room for a load of `num_tasks` rows."""
-        for name in self.per_task:
+    def row_counts(self, manifest: Manifest) -> dict[str, int]:
+        """The buffers that grow by rows, and how many each has in a bank with this manifest."""
+        return dict.fromkeys(self.per_task, len(manifest.tasks))
+
+    def resize(self, manifest: Manifest) -> None:
+        """Make room for a load of the weights that `manifest` describes."""
+        for name, count in self.row_counts(manifest).items():
             rows = self.get_buffer(name)
-            setattr(self, name, rows.new_zeros(num_tasks, *rows.shape[1:]))
+            if len(rows) != count:
+                setattr(self, name, rows.new_zeros(count, *rows.shape[1:]))
 
 
 class SharedState(State):
@@ -58,16 +63,19 @@ class SharedState(State):
         self.register_buffer("sketch", torch.zeros(0, sketch_size, dtype=torch.int32))
 
 
-def check_tensors(modules: Iterable[tuple[str, nn.Module]], given: Mapping[str, torch.Tensor], num_tasks: int) -> None:
+def check_tensors(
+    modules: Iterable[tuple[str, nn.Module]], given: Mapping[str, torch.Tensor], manifest: Manifest
+) -> None:
     """Raise unless `given` has every tensor of the `State`s among `modules`, in the right dtype and shape."""
     for path, state in modules:
         if not isinstance(state, State):
             continue
+        counts = state.row_counts(manifest)
         for name, ours in state.tensors().items():
             key = f"{path}.{name}"
             if key not in given:
                 raise damaged(f"the tensor {key} is missing")
             found = given[key].dtype, tuple(given[key].shape)
-            expected = ours.dtype, (num_tasks, *ours.shape[1:]) if name in state.per_task else tuple(ours.shape)
+            expected = ours.dtype, (counts[name], *ours.shape[1:]) if name in counts else tuple(ours.shape)
             if found != expected:
                 raise damaged(f"the tensor {key} is {found}, and should be {expected}")

@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ..bottleneck import part_sizes
 from ..layer import BankLayer
 from ..selection import Selection
 from .config import ACTIVATIONS
-from .weights import TWABank, TWAWeights, part_sizes
+from .weights import TWABank, TWAWeights
 
 
 class TWALayer(BankLayer):

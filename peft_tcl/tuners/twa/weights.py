@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from ..bank import Bank
+from ..bottleneck import identity_adapter, part_sizes
 from ..manifest import BaseModelInfo
 from ..state import SharedState, State
 from .config import TWAConfig
@@ -23,22 +24,8 @@ from .config import TWAConfig
 AFFINE_EMBEDDING_STD = 0.1
 
 
-def part_sizes(width: int, bottleneck: int) -> list[int]:
-    """The parts of `theta`: down weight `(b, h)`, down bias, up weight `(h, b)`, up bias, norm scale, norm shift."""
-    return [bottleneck * width, bottleneck, width * bottleneck, width, width, width]
-
-
-def identity_adapter(config: TWAConfig, width: int) -> torch.Tensor:
-    """Random weights that add nothing to their input: the last operation starts at zero."""
-    sizes = part_sizes(width, config.bottleneck_size)
-    theta = torch.zeros(sum(sizes), dtype=torch.float32, device="cpu")
-    down, _, up, _, scale, _ = theta.split(sizes)
-    down.normal_(std=width**-0.5)
-    if config.norm == "pre":
-        scale.fill_(1)
-    else:
-        up.normal_(std=config.bottleneck_size**-0.5)
-    return theta
+def _identity(config: TWAConfig, width: int) -> torch.Tensor:
+    return identity_adapter(width, config.bottleneck_size, config.norm)
 
 
 class TWAShared(SharedState):
@@ -56,7 +43,7 @@ class TWAShared(SharedState):
         else:
             self.embedding = nn.Parameter(embedding)
         if config.hypernetwork == "linear":
-            columns = [identity_adapter(config, width) for _ in range(dim)]
+            columns = [_identity(config, width) for _ in range(dim)]
             self.hyper_weight = nn.Parameter(torch.stack(columns, dim=1) * dim**-0.5)
 
 
@@ -74,7 +61,7 @@ class TWAWeights(State):
         self.register_buffer("start", zeros.clone())
         self.delta = nn.Parameter(zeros.clone())
         if config.hypernetwork == "affine":
-            self.hyper_bias = nn.Parameter(identity_adapter(config, width))
+            self.hyper_bias = nn.Parameter(_identity(config, width))
             self.hyper_weight = nn.Parameter(zeros.new_zeros(len(zeros), config.task_embedding_dim))
 
 
@@ -107,7 +94,7 @@ class TWABank(Bank):
             if row is not None:
                 block.start.copy_(block.rows[row])
             elif hypernetwork == "none":
-                block.start.copy_(identity_adapter(self.config, self.base.hidden_size))
+                block.start.copy_(_identity(self.config, self.base.hidden_size))
             else:
                 block.start.zero_()
         if row is None and hypernetwork != "none":
@@ -129,3 +116,8 @@ class TWABank(Bank):
 
     def open_task_is_trained(self) -> bool:
         return any(bool(block.delta.any()) for block in self.blocks)
+
+    def added_parameters(self) -> int:
+        hypernetwork = [weight for state in self.states for name, weight in state.tensors().items() if "hyper" in name]
+        stored = [self.shared.task_embeddings, *(block.rows for block in self.blocks)]
+        return sum(tensor.numel() for tensor in (*stored, *hypernetwork))

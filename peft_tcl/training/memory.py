@@ -1,0 +1,100 @@
+"""The examples that a method keeps of its old tasks, and how they are chosen."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+import random
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from ..tuners.bank import Bank
+
+logger = logging.getLogger(__name__)
+
+Row = dict[str, Any]  # an encoded example
+Item = TypeVar("Item")
+
+FOLDER = "memory"
+DIGEST, EXAMPLES = "memory_digest", "memory_examples"  # keys of a task's info
+
+# So that a model keeps its memory when it moves on to another trainer.
+_held: WeakKeyDictionary[Bank, dict[str, str]] = WeakKeyDictionary()
+
+
+class Memory:
+    """Examples by task. They are the user's data, so they lie with the run's checkpoints and not in the bank.
+
+    Each task's examples are one file, named by its hash, and the bank records only that hash. So whichever save or
+    checkpoint of the bank is loaded finds the memory that it had. With `in_bank` the bank holds the examples too.
+    """
+
+    def __init__(self, bank: Bank, run_folder: str | Path, in_bank: bool = False, writes: bool = True) -> None:
+        self.bank, self.folder, self.in_bank, self.writes = bank, Path(run_folder, FOLDER), in_bank, writes
+
+    def recall(self) -> dict[str, list[Row]]:
+        """The examples of the finished tasks that have some, in order. Any that cannot be found get a warning."""
+        manifest, held = self.bank.manifest, _held.setdefault(self.bank, {})
+        found, lost = {}, []
+        for task in manifest.tasks:
+            info = manifest.task_info.get(task, {})
+            if (digest := info.get(DIGEST)) is None:
+                continue
+            text = held.get(digest) or (json.dumps(info[EXAMPLES]) if EXAMPLES in info else self._read(digest))
+            if _digest(text) == digest:
+                found[task] = json.loads(held.setdefault(digest, text))
+            else:
+                lost.append(task)
+        if lost:
+            logger.warning(
+                f"The memory of {lost} is not in {self.folder}, so training goes on without it. Copy that folder from "
+                "the run that learned them, or keep the memory in the bank from the start."
+            )
+        return found
+
+    def keep(self, examples: Mapping[str, Sequence[Row]]) -> None:
+        """Make these the whole memory."""
+        task_info, held = {}, {}
+        for task, old in self.bank.manifest.task_info.items():
+            task_info[task] = {key: value for key, value in old.items() if key not in (DIGEST, EXAMPLES)}
+        for task, rows in examples.items():
+            text = json.dumps(list(rows))
+            digest = _digest(text)
+            held[digest] = text
+            self._write(digest, text)
+            in_bank = {EXAMPLES: json.loads(text)} if self.in_bank else {}
+            task_info[task] = {**task_info.get(task, {}), DIGEST: digest, **in_bank}
+        _held[self.bank] = held
+        self.bank.update(task_info=task_info)
+
+    def _read(self, digest: str) -> str:
+        path = self.folder / f"{digest}.json"
+        return path.read_text("ascii", "replace") if digest.isalnum() and path.is_file() else ""
+
+    def _write(self, digest: str, text: str) -> None:
+        if self.writes and self._read(digest) != text:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / "partial").write_text(text, "ascii")
+            os.replace(self.folder / "partial", self.folder / f"{digest}.json")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def evenly_spaced(rows: Sequence[Item], uncertainty: Sequence[float], count: int) -> list[Item]:
+    """MetaLTDS's Algorithm 2: `count` rows at even steps through the order of uncertainty; all, if there are no more.
+
+    Its steps count from 1, which puts the last one past the end. Here they count from 0.
+    """
+    order, count = sorted(range(len(rows)), key=uncertainty.__getitem__), min(count, len(rows))
+    return [rows[order[step * len(rows) // count]] for step in range(count)]
+
+
+def sampled(rows: Sequence[Item], count: int, seed: str) -> list[Item]:
+    """`count` rows at random; all, if there are no more."""
+    return [rows[index] for index in random.Random(seed).sample(range(len(rows)), min(count, len(rows)))]

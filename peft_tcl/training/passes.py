@@ -1,0 +1,45 @@
+"""Passes of the model outside `Trainer`'s loop, with each example under its own task."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from accelerate.utils import send_to_device
+
+from ..routing.batching import run_batches
+from ..tuners.selection import use_task
+from .examples import collate
+from .memory import Row
+from .steps import StepTrainer
+
+Example = tuple[str, Row]  # with its task
+
+
+def loss_sums(trainer: StepTrainer, examples: Sequence[Example], with_logits: bool = False) -> torch.Tensor:
+    """`(examples, 4)`: the prompt's summed loss and its tokens, then the completion's. It can be differentiated."""
+    tasks, rows = zip(*examples, strict=True)
+    with use_task(trainer.model, tasks):
+        return trainer.loss_sums(trainer.model, send_to_device(collate(rows), trainer.args.device), with_logits)[0]
+
+
+@torch.no_grad()
+def measure(trainer: StepTrainer, task: str, rows: Sequence[Row], seed: int = 0) -> torch.Tensor:
+    """`loss_sums` of any number of rows. Processes share them, and get what one alone would, under dropout too."""
+
+    def run(batch: list[int]) -> list[list[float]]:
+        with seeded(seed * len(rows) + batch[0]):
+            return loss_sums(trainer, [(task, rows[index]) for index in batch]).tolist()
+
+    order, size = sorted(range(len(rows)), key=lambda index: rows[index]["length"]), trainer.args.eval_batch_size
+    batches = [order[first : first + size] for first in range(0, len(order), size)]
+    return torch.tensor(run_batches(run, batches, trainer.accelerator, None), dtype=torch.float64)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw dropout from this seed, and leave the generators as they were."""
+    with torch.random.fork_rng(range(torch.accelerator.device_count())):
+        torch.manual_seed(seed)
+        yield
