@@ -20,8 +20,9 @@ from typing import Any
 from peft.utils import CONFIG_NAME
 from transformers import set_seed
 
+from ..folders import save_bank
 from ..prompts import context_length
-from ..storage import load_bank, new_bank, save_bank
+from ..storage import load_bank, new_bank
 from ..training import ContinualTrainingArguments
 from .evaluation import score_by_task
 from .files import read_record, write_record, write_text

@@ -9,8 +9,9 @@ from transformers import set_seed
 
 from ..benchmark.evaluation import average_over_tasks, predict, score_by_task
 from ..dialogue.synthetic import synthetic_tasks
+from ..folders import check_new_folder, save_bank
 from ..methods import METHODS
-from ..storage import DEFAULT_BASE_MODEL, check_new_folder, new_bank, save_bank
+from ..storage import DEFAULT_BASE_MODEL, new_bank
 from . import flags
 from .output import Result, printable, table
 

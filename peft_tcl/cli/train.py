@@ -14,8 +14,9 @@ from typing import Any
 from transformers import set_seed
 
 from ..dialogue.names import STREAMS
+from ..folders import check_new_folder, holds_adapter, save_bank
 from ..methods import METHODS
-from ..storage import DEFAULT_BASE_MODEL, check_new_folder, holds_adapter, load_bank, new_bank, save_bank
+from ..storage import DEFAULT_BASE_MODEL, load_bank, new_bank
 from ..tuners.bank import require_bank
 from . import flags
 from .output import Result, table
