@@ -25,8 +25,11 @@ class Method:
     keeps_examples: bool = False  # in a memory, which lies with the run's checkpoints
     tuner: type[BankConfig] = TWAConfig
 
+    def has_setting(self, name: str) -> bool:
+        return name in self.tuner.__dataclass_fields__
+
     def make_config(self, **overrides: Any) -> BankConfig:
-        if foreign := [key for key in overrides if key not in self.tuner.__dataclass_fields__]:
+        if foreign := [key for key in overrides if not self.has_setting(key)]:
             raise ValueError(f"This method's tuner has no {foreign[0]}. Leave --{foreign[0].replace('_', '-')} out.")
         return self.tuner(**{"task_type": "CAUSAL_LM", **self.config, **overrides})
 

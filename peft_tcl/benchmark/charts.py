@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -40,8 +41,11 @@ def curve_chart(runs_by_method: dict[str, list[dict[str, Any]]], metric: str) ->
         if (matrices := [run["scores"][setting][metric] for run in runs if metric in run["scores"][setting]])
     }
     values = [value for each in curves.values() for value in each if value is not None]
-    step = next(step for step in (1, 2, 5, 10, 20) if max(values) - min(values) <= 5 * step)
-    low = min(step * math.floor(min(values) / step), 100 - step)
+    values = values or [0.0]  # a loss that is not finite counts as not measured
+    is_loss = metric == "completion_loss"
+    steps = (digit * 10.0**power for power in itertools.count(-2 if is_loss else 0) for digit in (1, 2, 5))
+    step = next(step for step in steps if max(values) - min(values) <= 5 * step)
+    low = min(step * math.floor(min(values) / step), math.inf if is_loss else 100 - step)
     high = max(step * math.ceil(max(values) / step), low + step)
     count = len(next(iter(curves.values())))
 
@@ -59,5 +63,5 @@ def curve_chart(runs_by_method: dict[str, list[dict[str, Any]]], metric: str) ->
     return {
         "lines": lines,
         "x_ticks": [(x(learned), learned) for learned in sorted({1, *range(every, count + 1, every)})],
-        "y_ticks": [(y(value), value) for value in range(low, high + 1, step)],
+        "y_ticks": [(y(low + n * step), f"{low + n * step:g}") for n in range(round((high - low) / step) + 1)],
     }

@@ -18,10 +18,11 @@ Row = Mapping[str, Any]
 
 @dataclass
 class Computed:
-    """Replies and losses by (task, prompt). They hold for as long as their tasks do not change."""
+    """What the model gave, by task, prompt and perhaps completion. It holds for as long as the task does not change."""
 
     answers: dict[tuple[str, str], str] = field(default_factory=dict)
     losses: dict[tuple[str, str], float] = field(default_factory=dict)
+    completions: dict[tuple[str, str, str], tuple[float, int]] = field(default_factory=dict)
 
 
 def predict(
@@ -30,59 +31,77 @@ def predict(
     rows: Sequence[Row],
     *,
     routing: Mapping[str, Any] | None = None,
+    routed: bool = True,
     computed: Computed | None = None,
     accelerator: Any = None,
     progress: bool = False,
     **generation: Any,
 ) -> list[dict[str, Any]]:
-    """Each row with `routed_task`, `routed_prediction`, and `prediction` under its own task (None if not learned).
+    """Each row with what the model makes of it.
 
-    The router sees the prompts and nothing else. A reply or a loss depends only on its task and prompt, so the model
+    Under its own task, if that is learned, a row gets `prediction`, `completion_nats` and `completion_tokens`. With
+    `routed` it gets `routed_task` and `routed_prediction`. With `max_new_tokens=0` it gets neither prediction.
+
+    The router sees the prompts and nothing else. A reply or a loss depends only on its task and text, so the model
     is run once for each such pair, and not at all for those in `computed`, to which the new ones are added.
     """
     router, computed = Router(model, tokenizer, accelerator=accelerator, progress=progress), computed or Computed()
-    answers, losses, names = computed.answers, computed.losses, router.tasks.names
-    prompts = list(dict.fromkeys(row["prompt"] for row in rows))
-    known = torch.tensor([[losses.get((task, prompt), torch.nan) for task in names] for prompt in prompts])
-    outputs = dict(zip(prompts, router.choose(router.encode(prompts), known=known, **routing or {}), strict=True))
-    losses.update({(task, prompt): loss for prompt, out in outputs.items() for task, loss in out.losses.items()})
-    routed = [outputs[row["prompt"]].task for row in rows]
+    learned, outputs = set(router.tasks.names), [dict(row) for row in rows]
+    known = [(out, out["task"]) for out in outputs if out["task"] in learned]
+    chosen: list[tuple[dict[str, Any], Any]] = []
+    if routed:
+        chosen = list(zip(outputs, _route(router, rows, routing or {}, computed), strict=True))
+        for out, task in chosen:
+            out["routed_task"] = task
 
-    learned = set(names)
-    pairs = [(task, row["prompt"]) for row, choice in zip(rows, routed, strict=True) for task in (row["task"], choice)]
-    new: list[Any] = [pair for pair in dict.fromkeys(pairs) if pair[0] in learned and pair not in answers]
-    replies = router.answer([prompt for _, prompt in new], [task for task, _ in new], **generation)
-    answers.update(zip(new, replies, strict=True))
-    return [
-        {
-            **row,
-            "prediction": answers[row["task"], row["prompt"]] if row["task"] in learned else None,
-            "routed_task": task,
-            "routed_prediction": "" if task is None else answers[task, row["prompt"]],
-        }
-        for row, task in zip(rows, routed, strict=True)
-    ]
+    # Task by task, so that a task's batches, and with them the rounding, do not depend on the other tasks.
+    for name in dict.fromkeys(out["task"] for out, _ in known):
+        own = [(out, (task, out["prompt"], out["completion"])) for out, task in known if out["task"] == name]
+        if unscored := list(dict.fromkeys(key for _, key in own if key not in computed.completions)):
+            tasks, prompts, completions = zip(*unscored, strict=True)
+            sums = router.completion_losses(prompts, completions, tasks)
+            computed.completions.update(zip(unscored, sums, strict=True))
+        for out, key in own:
+            out["completion_nats"], out["completion_tokens"] = computed.completions[key]
+
+    if generation.get("max_new_tokens") != 0:
+        pairs = dict.fromkeys((task, out["prompt"]) for out, task in (*known, *chosen) if task is not None)
+        new = [pair for pair in pairs if pair not in computed.answers]
+        replies = router.answer([prompt for _, prompt in new], [task for task, _ in new], **generation)
+        computed.answers.update(zip(new, replies, strict=True))
+        for column, requests in (("prediction", known), ("routed_prediction", chosen)):
+            for out, task in requests:
+                out[column] = "" if task is None else computed.answers[task, out["prompt"]]
+    return outputs
+
+
+def _route(router: Router, rows: Sequence[Row], options: Mapping[str, Any], computed: Computed) -> list[str | None]:
+    losses, prompts = computed.losses, list(dict.fromkeys(row["prompt"] for row in rows))
+    known = torch.tensor([[losses.get((task, prompt), torch.nan) for task in router.tasks.names] for prompt in prompts])
+    outputs = dict(zip(prompts, router.choose(router.encode(prompts), known=known, **options), strict=True))
+    losses.update({(task, prompt): loss for prompt, out in outputs.items() for task, loss in out.losses.items()})
+    return [outputs[row["prompt"]].task for row in rows]
 
 
 def score_by_task(rows: Sequence[Row], scorer: str | None) -> dict[str, dict[str, Any]]:
-    """For each task of `predict`'s rows: `examples`, and the percentages under `known` and `routed`.
+    """For each task of `predict`'s rows: `examples`, and under `known` and `routed` the metrics that its rows allow.
 
-    Both have `exact_match` and, given a `scorer`, the dialogue metrics that apply; `routed` has `routing_accuracy`.
+    Replies give `exact_match` and, given a `scorer`, the dialogue metrics that apply. `routed` has
+    `routing_accuracy`. Those are percentages. `known` has `completion_loss`, in nats for each token.
     """
     by_task = defaultdict(list)
     for row in rows:
         by_task[row["task"]].append(row)
-    return {
-        task: {
-            "examples": len(own),
-            "known": {} if own[0]["prediction"] is None else _metrics(own, "prediction", scorer),
-            "routed": {
-                **_metrics(own, "routed_prediction", scorer),
-                "routing_accuracy": routing_accuracy([task] * len(own), [row["routed_task"] for row in own]),
-            },
-        }
-        for task, own in by_task.items()
-    }
+    scores = {}
+    for task, own in by_task.items():
+        known, routed = _metrics(own, "prediction", scorer), _metrics(own, "routed_prediction", scorer)
+        if "completion_nats" in own[0]:
+            nats, tokens = (sum(row[key] for row in own) for key in ("completion_nats", "completion_tokens"))
+            known["completion_loss"] = nats / tokens
+        if "routed_task" in own[0]:
+            routed["routing_accuracy"] = routing_accuracy([task] * len(own), [row["routed_task"] for row in own])
+        scores[task] = {"examples": len(own), "known": known, "routed": routed}
+    return scores
 
 
 def average_over_tasks(scores: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, float]]:
@@ -98,6 +117,8 @@ def average_over_tasks(scores: Mapping[str, Mapping[str, Any]]) -> dict[str, dic
 
 
 def _metrics(rows: Sequence[Row], column: str, scorer: str | None) -> dict[str, float]:
+    if column not in rows[0]:
+        return {}
     metrics = {"exact_match": 100 * fmean(row[column].strip() == row["completion"].strip() for row in rows)}
     if scorer is not None:
         scores = score_predictions([{**row, "prediction": row[column]} for row in rows], scorer)

@@ -33,10 +33,11 @@ class Evaluator:
         predicted = predict(self.model, self.tokenizer, rows, computed=computed, progress=True, **self.options)
         new = {kind: islice(values.items(), sizes[kind], None) for kind, values in vars(self.computed).items()}
         return predicted, {
-            kind: [[task, self.positions[prompt], value] for (task, prompt), value in items]
+            kind: [[task, self.positions[prompt], *rest, value] for (task, prompt, *rest), value in items]
             for kind, items in new.items()
         }
 
     def restore(self, remembered: Mapping[str, Any]) -> None:
         for kind, values in vars(self.computed).items():
-            values.update({(task, self.prompts[position]): value for task, position, value in remembered[kind]})
+            for task, position, *rest, value in remembered.get(kind, ()):
+                values[task, self.prompts[position], *rest] = value

@@ -15,22 +15,26 @@ SAMPLES = 6
 
 def confusion(rows: Sequence[Row]) -> list[list[Any]]:
     """`[task, routed task, count]` for each pair that occurs. The routed task is None where none matched."""
-    return [[*pair, count] for pair, count in Counter((row["task"], row["routed_task"]) for row in rows).items()]
+    pairs = Counter((row["task"], row["routed_task"]) for row in rows if "routed_task" in row)
+    return [[*pair, count] for pair, count in pairs.items()]
 
 
 def sample_errors(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    """A few rows that were `misrouted`, and a few that were routed well but `misanswered`."""
-    wrong = [row for row in rows if row["routed_task"] == row["task"] and not _is_right(row)]
+    """A few rows that were `misrouted`, and a few that ran under their own task but were `misanswered`."""
+    misrouted = [row for row in rows if row.get("routed_task", row["task"]) != row["task"]]
+    answered = [row for row in rows if row.get("routed_task", row["task"]) == row["task"] and _reply(row) is not None]
+    wrong = [row for row in answered if not _is_right(row)]
     # A response can be good in other words than the reference's, so calls and labels are the better evidence.
     definite = [row for row in wrong if row.get("kind") != "response"]
-    return {
-        "misrouted": _across_tasks([row for row in rows if row["routed_task"] != row["task"]]),
-        "misanswered": _across_tasks(definite or wrong),
-    }
+    return {"misrouted": _across_tasks(misrouted), "misanswered": _across_tasks(definite or wrong)}
+
+
+def _reply(row: Row) -> Any:
+    return row.get("routed_prediction", row.get("prediction"))
 
 
 def _is_right(row: Row) -> bool:
-    completion, prediction = row["completion"].strip(), row["routed_prediction"].strip()
+    completion, prediction = row["completion"].strip(), _reply(row).strip()
     return completion == prediction or (bool(calls := _unordered(completion)) and calls == _unordered(prediction))
 
 

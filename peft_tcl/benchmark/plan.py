@@ -17,6 +17,7 @@ from ..dialogue.names import SPLITS
 from ..methods import Method
 
 SHUFFLES = ("later", "all", "none")
+DEFAULT_SCOPE = {"split": "test", "final_only": False, "routed": True}  # also of a record that lacks these keys
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class Benchmark:
         origin: Where those came from. It is recorded, but only their hash has to match on a resume.
         shuffle: Which orders are shuffled: `"all"`, `"none"`, or the `"later"` ones.
         generation: The options as asked for, of which `resolve_generation(model)` fills in the defaults.
+        split: The split that the `test` examples were taken from.
+        final_only: Evaluate after the last task, and no other.
+        routed: Evaluate with the task routed as well as known.
     """
 
     tasks: dict[str, dict[str, Any]]
@@ -55,6 +59,9 @@ class Benchmark:
     routing: dict[str, Any]
     generation: dict[str, Any]
     resolve_generation: Callable[[Any], dict[str, Any]]
+    split: str = "test"
+    final_only: bool = False
+    routed: bool = True
 
     def __post_init__(self) -> None:
         folders = [entry.folder for entry in self.entries]
@@ -65,7 +72,8 @@ class Benchmark:
     def settings(self) -> dict[str, Any]:
         """What all the runs in one folder share."""
         shared = {"model": self.model, "seed": self.seed, "shuffle": self.shuffle, "scorer": self.scorer}
-        return {**shared, **self.routing, **self.generation, "data_hash": data_hash(self.tasks)}
+        scope = {key: getattr(self, key) for key in DEFAULT_SCOPE}
+        return {**shared, **scope, **self.routing, **self.generation, "data_hash": data_hash(self.tasks)}
 
     @property
     def data(self) -> dict[str, Any]:

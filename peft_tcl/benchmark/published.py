@@ -35,6 +35,7 @@ class Published:
             f"It has {counted(tasks, 'task')}, not {self.tasks}.": tasks != self.tasks,
             f"A task has at most {caps['train']} training examples.": caps["train"] is not None,
             f"A task has at most {caps['test']} test examples.": caps["test"] is not None,
+            "It is scored on validation examples.": settings.get("split", "test") != "test",
             f"Each method ran {counted(runs, 'time')}, not {self.runs}.": runs != self.runs,
             f"The scorer is {settings['scorer']}, not the papers' more lenient todcl.": settings["scorer"] != "todcl",
         }

@@ -10,7 +10,7 @@ from . import charts, tables
 from .published import published_for
 
 # The first that a run has is shown at once, and the others are folded away.
-_HEADLINES = ("jga", "intent_accuracy", "bleu", "exact_match")
+_HEADLINES = ("jga", "intent_accuracy", "bleu", "exact_match", "completion_loss")
 _TRAINING_KEYS = (
     *("num_train_epochs", "min_steps", "max_steps", "learning_rate", "lr_scheduler_type", "warmup_steps"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "load_best_model_at_end", "bf16"),
@@ -26,7 +26,7 @@ def render_report(results: dict[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    metrics = tables.metrics_of(results, "routed")
+    metrics = tables.metrics_of(results, "routed", "known")
     environments = {repr(each): each for run in results["runs"] for each in run["environments"]}
     return templates.get_template("report.html.jinja").render(
         results=results,

@@ -148,7 +148,7 @@ class Run:
                 "Lower --max-new-tokens."
             )
         prompts = [prompt for splits in self.benchmark.tasks.values() for prompt in splits["test"]["prompt"][:]]
-        options = {"routing": self.benchmark.routing, **generation}
+        options = {"routing": self.benchmark.routing, "routed": self.benchmark.routed, **generation}
         evaluator = Evaluator(model, tokenizer, prompts, options, remember=not self.entry.method.changes_old_tasks)
         for path in filter(Path.exists, map(self._cache, range(1, self.scored + 1))):
             evaluator.restore(read_record(path))
@@ -158,11 +158,15 @@ class Run:
         """Fill one row of the score matrix: the learned tasks and, for forward transfer, the next one."""
         start, steps = time.perf_counter(), self.record["steps"]
         logger.info(f"{self.entry.label}, order {self.record['number']}: task {len(steps)} of {len(self.order)}.")
+        if self.benchmark.final_only and len(steps) < len(self.order):
+            steps[-1].update(evaluation_seconds=0.0, scores={})
+            self._save(memory)
+            return
         tested = self.order[: len(steps) + 1]
         rows, new = evaluator.predict([row for task in tested for row in self.benchmark.tasks[task]["test"].to_list()])
         scores = score_by_task(rows, self.benchmark.scorer)
         if len(steps) < len(self.order):
-            del scores[tested[-1]]["routed"]["routing_accuracy"]  # no prompt can reach a task that is not learned
+            scores[tested[-1]]["routed"].pop("routing_accuracy", None)  # no prompt can reach a task that is not learned
             write_record(self._cache(len(steps)), new, indent=None)
         else:
             write_text(self.folder / "predictions.jsonl", (json.dumps(row) + "\n" for row in rows))

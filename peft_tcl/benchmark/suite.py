@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from ..dialogue import score_predictions
 from .files import read_record, write_record, write_text
-from .plan import Benchmark, task_orders
+from .plan import DEFAULT_SCOPE, Benchmark, task_orders
 from .report import render_report
 from .run import RECORD, Run, check_same
 from .summary import summarise
@@ -58,7 +58,7 @@ def _check_data(benchmark: Benchmark) -> None:
         try:
             score_predictions({**row, "prediction": ""} for row in splits["test"])
         except ValueError as error:
-            raise ValueError(f"The test examples of {task!r} cannot be scored. {error}") from error
+            raise ValueError(f"The {benchmark.split} examples of {task!r} cannot be scored. {error}") from error
     for entry in benchmark.entries:
         if entry.method.keeps_best_epoch and not benchmark.has_validation:
             logger.warning(f"Not every task has validation examples, so {entry.label} keeps its last epoch.")
@@ -67,7 +67,7 @@ def _check_data(benchmark: Benchmark) -> None:
 def _check_folder(benchmark: Benchmark, root: Path) -> None:
     records = sorted(root.glob(f"*/order-*/{RECORD}"))
     for path in records:
-        check_same(path, read_record(path)["settings"], benchmark.settings)
+        check_same(path, DEFAULT_SCOPE | read_record(path)["settings"], benchmark.settings)
     for path in (root / RESULTS, root / REPORT):
         if path.exists() and not records:
             raise ValueError(f"{path} exists, with no runs beside it. Remove it, or pass another --output-dir.")

@@ -9,8 +9,8 @@ from typing import Any
 from . import transfer
 
 SETTINGS = ("routed", "known")
-METRICS = ("intent_accuracy", "jga", "eer", "bleu", "exact_match", "routing_accuracy")
-LOWER_IS_BETTER = ("eer",)
+METRICS = ("intent_accuracy", "jga", "eer", "bleu", "exact_match", "routing_accuracy", "completion_loss")
+LOWER_IS_BETTER = ("eer", "completion_loss")
 
 
 def summarise(settings: dict[str, Any], data: dict[str, Any], records: list[dict[str, Any]]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ NAMES = {
     "bleu": "BLEU",
     "exact_match": "Exact match",
     "routing_accuracy": "Right task",
+    "completion_loss": "Loss (nats)",
 }
 TITLES = {"routed": "With the task routed", "known": "With the task known"}
 _TRANSFER = {
@@ -33,13 +34,13 @@ class Table:
 def scale(results: dict[str, Any]) -> str:
     """The size of the run, to go wherever its figures go."""
     data, orders = results["data"], max(method["orders"] for method in results["methods"].values())
-    train, test = (sum(sizes[split] for sizes in data["examples"].values()) for split in ("train", "test"))
-    repeats = counted(orders, "order")
+    train, test = (sum(sizes[part] for sizes in data["examples"].values()) for part in ("train", "test"))
+    repeats, split = counted(orders, "order"), results["settings"].get("split", "test")
     if results["settings"]["shuffle"] == "none":
         repeats = f"one order with {counted(orders, 'seed')}"
     return (
         f"{results['settings']['model']} on {counted(len(data['examples']), 'task')} of {data['source']}, "
-        f"in {repeats}: {train:,} training examples, and {test:,} test examples from {data['test']}."
+        f"in {repeats}: {train:,} training examples, and {test:,} {split} examples from {data['test']}."
     )
 
 
@@ -52,14 +53,16 @@ def all_tables(results: dict[str, Any]) -> list[Table]:
     return [table for table in (*tables, costs(results)) if table.rows]
 
 
-def metrics_of(results: dict[str, Any], setting: str) -> list[str]:
-    return [metric for metric in METRICS if any(metric in method[setting] for method in results["methods"].values())]
+def metrics_of(results: dict[str, Any], *settings: str) -> list[str]:
+    found = {metric for method in results["methods"].values() for setting in settings for metric in method[setting]}
+    return [metric for metric in METRICS if metric in found]
 
 
 def scores(results: dict[str, Any], setting: str) -> Table:
     metrics = metrics_of(results, setting)
     rows = [[label, *_cells(method[setting], metrics, "average")] for label, method in results["methods"].items()]
-    return Table(f"{TITLES[setting]} (%)", ["Method", *map(NAMES.__getitem__, metrics)], rows)
+    title = TITLES[setting] + ("" if metrics == ["completion_loss"] else " (%)")
+    return Table(title, ["Method", *map(NAMES.__getitem__, metrics)], rows if metrics else [])
 
 
 def transfer(results: dict[str, Any], setting: str) -> Table:
@@ -68,7 +71,7 @@ def transfer(results: dict[str, Any], setting: str) -> Table:
         [f"{label}, {name}", *cells]
         for label, method in results["methods"].items()
         for measure, name in _TRANSFER.items()
-        if set(cells := _cells(method[setting], metrics, measure)) != {"-"}
+        if set(cells := _cells(method[setting], metrics, measure)) - {"-"}
     ]
     return Table(f"Transfer {TITLES[setting].lower()} (points)", ["Method", *map(NAMES.__getitem__, metrics)], rows)
 
@@ -89,10 +92,18 @@ def costs(results: dict[str, Any]) -> Table:
     return Table("The cost of one run", header, rows)
 
 
+def decimals(metric: str) -> int:
+    return 3 if metric == "completion_loss" else 2
+
+
+def with_unit(metric: str, qualifier: str = "") -> str:
+    return f"Loss{qualifier} (nats)" if metric == "completion_loss" else f"{NAMES[metric]}{qualifier} (%)"
+
+
 def plus_minus(figure: dict[str, Any], decimals: int = 2, unit: float = 1) -> str:
     parts = [f"{figure[key] / unit:z,.{decimals}f}" for key in ("mean", "deviation") if figure.get(key) is not None]
     return " ± ".join(parts) or "-"
 
 
 def _cells(by_metric: dict[str, Any], metrics: list[str], measure: str) -> list[str]:
-    return [plus_minus(by_metric.get(metric, {}).get(measure, {})) for metric in metrics]
+    return [plus_minus(by_metric.get(metric, {}).get(measure, {}), decimals(metric)) for metric in metrics]

@@ -48,7 +48,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="which orders shuffle the tasks: all but the first (later, the default), all, or none",
     )
     parser.add_argument("--scorer", choices=SCORERS, help="add the dialogue metrics (default for a stream: strict)")
+    parser.add_argument("--final-only", action="store_true", help="evaluate after the last task only: no transfer")
+    parser.add_argument("--no-routing", action="store_true", help="evaluate with the task known only")
     group = parser.add_argument_group("test and validation examples (a stream brings its own)")
+    group.add_argument(
+        "--split", choices=("validation", "test"), default="test", help="score on these; tune settings on validation"
+    )
     group.add_argument("--test-data", metavar="SOURCE", help="test examples for your own data")
     group.add_argument(
         "--test-share",
@@ -56,7 +61,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="SHARE",
         help=f"without --test-data, hold out this share of each task (default: {DEFAULT_TEST_SHARE})",
     )
-    group.add_argument("--max-test-examples", type=flags.count, metavar="N", help="at most N of them a task")
+    group.add_argument("--max-test-examples", type=flags.count, metavar="N", help="score at most N a task")
     group.add_argument("--eval-data", metavar="SOURCE", help="validation examples, to keep the best epoch by")
     group.add_argument("--max-eval-examples", type=flags.at_least(0), metavar="N", help="at most N of them a task")
     flags.add_data_options(parser)
@@ -70,9 +75,12 @@ def run(args: Namespace) -> Result:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ValueError("A benchmark runs in one process. Start it without `accelerate launch` or `torchrun`.")
     entries = [_entry(text, args) for text in args.method]
+    for flag, (field, _, _) in flags.TUNER.items():
+        if getattr(args, field) is not None and not any(entry.method.has_setting(field) for entry in entries):
+            raise ValueError(f"None of the methods {args.method} has {field}. Leave {flag} out.")
     tasks, test_source = _tasks(args)
     is_dialogue = args.data in STREAMS or next(iter(tasks.values()))["test"][0].get("kind") in ("api", "response")
-    caps = {"train": args.max_examples, "validation": args.max_eval_examples, "test": args.max_test_examples}
+    caps = {"train": args.max_examples, "validation": args.max_eval_examples, "test": _scored_cap(args)}
     benchmark = Benchmark(
         tasks=tasks,
         origin={"source": args.data, "mode": args.mode, "test": test_source, "max_examples": caps},
@@ -85,6 +93,9 @@ def run(args: Namespace) -> Result:
         routing=flags.routing_options(args),
         generation={"max_new_tokens": args.max_new_tokens, "num_beams": args.num_beams},
         resolve_generation=partial(flags.generation_options, args),
+        split=args.split,
+        final_only=args.final_only,
+        routed=not args.no_routing,
     )
     results = run_benchmark(benchmark, args.output_dir)
 
@@ -97,7 +108,10 @@ def run(args: Namespace) -> Result:
 
 
 def _entry(text: str, args: Namespace) -> Entry:
-    """`name`, or `name:flag=value,flag=value`. Those flags come before the command's own."""
+    """`name`, or `name:flag=value,flag=value`. Those flags come before the command's own.
+
+    Of the command's shape flags, a method takes those that its tuner has.
+    """
     name, _, settings = text.partition(":")
     if name not in METHODS:
         raise ValueError(f"Unknown method {name!r}. Pass some of {list(METHODS)} to --method.")
@@ -115,14 +129,23 @@ def _entry(text: str, args: Namespace) -> Entry:
     if "num_train_epochs" in own:
         own.setdefault("max_steps", None)
     merged = Namespace(**{**vars(args), **own})
-    return Entry(text, METHODS[name], flags.given(merged, flags.TUNER), flags.given(merged, flags.TRAINING))
+    method, shape = METHODS[name], flags.given(merged, flags.TUNER)
+    shape = {field: value for field, value in shape.items() if field in own or method.has_setting(field)}
+    return Entry(text, method, shape, flags.given(merged, flags.TRAINING))
+
+
+def _scored_cap(args: Namespace) -> int | None:
+    """The most examples of a task to score."""
+    return args.max_test_examples or (args.max_eval_examples if args.split == "validation" else None) or None
 
 
 def _tasks(args: Namespace) -> tuple[dict[str, dict[str, Any]], str]:
-    """Each task's splits, and a phrase that says where the test examples are from."""
+    """Each task's splits, and a phrase that says where the examples to score, under `test`, are from."""
     if args.data in STREAMS:
-        return _stream_tasks(args), "the stream's test split"
+        return _stream_tasks(args), f"the stream's {args.split} split"
 
+    if args.split == "validation" and not args.eval_data:
+        raise ValueError("--split validation needs validation examples. Pass them as --eval-data.")
     if args.test_data and args.test_share:
         raise ValueError("There are both --test-data and --test-share. Pass one of the two.")
     if args.test_data:
@@ -138,19 +161,30 @@ def _tasks(args: Namespace) -> tuple[dict[str, dict[str, Any]], str]:
     if args.eval_data:
         validation = load_tasks(args.eval_data, args, {"validation": args.max_eval_examples})
         _add_split(tasks, "validation", "--eval-data", validation)
+    if args.split == "validation":
+        for task, splits in load_tasks(args.eval_data, args, {"validation": _scored_cap(args)}).items():
+            tasks[task]["test"] = splits["validation"]
+        test_source = args.eval_data
     return tasks, test_source
 
 
 def _stream_tasks(args: Namespace) -> dict[str, dict[str, Any]]:
     if args.test_data or args.test_share or args.eval_data:
         raise ValueError(f"{args.data} has its own splits. Leave out --test-data, --test-share and --eval-data.")
-    caps = {"train": args.max_examples, "validation": args.max_eval_examples, "test": args.max_test_examples}
-    tasks = load_tasks(args.data, args, caps)
+    caps = {"train": args.max_examples, "validation": args.max_eval_examples}
+    if args.split == "test":
+        tasks = load_tasks(args.data, args, {**caps, "test": args.max_test_examples})
+    else:
+        tasks = load_tasks(args.data, args, caps)
+        scored = load_tasks(args.data, args, {**caps, "validation": _scored_cap(args)})
+        tasks = {task: {**splits, "test": scored[task]["validation"]} for task, splits in tasks.items()}
     lacking = [task for task, splits in tasks.items() if not (len(splits["train"]) and len(splits["test"]))]
     if lacking and (args.tasks or len(lacking) == len(tasks)):
-        raise ValueError(f"The data lacks training or test examples of {lacking}. Pass more of it as --data-dir.")
+        raise ValueError(
+            f"The data lacks training or {args.split} examples of {lacking}. Pass more of it as --data-dir."
+        )
     if lacking:
-        logger.warning(f"Leaving out the tasks that lack training or test examples: {lacking}.")
+        logger.warning(f"Leaving out the tasks that lack training or {args.split} examples: {lacking}.")
     return {task: splits for task, splits in tasks.items() if task not in lacking}
 
 

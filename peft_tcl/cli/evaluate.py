@@ -56,11 +56,15 @@ def run(args: Namespace) -> Result:
     scores = score_by_task(rows, args.scorer or ("strict" if is_dialogue else None))
     average = average_over_tasks(scores)
     lines = []
-    for setting, title in (("known", "With the task known (%)"), ("routed", "With the task routed (%)")):
-        metrics = list(average[setting])
+    for setting, title in (
+        ("known", "With the task known (%; the loss in nats)"),
+        ("routed", "With the task routed (%)"),
+    ):
+        if not (metrics := list(average[setting])):
+            continue
         body = [[task, entry["examples"], *map(entry[setting].get, metrics)] for task, entry in scores.items()]
         body.append(["average", len(rows), *average[setting].values()])
-        lines += [title, table(["task", "examples", *metrics], body), ""]
+        lines += [title, table(["task", "examples", *metrics], body, decimals=3 if setting == "known" else 1), ""]
     return Result({"examples": len(rows), **average, "tasks": scores}, lines[:-1])
 
 

@@ -103,7 +103,7 @@ def add_generation(parser: ArgumentParser) -> None:
     group.add_argument("--max-candidates", type=count, metavar="N", help="the most tasks to run for a close call")
     group.add_argument("--threshold", type=float, help="no task matches a prompt whose best score is above this")
     group.add_argument(
-        "--max-new-tokens", type=at_least(0), metavar="N", help="the longest reply (default: 128); 0 only routes"
+        "--max-new-tokens", type=at_least(0), metavar="N", help="the longest reply (default: 128); 0 gives none"
     )
     group.add_argument("--num-beams", type=count, default=1, metavar="N", help="beams (default: 1, greedy)")
 

@@ -13,7 +13,7 @@ from torch import nn
 from ..losses import causal_lm
 from ..prompts import EncodedPrompt, PromptFormat, context_length
 from .generation import generate_replies, generation_options
-from .scoring import prompt_losses
+from .scoring import completion_losses, prompt_losses
 from .shortlist import MARGIN, MAX_CANDIDATES, combine, shortlist
 from .sketch import Sketches
 from .tasks import Tasks, without_dropout
@@ -84,6 +84,26 @@ class Router:
         with without_dropout(self.model):
             return prompt_losses(
                 self.model, self.tasks, prompts, wanted, self.max_batch_tokens, self.accelerator, self.progress
+            )
+
+    @torch.no_grad()
+    def completion_losses(
+        self, prompts: Sequence[Any], completions: Sequence[str], tasks: Sequence[str]
+    ) -> list[tuple[float, int]]:
+        """Each completion's summed loss under the task named for it, and its tokens, of which the end token is one.
+
+        One that leaves no room for its prompt is scored on the tokens that fill half of the context.
+        """
+        context, examples = context_length(self.model), []
+        encoded = self.format.encode_completions(self.tokenizer, completions)
+        for prompt, ids, task in zip(self.encode(prompts), encoded, tasks, strict=True):
+            if context is not None:
+                ids = ids if prompt.shortened(context - len(ids)) else ids[: context // 2]
+                prompt = prompt.shortened(context - len(ids)) or prompt
+            examples.append((prompt, ids, task))
+        with without_dropout(self.model):
+            return completion_losses(
+                self.model, self.tasks, examples, self.max_batch_tokens, self.accelerator, self.progress
             )
 
     def choose(

@@ -1,4 +1,4 @@
-"""The loss of prompts under tasks: each (prompt, task) pair is one row of a forward pass."""
+"""The loss of prompts and completions under tasks: each pair of a text and a task is one row of a forward pass."""
 
 from __future__ import annotations
 
@@ -28,12 +28,44 @@ def prompt_losses(
     progress: bool,
 ) -> torch.Tensor:
     """`(prompts, tasks)`: the mean loss of a prompt's own tokens where `wanted` is set, and NaN elsewhere."""
-    device = model.device
     pairs = wanted.nonzero().tolist()
     rows = {prompt: _row(prompts[prompt]) for prompt in wanted.any(1).nonzero().flatten().tolist()}
+    requests = [(*rows[prompt], tasks.names[task]) for prompt, task in pairs]
+    sums = _loss_sums(model, tasks, requests, max_batch_tokens, accelerator, "Routing" if progress else None)
+    losses = torch.full(wanted.shape, torch.nan, dtype=torch.float32)
+    losses[wanted] = losses.new_tensor([total / tokens for total, tokens in sums])
+    return losses
 
-    def run(batch: list[int]) -> list[float]:
-        ids, targets = zip(*(rows[pairs[index][0]] for index in batch), strict=True)
+
+def completion_losses(
+    model: Any,
+    tasks: Tasks,
+    examples: Sequence[tuple[EncodedPrompt, list[int], str]],
+    max_batch_tokens: int | None,
+    accelerator: Any,
+    progress: bool,
+) -> list[tuple[float, int]]:
+    """For each (prompt, completion, task): the completion's summed loss, and its tokens."""
+    requests = [
+        (torch.tensor(prompt.ids + ids[:-1]), torch.tensor([IGNORE] * (len(prompt.ids) - 1) + ids), task)
+        for prompt, ids, task in examples
+    ]
+    return _loss_sums(model, tasks, requests, max_batch_tokens, accelerator, "Scoring" if progress else None)
+
+
+def _loss_sums(
+    model: Any,
+    tasks: Tasks,
+    requests: Sequence[tuple[torch.Tensor, torch.Tensor, str]],
+    max_batch_tokens: int | None,
+    accelerator: Any,
+    progress: str | None,
+) -> list[tuple[float, int]]:
+    """For each (inputs, their next tokens, task): the summed loss, and the tokens that it covers."""
+    device = model.device
+
+    def run(batch: list[int]) -> list[tuple[float, int]]:
+        ids, targets, names = zip(*(requests[index] for index in batch), strict=True)
         lengths = torch.tensor([len(row) for row in ids])
         # Padding is on the right, where a causal model's real tokens cannot see it and keep their positions.
         inputs = {
@@ -41,14 +73,12 @@ def prompt_losses(
             "attention_mask": (torch.arange(int(lengths.max())) < lengths[:, None]).long().to(device),
         }
         padded = pad_sequence(list(targets), batch_first=True, padding_value=IGNORE).to(device)
-        with tasks.run_as([tasks.names[pairs[index][1]] for index in batch]):
-            return (token_losses(model, inputs, padded).sum(1) / (padded != IGNORE).sum(1)).tolist()
+        with tasks.run_as(names):
+            sums = token_losses(model, inputs, padded).sum(1)
+        return list(zip(sums.tolist(), (padded != IGNORE).sum(1).tolist(), strict=True))
 
     budget = max_batch_tokens or (CPU_BATCH_TOKENS if device.type == "cpu" else GPU_BATCH_TOKENS)
-    batches = by_length([len(rows[prompt][0]) for prompt, _ in pairs], budget, MAX_ROWS)
-    losses = torch.full(wanted.shape, torch.nan, dtype=torch.float32)
-    losses[wanted] = losses.new_tensor(run_batches(run, batches, accelerator, "Routing" if progress else None))
-    return losses
+    return run_batches(run, by_length([len(ids) for ids, _, _ in requests], budget, MAX_ROWS), accelerator, progress)
 
 
 def _row(prompt: EncodedPrompt) -> tuple[torch.Tensor, torch.Tensor]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from datasets import Dataset
 from filelock import FileLock
 
 from peft_tcl.benchmark.evaluation import predict
@@ -124,6 +125,32 @@ def test_the_predictions_are_those_of_a_fresh_evaluation(finished, method):
     assert len({row["routed_task"] for row in rows}) > 1
 
 
+def test_the_completion_loss_is_the_trainers(finished, tmp_path):
+    folder = finished / "tcl" / "order-1"
+    trainer = tiny.trainer(load_bank(folder / "bank")[0], tmp_path)
+    for task, scores in read_record(folder / "run.json")["steps"][-1]["scores"].items():
+        examples = Dataset.from_list([row for row in predictions(folder) if row["task"] == task])
+        expected = trainer.evaluate_task(task, examples)["completion_loss"]
+        assert scores["known"]["completion_loss"] == pytest.approx(expected, rel=1e-4)
+    loss = read_record(finished / "results.json")["methods"]["tcl"]["known"]["completion_loss"]
+    assert loss["backward_transfer"]["mean"] == 0 < loss["average"]["mean"]
+
+
+@pytest.mark.parametrize("routing", [[], ["--no-routing"]])
+def test_a_cheap_run_on_validation_examples(command, tmp_path, computed, capsys, routing):
+    rows = [{"task": task, "prompt": f"a {task}", "completion": task * 2} for task in tiny.WORDS]
+    validation = ["--split", "validation", "--eval-data", write(tmp_path / "validation.jsonl", rows)]
+    cheap = ["--final-only", "--max-new-tokens", "0", *routing]
+    assert command(tmp_path, *validation, *cheap, "--exact", "--method", "tcl", "metaltds", "--norm", "pre") == 0
+    assert [row["prompt"] for row in predictions(tmp_path / "tcl" / "order-1")] == [row["prompt"] for row in rows]
+    assert not computed[0] and bool(computed[1]) != bool(routing)
+    method = read_record(tmp_path / "results.json")["methods"]["tcl"]
+    assert [*method["known"], *method["routed"]] == ["completion_loss", *([] if routing else ["routing_accuracy"])]
+    out = capsys.readouterr().out
+    assert f"{method['known']['completion_loss']['average']['mean']:.3f}" in out and "Transfer" not in out
+    assert "3 validation examples" in (tmp_path / "report.html").read_text()
+
+
 def test_a_rerun_matches_and_computes_nothing_twice(command, finished, tmp_path, computed):
     assert command(tmp_path, "--method", ADAPTERCL) == 0
     run = "adaptercl_bottleneck-size=4/order-1"
@@ -203,11 +230,14 @@ def test_a_finished_benchmark_is_only_reported(command, copy, trained, computed,
         (["--exact", "--method", "tcl-paper"], "exact=False (now True)"),
         (["--max-examples", "5"], "other data"),
         (["--method", "tcl-paper", "tcl", "--learning-rate", "1"], "learning_rate=0.03 (now 1.0)"),
-        (["--method", "lora"], "Unknown method 'lora'"),
+        (["--method", "dora"], "Unknown method 'dora'"),
         (["--method", "tcl", "tcl"], "given twice"),
         (["--method", "tcl:width=3"], "sets 'width'"),
         (["--method", "tcl:epochs=0"], "must be above 0"),
         (["--method", "tcl-paper", "tcl:norm=mid"], "norm must be one of"),
+        (["--masks", "false"], "Leave --masks out"),
+        (["--split", "validation"], "Pass them as --eval-data"),
+        (["--final-only"], "final_only=False (now True)"),
         (["--test-share", "1"], "below 1"),
         (["--data", "sgd", "--test-share", "0.1"], "has its own splits"),
     ],

@@ -104,7 +104,7 @@ def test_evaluate_reports_known_and_routed_scores_apart(run, bank, tmp_path):
     ]
     (tmp_path / "test.json").write_text(json.dumps(rows))
     result = run("evaluate", bank, "--data", tmp_path / "test.json", "--output-dir", tmp_path / "out", "--json")
-    assert result["known"] == {"exact_match": 100}
+    assert result["known"]["exact_match"] == 100 and 0 < result["known"]["completion_loss"] < 2
     assert result["routed"] == {"exact_match": 75, "routing_accuracy": 75}
     last = json.loads((tmp_path / "out" / "predictions.jsonl").read_text().splitlines()[-1])
     assert (last["prediction"], last["routed_task"], last["routed_prediction"]) == ("taxi", "hotel", "hotel")
