@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import StrEnum
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from peft import mapping
+from peft.utils import CONFIG_NAME
+from transformers.utils import PushToHubMixin
 
 
 class TunerType(StrEnum):
@@ -20,6 +25,21 @@ def register_tuner(peft_type: TunerType, config_cls: type, tuner_cls: Any) -> No
     mapping.PEFT_TYPE_TO_CONFIG_MAPPING[peft_type] = config_cls
     mapping.PEFT_TYPE_TO_TUNER_MAPPING[peft_type] = tuner_cls
     mapping.PEFT_TYPE_TO_PREFIX_MAPPING[peft_type] = tuner_cls.prefix
+
+
+def before_upload(model: Any, prepare: Callable[[str, str, str | None], None]) -> None:
+    """Have this one model's `push_to_hub` call `prepare(folder, repo_id, revision)` just before it uploads.
+
+    Transformers 5.27 saves the model and then overwrites the card that the save wrote, with no hook after that.
+    """
+    vars(model)["_upload_modified_files"] = partial(_prepare_and_upload, prepare)
+
+
+def _prepare_and_upload(prepare: Callable[..., None], folder: str, repo_id: str, **options: Any) -> Any:
+    if Path(folder, CONFIG_NAME).is_file():  # an adapter with another name than "default" is in a subfolder
+        prepare(folder, repo_id, options.get("revision"))
+    options["commit_message"] = options.get("commit_message") or "Upload bank"
+    return PushToHubMixin()._upload_modified_files(folder, repo_id, **options)
 
 
 def release_model(trainer: Any) -> None:

@@ -1,4 +1,4 @@
-"""Banks on disk, as the commands read and write them."""
+"""Banks and their base models, as the commands open them."""
 
 from __future__ import annotations
 
@@ -6,50 +6,36 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel, get_peft_model
-from peft.mapping import PEFT_TYPE_TO_TUNER_MAPPING
-from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
-from safetensors.torch import load_file
+from peft import PeftModel, get_peft_model
+from peft.utils import CONFIG_NAME
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from .tuners.bank import require_bank
 from .tuners.config import BankConfig
 from .tuners.manifest import Manifest
-from .tuners.state import check_tensors
+from .tuners.sources import locate, open_bank
 
 DEFAULT_BASE_MODEL = "distilbert/distilgpt2"
 
 
-def read_bank(folder: str | Path) -> tuple[Any, Manifest, dict[str, torch.Tensor]]:
-    """A saved bank's config, manifest and tensors, checked against each other. The base model is not needed."""
-    for name in (CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME):
-        if not Path(folder, name).is_file():
-            raise FileNotFoundError(f"{folder} is no bank: it has no {name}. Pass the folder that `train` wrote.")
-    try:
-        config = PeftConfig.from_pretrained(str(folder))
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{Path(folder, CONFIG_NAME)} cannot be read: {error}") from error
-    if not isinstance(config, BankConfig):
-        raise ValueError(f"{folder} holds a {type(config).__name__} adapter. Pass a bank that peft_tcl trained.")
-    config = type(config).from_pretrained(str(folder))  # which also checks that the weights file is whole
-    weights = load_file(Path(folder, SAFETENSORS_WEIGHTS_NAME))
-    manifest = Manifest.in_weights(weights)
-    config.check_structure(manifest.structure)
-    layers = PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type].build_layers(config, manifest.base, "default")
-    for block, layer in zip(manifest.base.blocks, layers, strict=True):
-        modules = layer.named_modules(prefix=f"base_model.model.{block}.{layer.child_name}")
-        check_tensors(((path.removesuffix(".default"), part) for path, part in modules), weights, manifest)
-    return config, manifest, weights
+def read_bank(source: str | Path) -> tuple[Any, Manifest, dict[str, torch.Tensor]]:
+    """A saved bank's config, manifest and tensors, checked against each other. The base model is not needed.
+
+    `source` is a folder, or a Hub id as `user/bank[/sub/folder][@revision]`.
+    """
+    saved = open_bank(source)
+    return saved.bank.config, saved.bank.manifest, saved.weights()
 
 
-def load_bank(folder: str | Path, base_model: str | None = None) -> tuple[Any, Any]:
+def load_bank(source: str | Path, base_model: str | None = None) -> tuple[Any, Any]:
     """The model and its tokenizer. `base_model` says where the base is, if no longer where the bank has it."""
-    config, _, _ = read_bank(folder)
+    folder = locate(source)
+    config = open_bank(folder).bank.config
     name = base_model or config.base_model_name_or_path
     if not name:
-        raise ValueError(f"The bank in {folder} does not name its base model. Pass --model.")
+        raise ValueError(f"The bank in {source} does not name its base model. Pass --model.")
     base, tokenizer = _load_base(name, None if base_model else config.revision, tokenizer_folder=folder)
-    model = PeftModel.from_pretrained(base, str(folder))
+    model = PeftModel.from_pretrained(base, str(folder), config=config)
     model.active_peft_config.base_model_name_or_path = base.name_or_path
     return model, tokenizer
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ from torch import nn
 
 from .config import BankConfig
 from .manifest import BaseModelInfo, Manifest, damaged
-from .state import SharedState, State
+from .state import SharedState, State, check_memory
 
 DEFAULT_TASK = "default"
 
@@ -24,6 +24,8 @@ class Bank(nn.Module):
     It lives in the first tuner layer and saves its manifest as that layer's extra state. The `State` modules are
     children of their own layers, so that they sit on their blocks' devices; the bank only refers to them.
     A tuner subclasses it with the methods that say how the open task's weights are made and stored.
+    Tasks are exported, imported and deleted as their rows of the `per_task` buffers. A tuner whose tasks are more than
+    that extends `append_tasks` and `delete_task`, or gives the reason in `why_inseparable`.
     """
 
     def __init__(self, config: BankConfig, base: BaseModelInfo, shared: SharedState, blocks: list[Any]) -> None:
@@ -52,6 +54,14 @@ class Bank(nn.Module):
     def added_parameters(self) -> int:
         """The weights that the finished tasks, and what is shared by them, add to the base model; sketches aside."""
         raise NotImplementedError
+
+    def why_inseparable(self) -> str | None:
+        """Why a finished task cannot be exported, imported or deleted without the others, if it cannot."""
+        return None
+
+    def check_separable(self, action: str) -> None:
+        if reason := self.why_inseparable():
+            raise ValueError(f"Cannot {action} single tasks of this bank: {reason}. Keep or copy the bank as a whole.")
 
     @property
     def shared(self) -> Any:
@@ -84,8 +94,7 @@ class Bank(nn.Module):
     # The life cycle of a task.
 
     def check_can_add(self, name: str, update: bool) -> None:
-        if not isinstance(name, str) or not name.strip():
-            raise ValueError(f"A task's name must be a string that is not blank; got {name!r}.")
+        check_name(name)
         finished, open_task = self.manifest.tasks, self.manifest.open_task
         kept_default = self._default_is_open() and self.open_task_is_trained()
         if open_task is not None and not self._default_is_open():
@@ -114,12 +123,13 @@ class Bank(nn.Module):
         self.store_weights(row)
         self.clear_open_weights()
         if row == len(self.manifest.tasks):
-            self.shared.put_row("sketch", row, torch.zeros(self.config.sketch_size))
+            self.shared.append_blank("sketch")
         self.update(tasks=self.task_names, open_task=None)
 
     def delete_task(self, name: str) -> None:
         row, old = self.index_of(name), self.manifest
         if name in old.tasks:
+            self.check_separable("delete")
             for state in self.states:
                 state.drop_row(row)
         if name == old.open_task:
@@ -129,6 +139,27 @@ class Bank(nn.Module):
             open_task=None if old.open_task == name else old.open_task,
             task_info={task: info for task, info in old.task_info.items() if task != name},
         )
+
+    def rename_task(self, old: str, new: str) -> None:
+        self.index_of(old)
+        check_name(new)
+        if new != old and new in self._positions:
+            raise ValueError(f"There is a task {new!r} already. Pick another name, or delete that task first.")
+        manifest, renamed = self.manifest, {old: new}
+        self.update(
+            tasks=[renamed.get(task, task) for task in manifest.tasks],
+            open_task=new if manifest.open_task == old else manifest.open_task,
+            task_info={renamed.get(task, task): info for task, info in manifest.task_info.items()},
+        )
+
+    def append_tasks(self, source: Any, names: Mapping[str, str]) -> None:
+        """Copy finished tasks from a bank of the same structure. `names` maps their names there to those here."""
+        rows = [source.index_of(name) for name in names]
+        for ours, theirs in zip(self.states, source.states, strict=True):
+            for name in ours.per_task:
+                ours.append_rows(name, theirs.get_buffer(name)[rows])
+        task_info = {new: source.task_info(old) for old, new in names.items() if old in source.manifest.task_info}
+        self.update(tasks=[*self.manifest.tasks, *names.values()], task_info={**self.manifest.task_info, **task_info})
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
@@ -161,6 +192,8 @@ class Bank(nn.Module):
 
     def make_room(self, manifest: Manifest) -> None:
         """Take over the task list of weights that are about to be loaded."""
+        size = sum(state.row_bytes(manifest) for state in self.states)
+        check_memory(size, f"The {len(manifest.tasks):,} tasks that this bank lists", "Is the file damaged?")
         for state in self.states:
             state.resize(manifest)
         self._adopt(manifest)
@@ -195,6 +228,11 @@ class Bank(nn.Module):
 
     def task_info(self, name: str) -> dict[str, Any]:
         return copy.deepcopy(self.manifest.task_info.get(name, {}))
+
+
+def check_name(name: str) -> None:
+    if not isinstance(name, str) or not name.strip():
+        raise ValueError(f"A task's name must be a string that is not blank; got {name!r}.")
 
 
 def find_bank(model: nn.Module) -> Bank | None:

@@ -10,6 +10,16 @@ from torch import nn
 from .config import BankConfig
 
 
+def check_supported(model: nn.Module) -> None:
+    """Refuse the base models on which a bank would not give the right numbers."""
+    devices = {str(device) for device in (getattr(model, "hf_device_map", None) or {}).values()}
+    if "disk" in devices or ("cpu" in devices and len(devices) > 1):
+        raise ValueError(
+            "This device_map offloads part of the base model, and a bank's weights would be offloaded with it and "
+            "never brought back. Use a device_map of accelerators only, or a 4-bit base."
+        )
+
+
 def find_targets(model: nn.Module, config: BankConfig) -> list[str]:
     """Names of the modules to adapt, in the natural order in which Transformers loads their tensors."""
     stack, blocks = _block_stack(model)

@@ -10,14 +10,16 @@ def part_sizes(width: int, bottleneck: int) -> list[int]:
     return [bottleneck * width, bottleneck, width * bottleneck, width, width, width]
 
 
-def identity_adapter(width: int, bottleneck: int, norm: str = "pre") -> torch.Tensor:
+def identity_adapter(
+    width: int, bottleneck: int, norm: str = "pre", generator: torch.Generator | None = None
+) -> torch.Tensor:
     """Random weights that add nothing to their input: the last operation starts at zero."""
     sizes = part_sizes(width, bottleneck)
     theta = torch.zeros(sum(sizes), dtype=torch.float32, device="cpu")
     down, _, up, _, scale, _ = theta.split(sizes)
-    down.normal_(std=width**-0.5)
+    down.normal_(std=width**-0.5, generator=generator)
     if norm == "pre":
         scale.fill_(1)
     else:
-        up.normal_(std=bottleneck**-0.5)
+        up.normal_(std=bottleneck**-0.5, generator=generator)
     return theta

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import math
+import tempfile
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from peft import PeftConfig
-from peft.utils import SAFETENSORS_WEIGHTS_NAME
-from safetensors import SafetensorError, safe_open
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 
-from .manifest import FORMAT_VERSION, damaged, newer_format
+from .card import write_card
+from .detached import DetachedBank
+from .files import flush, read_weights, write_whole
+from .manifest import FORMAT_VERSION, BaseModelInfo, newer_format
+from .state import check_memory
+
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 
 
 @dataclass
@@ -34,12 +45,21 @@ class BankConfig(PeftConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.format_version > FORMAT_VERSION:
-            raise newer_format(self.format_version)
+        self.check_kwargs(format_version=self.format_version)
         if self.task_type in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
             raise ValueError(f"task_type {self.task_type} needs a new head, which a bank does not hold. Use CAUSAL_LM.")
         if not isinstance(self.sketch_size, int) or self.sketch_size < 0 or self.sketch_size % 2:
             raise ValueError(f"sketch_size must be an even number, or 0 for no sketches; got {self.sketch_size!r}.")
+
+    @classmethod
+    def check_kwargs(cls, **kwargs: Any) -> dict[str, Any]:
+        """PEFT calls this before it warns of the keys that a newer format added."""
+        version = kwargs.get("format_version", FORMAT_VERSION)
+        if not isinstance(version, int):
+            raise ValueError(f"format_version must be a whole number; got {version!r}. Restore {CONFIG_NAME}.")
+        if version > FORMAT_VERSION:
+            raise newer_format(version)
+        return kwargs
 
     def structure(self) -> dict[str, Any]:
         """The settings that give the stored tensors their meaning. A load refuses weights saved under others."""
@@ -53,13 +73,40 @@ class BankConfig(PeftConfig):
                 f"{ {key: ours.get(key) for key in differing} }. Give adapter_config.json the saved values."
             )
 
+    def check_size(self, base: BaseModelInfo) -> None:
+        """Refuse sizes that this machine could not hold, before anything is allocated."""
+        sizes = {key: value for key, value in self.structure().items() if type(value) is int and key != "sketch_size"}
+        numbers = max(base.hidden_size * len(base.blocks) * math.prod(sizes.values()), self.sketch_size)
+        what = f"A bank with {sizes | {'sketch_size': self.sketch_size}} on a model of width {base.hidden_size}"
+        check_memory(8 * numbers, what, f"Lower these settings or, for a saved bank, restore its {CONFIG_NAME}.")
+
+    def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
+        """PEFT calls this once the weights are in place, and would cut the old config short before writing the new."""
+        folder = Path(save_directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        weights, pickled = folder / SAFETENSORS_WEIGHTS_NAME, folder / WEIGHTS_NAME
+        if weights.is_file():
+            flush(weights)
+        with tempfile.TemporaryDirectory() as staging:
+            super().save_pretrained(staging, **kwargs)
+            write_whole(folder / CONFIG_NAME, Path(staging, CONFIG_NAME).read_bytes())
+        if weights.is_file() and pickled.is_file():
+            warnings.warn(f"{folder} has {pickled.name} too, and loaders read only {weights.name}.", stacklevel=2)
+        if weights.is_file():
+            write_card(folder)
+
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str, subfolder: str | None = None, **kwargs: Any) -> Any:
-        # PEFT opens the weights itself and reports a cut-off file without naming it. This is our only earlier call.
-        weights = Path(pretrained_model_name_or_path, subfolder or "", SAFETENSORS_WEIGHTS_NAME)
-        if weights.is_file():
-            try:
-                safe_open(weights, "pt")
-            except SafetensorError as error:
-                raise damaged(f"{weights} is truncated or is no safetensors file ({error})") from error
-        return super().from_pretrained(pretrained_model_name_or_path, subfolder, **kwargs)
+        """Also checks the weights against the config: this is our only call before PEFT allocates what it asks for."""
+        config = super().from_pretrained(pretrained_model_name_or_path, subfolder, **kwargs)
+        folder = Path(pretrained_model_name_or_path, subfolder or "")
+        weights = folder / SAFETENSORS_WEIGHTS_NAME
+        if not (folder / CONFIG_NAME).is_file():
+            options = {key: kwargs[key] for key in HUB_OPTIONS if key in kwargs}
+            with suppress(EntryNotFoundError):
+                weights = Path(
+                    hf_hub_download(pretrained_model_name_or_path, weights.name, subfolder=subfolder, **options)
+                )
+        if weights.is_file() and isinstance(config, BankConfig):
+            DetachedBank.of(config, read_weights(weights))
+        return config

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 FORMAT_VERSION = 1
+# The keys of a task's info that start so refer to, or hold, examples of its training data.
+MEMORY_PREFIX, MEMORY_EXAMPLES = "memory_", "memory_examples"
 PROBE_ROWS = 64
 PROBE_TOLERANCE = 0.01  # bf16 rounds a value by at most 0.4%
 
@@ -93,10 +95,32 @@ class Manifest:
             fields = json.loads(tensor.cpu().numpy().tobytes())
             version = fields.pop("format_version")
             if version <= FORMAT_VERSION:
-                return cls(**{**fields, "base": BaseModelInfo(**fields["base"])})
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+                manifest = cls(**{**fields, "base": BaseModelInfo(**fields["base"])})
+                manifest._check_fields()
+                return manifest
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise damaged(f"its manifest cannot be read ({error})") from error
         raise newer_format(version)
+
+    def _check_fields(self) -> None:
+        base = self.base
+        sound = {
+            "structure": isinstance(self.structure, dict) and "peft_type" in self.structure,
+            "base.hidden_size": type(base.hidden_size) is int and base.hidden_size > 0,
+            "base.blocks": _are_names(base.blocks) and bool(base.blocks),
+            "base.probe": all(isinstance(value, int | float) for value in base.probe or ()),
+            "tasks": _are_names(self.tasks),
+            "open_task": isinstance(self.open_task, str | None),
+            "task_info": all(isinstance(info, dict) for info in self.task_info.values()),
+            "prompt_format": isinstance(self.prompt_format, dict | None),
+            "info": isinstance(self.info, dict),
+        }
+        if unsound := [name for name, is_sound in sound.items() if not is_sound]:
+            raise ValueError(f"{', '.join(unsound)} cannot be right")
+
+
+def _are_names(names: Any) -> bool:
+    return isinstance(names, list) and all(isinstance(name, str) for name in names) and len({*names}) == len(names)
 
 
 def damaged(cause: str) -> ValueError:

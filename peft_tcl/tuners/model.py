@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -10,11 +12,15 @@ from peft import PeftConfig
 from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 
+from .._compat import before_upload
 from .bank import require_bank
-from .blocks import find_targets
+from .blocks import check_supported, find_targets
+from .card import write_card
 from .layer import BankLayer, device_of
 from .manifest import BaseModelInfo, Manifest
+from .sources import open_bank
 from .state import check_tensors
+from .travel import copy_tasks, exported
 
 
 class BankModel(BaseTuner):
@@ -56,6 +62,43 @@ class BankModel(BaseTuner):
         """Remove a task. The other tasks' outputs stay bit-identical."""
         require_bank(self).delete_task(name)
 
+    def rename_task(self, old: str, new: str) -> None:
+        """Give a task another name. No weight changes."""
+        require_bank(self).rename_task(old, new)
+
+    def export_tasks(
+        self, folder: str | Path, names: Sequence[str] | Mapping[str, str] | None = None, *, memory: bool = False
+    ) -> None:
+        """Save finished tasks as a new bank, with nothing of the hypernetwork or of other tasks that they do not need.
+
+        Args:
+            folder: Where to save it. It must not hold a bank or a model.
+            names: The tasks, or a mapping of them to new names. By default, all that are finished.
+            memory: Also take what a method remembers of their training examples.
+        """
+        exported(require_bank(self), names, memory).save_new(folder)
+
+    def import_tasks(
+        self,
+        source: str | Path,
+        names: Sequence[str] | Mapping[str, str] | None = None,
+        *,
+        memory: bool = False,
+        token: str | None = None,
+    ) -> list[str]:
+        """Append finished tasks of another bank, which then give the same logits here. Returns their names here.
+
+        Args:
+            source: The bank's folder, or its Hub id as `user/bank[/sub/folder][@revision]`.
+            names: The tasks, or a mapping of them to new names. By default, all that are finished.
+            memory: Also take what a method remembers of their training examples.
+            token: For a private repository, if not that of `hf auth login`.
+
+        Raises:
+            ValueError: A name is taken, or the settings, prompt format or base model differ. Nothing has changed.
+        """
+        return copy_tasks(require_bank(self), open_bank(source, token).bank, names, memory)
+
     def inject_adapter(self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         if others := [name for name in self.peft_config if name != adapter_name]:
             del self.peft_config[adapter_name]
@@ -64,9 +107,12 @@ class BankModel(BaseTuner):
                 "Call add_task(name) to add a task to a bank, or unload() first."
             )
         config = self.peft_config[adapter_name]
+        check_supported(model)
         self._detach_layers()
         names = find_targets(model, config)
-        layers = self.build_layers(config, BaseModelInfo.of(model, names), adapter_name)
+        base = BaseModelInfo.of(model, names)
+        config.check_size(base)
+        layers = self.build_layers(config, base, adapter_name)
         model.requires_grad_(False)
         for name, layer in zip(names, layers, strict=True):
             self._create_and_replace(layer, name)
@@ -99,6 +145,12 @@ class BankModel(BaseTuner):
             "These adapters cannot be merged: each is a non-linear function of a block's output, which no weight "
             "of the base model can express, and each task has its own. Keep the bank, or call unload() to drop it."
         )
+
+    @classmethod
+    def _get_adapter_state_dict(cls, model: nn.Module, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
+        """Part of every save, and the one call in which a tuner is handed the model that `push_to_hub` runs on."""
+        before_upload(model, write_card)
+        return super()._get_adapter_state_dict(model, *args, **kwargs)
 
     @classmethod
     def _remap_adapter_state_dict_for_load(

@@ -9,7 +9,7 @@ so a claimed weight is no parameter at all, and neither weight decay nor momentu
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -69,6 +69,8 @@ class MaskedWeights(State):
         used = [manifest.task_info.get(task, {}).get("adapter") for task in manifest.tasks]
         if not isinstance(count, int) or not all(isinstance(index, int) and 0 <= index < count for index in used):
             raise damaged(f"its tasks use the adapters {used}, and it has {count!r}")
+        if manifest.open_task is not None and manifest.info.get("open_adapter") not in range(count + 1):
+            raise damaged(f"its open task uses the adapter {manifest.info.get('open_adapter')!r}, and it has {count}")
         return {**super().row_counts(manifest), "adapters": count}
 
 
@@ -173,6 +175,44 @@ class MaskedBank(Bank):
         for block in self.blocks:
             for tensor in (block.start, block.claimed, *block.parameters()):
                 tensor.zero_()
+
+    def delete_task(self, name: str) -> None:
+        """An adapter goes with the last of its tasks. Until then it keeps the weights that the task trained."""
+        self.index_of(name)
+        adapter = self.adapter_of(name)
+        super().delete_task(name)
+        info = self.manifest.info
+        if adapter == info.get("adapters", 0) or any(self.adapter_of(task) == adapter for task in self.task_names):
+            return
+        for block in self.blocks:
+            block.drop_from("adapters", adapter)
+        shifted = {key: info[key] - (info[key] > adapter) for key in ("adapters", "open_adapter") if key in info}
+        used = {task: self.adapter_of(task) for task in self.manifest.tasks}
+        self._assign({task: index - (index > adapter) for task, index in used.items()}, shifted)
+
+    @torch.no_grad()
+    def append_tasks(self, source: MaskedBank, names: Mapping[str, str]) -> None:
+        """Tasks bring their adapters, in which every weight that none of them reads is as in a new one."""
+        size, count = self.config.bottleneck_size, self.manifest.info.get("adapters", 0)
+        groups: dict[int, list[str]] = {}
+        for name in names:
+            groups.setdefault(source.adapter_of(name), []).append(name)
+        generator = torch.Generator().manual_seed(count)  # so that all processes of a run get the same weights
+        for ours, theirs in zip(self.blocks, source.blocks, strict=True):
+            for adapter, tasks in groups.items():
+                read = torch.zeros_like(theirs.adapters[adapter], dtype=torch.bool)
+                for task in tasks:
+                    read |= claimed_weights(theirs.masks[source.index_of(task)], size)
+                fresh = identity_adapter(self.base.hidden_size, size, generator=generator).to(read.device)
+                ours.append_rows("adapters", theirs.adapters[adapter].where(read, fresh)[None])
+        super().append_tasks(source, names)
+        used = {names[task]: index for index, tasks in enumerate(groups.values(), count) for task in tasks}
+        self._assign(used, {"adapters": count + len(groups)})
+
+    def _assign(self, adapters: Mapping[str, int], info: Mapping[str, int]) -> None:
+        old = self.manifest
+        moved = {task: {**old.task_info[task], "adapter": adapter} for task, adapter in adapters.items()}
+        self.update(task_info={**old.task_info, **moved}, info={**old.info, **info})
 
     def open_task_is_trained(self) -> bool:
         return any(bool(block.delta.any()) for block in self.blocks)

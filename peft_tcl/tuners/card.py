@@ -1,0 +1,122 @@
+"""The model card. We own the part between two marker lines; the rest of README.md is the user's."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import ModelCard, ModelCardData
+from peft import PeftConfig
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
+from tabulate import tabulate
+
+from .files import read_weights, write_whole
+from .manifest import MEMORY_EXAMPLES, Manifest
+
+CARD_NAME = "README.md"
+START = "<!-- peft_tcl: every save rewrites the text from here to the end mark. Write your own outside it. -->"
+END = "<!-- peft_tcl: end mark -->"
+_OURS = re.compile(rf"^{re.escape(START)}(?:(?!^{re.escape(START)}).)*?^{re.escape(END)}", re.DOTALL | re.MULTILINE)
+# What PEFT and Transformers add to the Hub's empty template.
+_STOCK_LINE = re.compile(r"### Framework versions|- PEFT \S+|This is the model card of a . transformers model .*")
+
+_SNIPPET = """\
+```python
+import peft_tcl  # PEFT can load the bank only after this import
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+
+model = AutoPeftModelForCausalLM.from_pretrained({place}){remark}
+tokenizer = AutoTokenizer.from_pretrained(model.active_peft_config.base_model_name_or_path)
+for out in peft_tcl.route_by_loss(model, tokenizer, ["Your request"], max_new_tokens=20):
+    print(out.task, out.text)
+```"""
+
+
+def write_card(folder: str | Path, repo_id: str | None = None, revision: str | None = None) -> None:
+    """Describe the bank that is saved in `folder`, in its README.md. `repo_id` is where the folder is going."""
+    path, weights = Path(folder, CARD_NAME), read_weights(Path(folder, SAFETENSORS_WEIGHTS_NAME))
+    manifest = Manifest.in_weights(weights)
+    base = PeftConfig.from_json_file(Path(folder, CONFIG_NAME))["base_model_name_or_path"]
+    card = ModelCard.load(path) if path.is_file() else ModelCard("---\n{}\n---\n")
+    card.data.library_name = "peft"
+    card.data.tags = list(dict.fromkeys([*(card.data.tags or []), "peft_tcl", "continual-learning"]))
+    if base and not Path(base).is_absolute() and not Path(base).exists():
+        card.data.base_model = base
+    elif repo_id:
+        warnings.warn(
+            f"This bank's base model, {base!r}, is not on the Hub. Others will have to pass their own copy of it to "
+            "PeftModel.from_pretrained.",
+            stacklevel=2,
+        )
+
+    place = repr(repo_id or ".") + (f", revision={revision!r}" if revision else "")
+    snippet = _SNIPPET.format(place=place, remark="" if repo_id else "  # this folder, or its id on the Hub")
+    ours = "\n\n".join([START, *_sections(base, manifest, weights), "## Use", snippet, END])
+    if _OURS.search(card.text):
+        card.text = _OURS.sub(lambda _: ours, card.text, count=1)
+    else:
+        card.text = f"\n{ours}\n" if _is_stock(card.text) else f"{card.text.rstrip()}\n\n{ours}\n"
+    write_whole(path, str(card).encode())
+
+
+def _sections(base: str | None, manifest: Manifest, weights: Mapping[str, torch.Tensor]) -> list[str]:
+    sketches = next(tensor for key, tensor in weights.items() if key.endswith("_shared.sketch"))
+    sketched = {task for task, has in zip(manifest.tasks, sketches.any(dim=1).tolist(), strict=False) if has}
+    rows, remembered = [], 0
+    for number, task in enumerate(manifest.task_names, 1):
+        info = manifest.task_info.get(task, {})
+        losses = [info.get("metrics", {}).get(key) for key in ("train_loss", "eval_completion_loss")]
+        kept = len(info.get(MEMORY_EXAMPLES, ()))
+        name = task + (" (open)" if task == manifest.open_task else "")
+        rows.append([number, name, info.get("examples"), *losses, "yes" if task in sketched else "no", kept])
+        remembered += kept
+    header = ["#", "task", "examples", "training loss", "validation loss", "sketch", "stored examples"]
+    settings = ", ".join(f"{key}={value}" for key, value in manifest.structure.items())
+    facts = [["Base model:", base], ["Method:", manifest.info.get("method")], ["Settings:", settings]]
+    sketch_note = (
+        "A task's sketch counts the tokens, and the pairs of tokens, in its training prompts, under a public hash. "
+        "It holds no text, but anyone with the file can test whether a word, a name or a number was likely in those "
+        "prompts and how often, and can chain pairs into phrases."
+    )
+    return [
+        "# A bank of tasks",
+        "Adapters for one frozen language model, learned one task after another with `peft_tcl`.",
+        _as_text(facts, tablefmt="plain"),
+        "## Tasks, in order",
+        _as_text(rows, headers=header),
+        "Losses are nats a token, as recorded when the task was trained. The validation loss is that of the "
+        "completions, with the task known.",
+        "## What the bank reveals of its training data",
+        sketch_note if sketched else "It holds no sketches, which would count the tokens of its training prompts.",
+        f"**It holds {remembered} training examples**, as token ids that anyone can decode."
+        if remembered
+        else "It holds no training examples.",
+        "Like any trained weights, the adapters may reproduce text that they were trained on.",
+    ]
+
+
+def _as_text(rows: list[list[Any]], **options: Any) -> str:
+    """A table in a code block, where no name is markup. No name starts a line, so none can close the block."""
+
+    def cell(value: Any) -> str:
+        text = "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+        return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+    table = tabulate([[cell(value) for value in row] for row in rows], disable_numparse=True, **options)
+    return f"```text\n{table}\n```"
+
+
+def _is_stock(text: str) -> bool:
+    """Whether a card is still the empty template that PEFT and Transformers start from."""
+    return all(line in _template_lines() or _STOCK_LINE.fullmatch(line) for line in text.splitlines())
+
+
+@cache
+def _template_lines() -> frozenset[str]:
+    return frozenset(ModelCard.from_template(ModelCardData()).text.splitlines())

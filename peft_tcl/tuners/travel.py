@@ -1,0 +1,87 @@
+"""Move finished tasks from one bank to another."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .bank import DEFAULT_TASK, Bank, check_name
+from .detached import DetachedBank
+from .manifest import MEMORY_PREFIX
+
+logger = logging.getLogger(__name__)
+
+Names = Sequence[str] | Mapping[str, str] | None
+
+
+def exported(source: Bank, names: Names = None, memory: bool = False) -> DetachedBank:
+    """A new bank with only these tasks. What its tasks share starts afresh, since the old one saw them all."""
+    source.check_separable("export")
+    detached = DetachedBank(source.config, source.base)
+    copy_tasks(detached.bank, source, names, memory)
+    if method := source.manifest.info.get("method"):
+        detached.bank.update(info={**detached.bank.manifest.info, "method": method})
+    return detached
+
+
+def copy_tasks(target: Bank, source: Bank, names: Names = None, memory: bool = False) -> list[str]:
+    """Append tasks of `source` to `target`, and return their names there. If this raises, nothing has changed."""
+    for bank in (target, source):
+        bank.check_separable("import")
+    _check_compatible(target, source)
+    renamed = _chosen(source, names)
+    open_task = target.manifest.open_task
+    if open_task is not None and (open_task != DEFAULT_TASK or target.has_trained_task):
+        raise ValueError(f"Task {open_task!r} is still open. Call finish_task() or delete_task({open_task!r}).")
+    if taken := [name for name, count in Counter([*target.manifest.tasks, *renamed.values()]).items() if count > 1]:
+        raise ValueError(f"The task names {taken} would be there twice. Rename those tasks, or leave them out.")
+
+    with target.undone_on_error():
+        if open_task is not None:
+            target.delete_task(open_task)
+        target.append_tasks(source, renamed)
+        task_info = dict(target.manifest.task_info)
+        for name in () if memory else task_info.keys() & renamed.values():
+            task_info[name] = {key: info for key, info in task_info[name].items() if not key.startswith(MEMORY_PREFIX)}
+        target.update(task_info=task_info, prompt_format=source.manifest.prompt_format)
+    return list(renamed.values())
+
+
+def _chosen(source: Bank, names: Names) -> dict[str, str]:
+    """Each chosen task's name in the source, and its new one."""
+    open_task = source.manifest.open_task
+    if names is None:
+        names = [task for task in source.manifest.tasks if task != open_task] or source.task_names
+        if open_task is not None and open_task not in names:
+            logger.warning(f"Task {open_task!r} is still open, and is left out.")
+    names = [names] if isinstance(names, str) else names
+    renamed = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
+    if not renamed:
+        raise ValueError(f"No task is chosen. The bank has {source.task_names}.")
+    for old, new in renamed.items():
+        source.index_of(old)
+        check_name(new)
+        if old == open_task:
+            raise ValueError(
+                f"Task {old!r} is still open in its bank, and only finished ones travel. Call finish_task()."
+            )
+    return renamed
+
+
+def _check_compatible(target: Bank, source: Bank) -> None:
+    if differing := _differences(source.config.structure(), target.config.structure()):
+        raise ValueError(f"The banks' settings differ: {differing}. Tasks travel only between banks made alike.")
+    source.base.check_same(target.base)
+    theirs, ours = source.manifest.prompt_format, target.manifest.prompt_format
+    if target.manifest.tasks and theirs != ours:
+        raise ValueError(
+            f"The banks' prompt formats differ: {_differences(theirs or {}, ours or {})}. A bank has one format, so "
+            "train both with the same tokenizer, separator and chat template."
+        )
+
+
+def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
+    keys = [key for key in {**theirs, **ours} if theirs.get(key) != ours.get(key)]
+    return "; ".join(f"{key} is {theirs.get(key)!r:.60} there and {ours.get(key)!r:.60} here" for key in keys)
