@@ -66,6 +66,18 @@ def _is_emulated(hidden: torch.Tensor) -> bool:
     return cpu["architecture"] == "x86_64" and not any(cpu.get(flag) for flag in NATIVE_X86_FLAGS[hidden.dtype])
 
 
+def _prefers_onednn(hidden: torch.Tensor) -> bool:
+    """PyTorch multiplies fp32 with MKL, which on AMD's processors runs at half the speed of its oneDNN."""
+    if not (hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
+        return False
+    return torch.backends.mkldnn.enabled and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+def _onednn_linear(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """`rows @ weight.T` by the operator that `torch.compile` emits. `to_mkldnn` would copy the rows and the result."""
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+
+
 def _check_range(targets: torch.Tensor, vocab_size: int) -> None:
     outside = targets[(targets < 0) | (targets >= vocab_size)]
     if len(outside):
@@ -110,7 +122,7 @@ def _sweep_rivals(hidden: torch.Tensor, head: Head, targets: torch.Tensor, means
     input_dtype = hidden.dtype
     if _is_emulated(hidden):  # The same 16-bit values multiply several times faster as fp32.
         hidden = hidden.float()
-    few = tokens <= FEW_TOKENS
+    few, onednn = tokens <= FEW_TOKENS, _prefers_onednn(hidden)
     step = min(FEW_TOKENS_VOCAB_CHUNK if few else VOCAB_CHUNK, len(head.weight))
     # Two buffers serve every chunk. For fp32 they are one, and the copies between them do nothing.
     narrow_buffer = hidden.new_empty(tokens * step)
@@ -126,7 +138,9 @@ def _sweep_rivals(hidden: torch.Tensor, head: Head, targets: torch.Tensor, means
         weight = head.weight[start : start + step].to(input_dtype).to(hidden.dtype)
         size = len(weight)
         narrow, wide = narrow_buffer[: tokens * size], wide_buffer[: tokens * size]
-        if few:
+        if onednn:
+            narrow = wide = _onednn_linear(hidden, weight)
+        elif few:
             narrow, wide = narrow.view(size, tokens).T, wide.view(size, tokens).T
             torch.mm(weight, hidden.T, out=narrow.T)
         else:
@@ -143,7 +157,9 @@ def _sweep_rivals(hidden: torch.Tensor, head: Head, targets: torch.Tensor, means
         total = torch.addcmul(exps.sum(1, keepdim=True), total, decay)
         if means is not None:
             narrow.copy_(exps if slope is None else exps.mul_(slope))
-            if narrow.dtype == dtype:
+            if onednn:
+                means.mul_(decay).add_(_onednn_linear(narrow, weight.T))
+            elif narrow.dtype == dtype:
                 means.mul_(decay).addmm_(narrow, weight)
             else:
                 means.mul_(decay).add_(narrow @ weight)

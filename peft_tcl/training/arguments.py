@@ -43,8 +43,11 @@ class ContinualTrainingArguments(TrainingArguments):
     hypernetwork_learning_rate: float | None = _option(
         None, "The rate of the hypernetwork and the task embedding. By default, learning_rate."
     )
+    orthogonal_updates: bool = _option(
+        True, "Under AdamW, a TWA adapter's two projections take orthogonalised steps, as in Muon."
+    )
     prompt_loss_weight: float = _option(
-        1.0, "The weight of a prompt token in the training loss, against 1 for a completion token."
+        0.25, "The weight of a prompt token in the training loss, against 1 for a completion token."
     )
     max_length: int | None = _option(
         1024, "Tokens in an example, capped by the model's context. A longer one loses the start of its prompt."

@@ -12,9 +12,12 @@ from transformers import Trainer
 
 from .._compat import release_model
 from ..losses import IGNORE, losses_from_logits, token_losses
+from ..tuners.bank import find_bank
+from ..tuners.twa.weights import TWABank
+from .orthogonal import Matrix, OrthogonalAdamW
 from .strategy import Strategy
 
-HYPERNETWORK_PARAMETERS = ("hyper_weight", "hyper_bias", "embedding")
+HYPERNETWORK_PARAMETERS = ("hyper_weight", "embedding")
 
 
 class StepTrainer(Trainer):
@@ -28,6 +31,8 @@ class StepTrainer(Trainer):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         is_new = self.optimizer is None
         optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new and (matrices := self._orthogonal_matrices()):
+            optimizer = self.optimizer = OrthogonalAdamW(optimizer.param_groups, matrices)
         rate = self.args.hypernetwork_learning_rate
         if is_new and rate is not None:
             named = self.model.named_parameters()
@@ -37,6 +42,12 @@ class StepTrainer(Trainer):
                     group["params"] = [weight for weight in group["params"] if id(weight) not in shared]
                     optimizer.add_param_group({**group, "params": moved, "lr": rate})
         return optimizer
+
+    def _orthogonal_matrices(self) -> dict[torch.Tensor, list[Matrix]]:
+        """There are none if the user has chosen an optimiser."""
+        bank = find_bank(self.model)
+        is_default = self.optimizer_cls_and_kwargs is None and self.args.optim in ("adamw_torch", "adamw_torch_fused")
+        return bank.projections() if self.args.orthogonal_updates and is_default and isinstance(bank, TWABank) else {}
 
     def _token_losses(
         self, model: nn.Module, batch: dict[str, Any], with_outputs: bool

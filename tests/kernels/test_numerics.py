@@ -23,12 +23,14 @@ class Backend(NamedTuple):
     name: str
     device: str
     emulated: bool = False  # whether the CPU is treated as lacking 16-bit products
+    onednn: bool = False  # whether it is treated as AMD's
 
     def __call__(self, *args, **options):
         return linear_cross_entropy(*args, **options, backend=self.name)
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 if os.environ.get("TRITON_INTERPRET") == "1":
     BACKENDS = [pytest.param(Backend("triton", "cpu"), id="interpreter", marks=needs_triton)]
@@ -36,6 +38,7 @@ else:
     BACKENDS = [
         pytest.param(Backend("torch", "cpu"), id="torch-cpu"),
         pytest.param(Backend("torch", "cpu", emulated=True), id="torch-cpu-widened"),
+        pytest.param(Backend("torch", "cpu", onednn=True), id="torch-cpu-onednn", marks=needs_onednn),
         pytest.param(Backend("torch", "cuda"), id="torch-gpu", marks=needs_gpu),
         pytest.param(Backend("triton", "cuda"), id="triton-gpu", marks=[needs_gpu, needs_triton]),
     ]
@@ -44,6 +47,7 @@ else:
 @pytest.fixture(params=BACKENDS)
 def backend(request, monkeypatch):
     monkeypatch.setattr(chunked, "_is_emulated", lambda hidden: request.param.emulated)
+    monkeypatch.setattr(chunked, "_prefers_onednn", lambda x: request.param.onednn and x.dtype == torch.float32)
     torch.manual_seed(0)
     with torch.device(request.param.device):
         yield request.param

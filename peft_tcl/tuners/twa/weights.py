@@ -8,6 +8,9 @@ While a task is open, a block's weights are the flat vector
 gradient, and a generator that old tasks still read would overwrite them. So `finish_task` stores `theta`, and only
 the next task reads `H`. `start` is a random adapter when there is no hypernetwork, the stored row when a task is
 updated (`H` is then left out), and otherwise zero.
+
+The bias `B` of the affine `H(E) = B + W·E` is fitted and not trained: it is the running mean of the first, blank adapter
+and every finished task. A trained `B` ends as a copy of the last task, quirks included; in the mean those cancel.
 """
 
 from __future__ import annotations
@@ -53,6 +56,7 @@ class TWAWeights(State):
     per_task = ("rows",)
     rows: torch.Tensor
     start: torch.Tensor
+    hyper_bias: torch.Tensor
 
     def __init__(self, config: TWAConfig, width: int) -> None:
         super().__init__()
@@ -61,7 +65,7 @@ class TWAWeights(State):
         self.register_buffer("start", zeros.clone())
         self.delta = nn.Parameter(zeros.clone())
         if config.hypernetwork == "affine":
-            self.hyper_bias = nn.Parameter(_identity(config, width))
+            self.register_buffer("hyper_bias", _identity(config, width))
             self.hyper_weight = nn.Parameter(zeros.new_zeros(len(zeros), config.task_embedding_dim))
 
 
@@ -103,16 +107,25 @@ class TWABank(Bank):
 
     @torch.no_grad()
     def store_weights(self, row: int) -> None:
-        if row == len(self.manifest.tasks):
+        is_new = row == len(self.manifest.tasks)
+        if is_new:
             self.shared.put_row("task_embeddings", row, self.shared.embedding)
         for block in self.blocks:
-            block.put_row("rows", row, self.open_weights(block))
+            theta = self.open_weights(block)
+            block.put_row("rows", row, theta)
+            if is_new and self.config.hypernetwork == "affine":
+                block.hyper_bias.lerp_(theta, 1 / (row + 2))
 
     @torch.no_grad()
     def clear_open_weights(self) -> None:
         for block in self.blocks:
             block.start.zero_()
             block.delta.zero_()
+
+    def projections(self) -> dict[torch.Tensor, list[tuple[int, int, int]]]:
+        """For each block's `delta`: the start, rows and columns of its two matrices."""
+        width, size = self.base.hidden_size, self.config.bottleneck_size
+        return {block.delta: [(0, size, width), (size * width + size, width, size)] for block in self.blocks}
 
     def open_task_is_trained(self) -> bool:
         return any(bool(block.delta.any()) for block in self.blocks)
