@@ -1,7 +1,7 @@
 """AdamW, but with orthogonalised steps for the projections inside an adapter's flat vector.
 
-The idea is Muon's (Jordan et al. 2024): a matrix's gradient is dominated by a few directions, and a step that is equally
-long in all of them learns much more from a few hundred examples. `torch.optim.Muon` takes whole 2-D parameters only.
+The idea is Muon's (Jordan et al. 2024): a few directions dominate a matrix's gradient, and a step that is equally long
+in all of them learns much more from a few hundred examples. `torch.optim.Muon` takes whole 2-D parameters only.
 """
 
 from __future__ import annotations

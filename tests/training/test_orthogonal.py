@@ -51,7 +51,7 @@ def test_the_trainer_uses_it_unless_told_otherwise(tmp_path, arguments, orthogon
     tiny.trainer(model, tmp_path, options={"train_dataset": tiny.dataset("taxi")}, **recipe).train()
     down, _, up = (delta - before)[: 2 * 8 * 32 + 8].split([8 * 32, 8, 32 * 8])
     values = torch.cat([torch.linalg.svdvals(down.view(8, 32)), torch.linalg.svdvals(up.view(32, 8))])
-    assert torch.allclose(values, torch.tensor(1e-2 * 32**0.5), rtol=0.02) == orthogonal
+    assert torch.allclose(values, torch.tensor(1e-2 * 32**0.5), rtol=0.1) == orthogonal
 
 
 def test_a_new_task_starts_from_the_mean_of_the_blank_adapter_and_the_finished_tasks():

@@ -28,7 +28,8 @@ class TWAConfig(BankConfig):
         norm: `"pre"` is `x + up(act(down(LN(x))))`. `"post"` is the paper's Eq. 1, `x + LN(up(act(down(x))))`.
         activation: `"gelu"`, `"relu"`, `"silu"` or `"tanh"`.
         hypernetwork: `"affine"` is `B + W·E` with its own `B` and `W` for each block, where `B` is the mean of
-            the finished tasks. `"linear"` is the paper's Eq. 3 and 4, one `W·E` for all blocks. `"none"` starts each task independently.
+            the finished tasks. `"linear"` is the paper's Eq. 3 and 4, one `W·E` for all blocks.
+            `"none"` starts each task independently.
 
     `target_modules`, `layers_to_transform` and `sketch_size` are described on `BankConfig`.
     """

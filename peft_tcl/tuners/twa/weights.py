@@ -9,7 +9,7 @@ gradient, and a generator that old tasks still read would overwrite them. So `fi
 the next task reads `H`. `start` is a random adapter when there is no hypernetwork, the stored row when a task is
 updated (`H` is then left out), and otherwise zero.
 
-The bias `B` of the affine `H(E) = B + W·E` is fitted and not trained: it is the running mean of the first, blank adapter
+The bias of the affine `H(E) = B + W·E` is fitted and not trained: it is the running mean of the first, blank adapter
 and every finished task. A trained `B` ends as a copy of the last task, quirks included; in the mean those cancel.
 """
 
