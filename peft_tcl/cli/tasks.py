@@ -1,0 +1,65 @@
+"""Export, import, rename or delete tasks of a saved bank, without loading its base model.
+
+peft-tcl tasks export bank hotel taxi --output-dir travel
+peft-tcl tasks import bank --from user/their-bank
+peft-tcl tasks rename bank hotel lodging
+peft-tcl tasks delete bank taxi
+"""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from ..folders import check_new_folder, save_bank
+from ..tuners.card import write_card
+from ..tuners.detached import DetachedBank
+from ..tuners.sources import is_hub_id, open_bank
+from ..tuners.travel import copy_tasks, exported
+from .output import Result, printable
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("action", choices=("export", "import", "rename", "delete"))
+    parser.add_argument("bank", metavar="BANK", help="the folder or Hub id of a saved bank")
+    parser.add_argument("names", nargs="*", metavar="TASK", help="the tasks (export and import default to all)")
+    parser.add_argument("--from", dest="source", metavar="BANK", help="the bank to import from")
+    parser.add_argument("--output-dir", metavar="DIR", help="save the result as a new bank, and leave BANK as it is")
+    parser.add_argument("--memory", action="store_true", help="also take the examples that a method remembers")
+
+
+def run(args: Namespace) -> Result:
+    _check(args)
+    output = args.output_dir or args.bank
+    changed = _changed(open_bank(args.bank), args)
+    if args.output_dir:
+        check_new_folder(output)
+    save_bank(changed, output)
+    write_card(output)
+    tasks = changed.bank.task_names
+    return Result({"bank": output, "tasks": tasks}, [printable(f"The bank in {output} has the tasks {tasks}.")])
+
+
+def _check(args: Namespace) -> None:
+    if (args.action == "import") != bool(args.source):
+        raise ValueError("--from names the bank to import from. `import` needs it, and no other action takes it.")
+    if args.memory and args.action not in ("export", "import"):
+        raise ValueError(f"--memory has no effect on `{args.action}`. Leave it out.")
+    if args.action == "rename" and len(args.names) != 2:
+        raise ValueError(f"`rename` takes the old name and the new one; got {args.names}.")
+    if args.action == "delete" and not args.names:
+        raise ValueError("`delete` takes the names of the tasks to delete, and got none.")
+    if not args.output_dir and (args.action == "export" or is_hub_id(args.bank)):
+        raise ValueError("There is no folder to save the result in. Pass --output-dir.")
+
+
+def _changed(saved: DetachedBank, args: Namespace) -> DetachedBank:
+    if args.action == "export":
+        return exported(saved.bank, args.names or None, args.memory)
+    if args.action == "import":
+        copy_tasks(saved.bank, open_bank(args.source).bank, args.names or None, args.memory)
+    elif args.action == "rename":
+        saved.bank.rename_task(*args.names)
+    else:
+        for name in dict.fromkeys(args.names):
+            saved.bank.delete_task(name)
+    return saved
