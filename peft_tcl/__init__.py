@@ -6,6 +6,7 @@ Importing this package registers its tuners with PEFT, which every loader of a s
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import baselines  # noqa: F401
 from .routing import RoutedOutput, calibrate_threshold, encode_prompts, route_by_loss, score_tasks
 from .tuners.masked import MaskedAdapterConfig
 from .tuners.selection import use_task

@@ -18,6 +18,10 @@ class TunerType(StrEnum):
 
     TWA = "TWA"
     MASKED_ADAPTER = "MASKED_ADAPTER"
+    FULL_WEIGHTS = "FULL_WEIGHTS"
+    LORA_BANK = "LORA_BANK"
+    OLORA = "OLORA"
+    SAPT = "SAPT"
 
 
 def register_tuner(peft_type: TunerType, config_cls: type, tuner_cls: Any) -> None:

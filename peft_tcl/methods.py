@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .baselines import FullWeightsConfig, LoraBankConfig, OLoraConfig, SAPTConfig
 from .tuners.config import BankConfig
 from .tuners.masked import MaskedAdapterConfig
 from .tuners.twa import TWAConfig
@@ -24,9 +25,14 @@ class Method:
     changes_old_tasks: bool = False  # if so, a benchmark evaluates them afresh after each task
     keeps_examples: bool = False  # in a memory, which lies with the run's checkpoints
     tuner: type[BankConfig] = TWAConfig
+    strategy: str | None = None  # a class in `baselines.strategies`; by default, the trainer's own for this tuner
+
+    @property
+    def routes(self) -> bool:
+        return not getattr(self.tuner, "single_model", False)
 
     def has_setting(self, name: str) -> bool:
-        return name in self.tuner.__dataclass_fields__
+        return name in self.tuner.__dataclass_fields__ and (self.routes or name != "sketch_size")
 
     def make_config(self, **overrides: Any) -> BankConfig:
         if foreign := [key for key in overrides if not self.has_setting(key)]:
@@ -34,15 +40,17 @@ class Method:
         return self.tuner(**{"task_type": "CAUSAL_LM", **self.config, **overrides})
 
     def make_trainer(self, model: Any, args: ContinualTrainingArguments, tokenizer: Any) -> ContinualTrainer:
+        from .baselines import strategies
         from .training import ContinualTrainer
 
-        return ContinualTrainer(model=model, args=args, processing_class=tokenizer)
+        strategy = getattr(strategies, self.strategy)() if self.strategy else None
+        return ContinualTrainer(model=model, args=args, processing_class=tokenizer, strategy=strategy)
 
     def make_arguments(self, output_dir: str, has_validation: bool, **overrides: Any) -> ContinualTrainingArguments:
-        from .training import ContinualTrainingArguments
+        from .baselines.strategies import BaselineArguments
 
         best = _BEST_EPOCH if self.keeps_best_epoch and has_validation else {}
-        return ContinualTrainingArguments(output_dir=output_dir, **{**self.training, **best, **overrides})
+        return BaselineArguments(output_dir=output_dir, **{**self.training, **best, **overrides})
 
 
 _BEST_EPOCH = {
@@ -62,6 +70,23 @@ _PUBLISHED_RECIPE = {
     "prompt_loss_weight": 1.0,
     "train_sampling_strategy": "random",
 }
+
+# What the baselines keep, whatever becomes of our own defaults.
+_PLAIN_RECIPE = {"optim": "adamw_torch_fused", "prompt_loss_weight": 1.0}
+
+
+def _one_model(description: str, strategy: str | None, tuner: type[BankConfig], rate: float, **training: Any) -> Method:
+    """A published baseline in which every task changes the one model that answers all of them."""
+    return Method(
+        description,
+        training={**_PLAIN_RECIPE, "learning_rate": rate, **training},
+        keeps_best_epoch=True,
+        changes_old_tasks=True,
+        keeps_examples=strategy in ("Replay", "AGEM"),
+        tuner=tuner,
+        strategy=strategy,
+    )
+
 
 # `tcl-paper` and `adaptercl` keep no sketches, so they route by the model's loss alone.
 METHODS = {
@@ -85,5 +110,28 @@ METHODS = {
         {"hypernetwork": "none", "norm": "pre", "activation": "relu", "sketch_size": 0},
         {"learning_rate": 6.25e-3, "prompt_loss_weight": 1.0},
         keeps_best_epoch=True,
+    ),
+    "warmstart": Method(
+        "each task's adapter starts as a copy of the last one's", {"hypernetwork": "none"}, strategy="WarmStart"
+    ),
+    "lora": Method(
+        "one stock LoRA for each task, routed by loss",
+        training={**_PLAIN_RECIPE, "learning_rate": 3e-3},
+        tuner=LoraBankConfig,
+    ),
+    "finetune": _one_model("all weights, on each task in turn", None, FullWeightsConfig, 6.25e-5),
+    "l2": _one_model("finetune with a pull to the last task's weights", "L2", FullWeightsConfig, 6.25e-5),
+    "ewc": _one_model("l2 weighted by the Fisher information", "EWC", FullWeightsConfig, 6.25e-5),
+    "agem": _one_model("finetune with steps that do not oppose kept examples", "AGEM", FullWeightsConfig, 6.25e-5),
+    "lamol": _one_model("finetune with generated examples of old tasks", "LAMOL", FullWeightsConfig, 6.25e-5),
+    "replay": _one_model("finetune with kept examples of old tasks", "Replay", FullWeightsConfig, 6.25e-5),
+    "olora": _one_model("a sum of orthogonal LoRAs (Wang et al. 2023)", "OLoRA", OLoraConfig, 1e-3, penalty_weight=0.5),
+    "sapt": _one_model("LoRAs mixed by attention (Zhao et al. 2024)", "SAPT", SAPTConfig, 1e-3, penalty_weight=1.0),
+    # Its one run has no single task's validation examples to choose an epoch by, and nothing changes after it.
+    "multi": Method(
+        "all weights, on all tasks at once",
+        training={**_PLAIN_RECIPE, "learning_rate": 6.25e-5},
+        tuner=FullWeightsConfig,
+        strategy="Multi",
     ),
 }

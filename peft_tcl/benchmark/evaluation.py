@@ -41,6 +41,7 @@ def predict(
 
     Under its own task, if that is learned, a row gets `prediction`, `completion_nats` and `completion_tokens`. With
     `routed` it gets `routed_task` and `routed_prediction`. With `max_new_tokens=0` it gets neither prediction.
+    Where all tasks share one model, that answers every row, the two predictions are one, and no task is routed to.
 
     The router sees the prompts and nothing else. A reply or a loss depends only on its task and text, so the model
     is run once for each such pair, and not at all for those in `computed`, to which the new ones are added.
@@ -49,7 +50,10 @@ def predict(
     learned, outputs = set(router.tasks.names), [dict(row) for row in rows]
     known = [(out, out["task"]) for out in outputs if out["task"] in learned]
     chosen: list[tuple[dict[str, Any], Any]] = []
-    if routed:
+    if router.tasks.single_model:
+        known = [(out, router.tasks.names[0]) for out in outputs]
+        chosen = known if routed else []
+    elif routed:
         chosen = list(zip(outputs, _route(router, rows, routing or {}, computed), strict=True))
         for out, task in chosen:
             out["routed_task"] = task

@@ -88,13 +88,14 @@ class Run:
         if self.scored < len(self.order):
             with PeakMemory() as memory:
                 self._continue(memory)
-        for scratch in ("cache", "checkpoints"):
+        for scratch in ("cache", "checkpoints", "memory"):
             shutil.rmtree(self.folder / scratch, ignore_errors=True)
 
     def _continue(self, memory: PeakMemory) -> None:
         model, tokenizer = self._model()
         arguments = self._arguments()
         trainer = self.entry.method.make_trainer(model, arguments, tokenizer)
+        trainer.memory.folder = self.folder / "memory"  # the checkpoints go after each task, and a resume needs this
         evaluator = self._evaluator(model, tokenizer)
         if (now := environment(model)) not in self.record["environments"]:
             if self.record["environments"]:

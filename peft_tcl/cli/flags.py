@@ -51,6 +51,10 @@ TRAINING = {
     "--meta-learning-rate": ("meta_learning_rate", positive, "metaltds: the rate of the meta stage's outer step"),
     "--meta-second-order": ("meta_second_order", boolean, "metaltds: true takes the gradient through the inner step"),
     "--sparsity-weight": ("sparsity_weight", at_least(0, float), "metaltds: the penalty on newly claimed units"),
+    "--penalty-weight": ("penalty_weight", at_least(0, float), "l2, ewc, olora, sapt: the strength of the penalty"),
+    "--fisher-examples": ("fisher_examples", count, "ewc: examples of a task that give its Fisher information"),
+    "--pseudo-examples": ("pseudo_examples", count, "lamol: examples generated of each old task"),
+    "--generator-steps": ("generator_steps", count, "sapt: steps that train a task's generator of prompts"),
 }
 TUNER = {
     "--bottleneck-size": ("bottleneck_size", count, "the adapters' inner width (default: 24; metaltds: 300)"),
@@ -59,6 +63,9 @@ TUNER = {
     "--sketch-size": ("sketch_size", at_least(0), "counters in a task's routing sketch; 0 keeps none"),
     "--capacity-limit": ("capacity_limit", at_least(0, float), "metaltds: the claimed share that opens a new adapter"),
     "--masks": ("masks", boolean, "metaltds: false lets all tasks share all of one adapter"),
+    "--rank": ("rank", count, "lora, olora, sapt: the rank of a task's LoRA (default: 8)"),
+    "--lora-alpha": ("lora_alpha", positive, "lora, olora, sapt: a LoRA is scaled by this over its rank"),
+    "--pseudo-prompts": ("pseudo_prompts", count, "sapt: generated prompts that hold a task's attention in place"),
 }
 
 

@@ -42,7 +42,11 @@ def run(args: Namespace) -> Result:
     else:
         outputs = route_by_loss(model, tokenizer, prompts, progress=progress, **flags.routing_options(args), **options)
         rows = [{key: getattr(out, key) for key in ("task", "text", "margin", "scores", "losses")} for out in outputs]
-    lines = [printable(f"[{row['task']}] {row['text']}") if row["task"] else "(no match)" for row in rows]
+    unrouted = [row["text"] if row.get("scores") == {} else "(no match)" for row in rows]
+    lines = [
+        printable(f"[{row['task']}] {row['text']}" if row["task"] else line)
+        for row, line in zip(rows, unrouted, strict=True)
+    ]
     return Result([{"prompt": prompt, **row} for prompt, row in zip(prompts, rows, strict=True)], lines)
 
 

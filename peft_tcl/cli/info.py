@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from itertools import count
 from typing import Any
 
+from ..baselines import FullWeightsConfig, LoraBankConfig
 from ..storage import read_bank
 from ..tuners.masked import MaskedAdapterConfig
 from ..tuners.masked.usage import usage
@@ -28,7 +29,15 @@ def run(args: Namespace) -> Result:
         task: {**manifest.task_info.get(task, {}), "sketch": sketched.get(task, False)} for task in manifest.task_names
     }
     adapters = usage(manifest, weights) if isinstance(config, MaskedAdapterConfig) else None
-    if adapters is None:
+    if isinstance(config, FullWeightsConfig):
+        own = (key for key in weights if ".full.full_" not in key)
+        parameters = {"per_task": 0, "base": sum(weights[key].numel() for key in own), "fisher": size("fisher")}
+        counted = "all {base:,} of the base model" + (", and their Fisher information" if size("fisher") else "")
+    elif isinstance(config, LoraBankConfig):
+        query = size("query_down", "query_up", "query_scale", "query_shift")
+        parameters = {"per_task": size("down", "up", "key"), "attention": query}
+        counted = "{per_task:,} for each task" + (", {attention:,} in the shared attention" if query else "")
+    elif adapters is None:
         parameters = {"per_task": size("delta"), "hypernetwork": size("hyper_weight", "hyper_bias")}
         counted = "{per_task:,} for each task, {hypernetwork:,} in the hypernetwork"
     else:

@@ -74,7 +74,8 @@ def route_by_loss(
     options, new_tokens = router.options(generate_kwargs)
     encoded = router.encode(prompts, new_tokens)
     outputs = router.choose(encoded, exact, max_candidates, shortlist_margin, threshold)
-    requests = {row: (encoded[row], out.task) for row, out in enumerate(outputs) if out.task and new_tokens}
+    tasks = [router.tasks.names[0] if router.tasks.single_model else out.task for out in outputs]
+    requests = {row: (encoded[row], task) for row, task in enumerate(tasks) if task and new_tokens}
     for row, texts in zip(requests, router.replies([*requests.values()], options, batch_size), strict=True):
         outputs[row] = replace(outputs[row], text=texts[0], texts=texts)
     return outputs
@@ -93,6 +94,8 @@ def calibrate_threshold(
     outputs = route_by_loss(model, tokenizer, prompts, **{**routing, "max_new_tokens": 0})
     if not outputs:
         raise ValueError("There are no prompts to calibrate on. Pass validation prompts of the learned tasks.")
+    if not outputs[0].scores:
+        raise ValueError("All tasks of this bank share one model, so it does no routing and takes no threshold.")
     return sorted(min(out.scores.values()) for out in outputs)[math.ceil(keep * len(outputs)) - 1]
 
 

@@ -26,7 +26,8 @@ class RoutedOutput:
     """The router's answer to one prompt.
 
     Attributes:
-        task: The task with the least score, or None if that score is above the threshold.
+        task: The task with the least score, or None if that score is above the threshold. Also None, with no
+            scores, where all tasks share one model.
         text: The reply. Empty if nothing was generated.
         scores: Every task's cost in nats for each prompt token; lower is better. With sketches it is counted from
             the cost under all tasks pooled, so a good match is negative. Without, it is the model's loss.
@@ -79,6 +80,7 @@ class Router:
     @torch.no_grad()
     def losses(self, prompts: Sequence[EncodedPrompt], wanted: torch.Tensor | None = None) -> torch.Tensor:
         """`(prompts, tasks)`: the model's loss for the pairs that are `wanted`, by default all, and NaN elsewhere."""
+        self._check_routes()
         if wanted is None:
             wanted = torch.ones(len(prompts), len(self.tasks.names), dtype=torch.bool)
         with without_dropout(self.model):
@@ -121,8 +123,10 @@ class Router:
                 "max_candidates must be at least 1, and shortlist_margin at least 0; "
                 f"got {max_candidates} and {shortlist_margin}."
             )
-        if not prompts:
-            return []
+        if threshold is not None:
+            self._check_routes()
+        if self.tasks.single_model or not prompts:
+            return [RoutedOutput(None, "", {}, torch.inf, {}) for _ in prompts]
         sketches = None if exact or self.tasks.bank is None else Sketches.of(self.tasks.bank)
         nothing = torch.full((len(prompts), len(self.tasks.names)), torch.nan, dtype=torch.float32)
         wanted, costs, own = nothing.isnan(), nothing.clone(), [prompt.own_ids for prompt in prompts]
@@ -141,6 +145,13 @@ class Router:
         lengths = torch.tensor([len(ids) for ids in own])[:, None]
         scores = losses if sketches is None else combine(costs / lengths, losses)
         return _outputs(self.tasks.names, scores, losses, threshold)
+
+    def _check_routes(self) -> None:
+        if self.tasks.single_model:
+            raise ValueError(
+                "All tasks of this bank share one model, so they have no scores to compare or to hold to a threshold. "
+                "Generate without one."
+            )
 
     def options(self, generate_kwargs: dict[str, Any]) -> tuple[dict[str, Any], int]:
         """The keyword arguments for `generate`, and the most new tokens that they allow."""

@@ -73,6 +73,9 @@ def _loss_sums(
             "attention_mask": (torch.arange(int(lengths.max())) < lengths[:, None]).long().to(device),
         }
         padded = pad_sequence(list(targets), batch_first=True, padding_value=IGNORE).to(device)
+        if tasks.takes_prompt_mask:  # the prompt ends with the position that predicts the first scored token
+            scored = (padded != IGNORE).long()
+            inputs["prompt_mask"] = scored.cumsum(1) - scored == 0
         with tasks.run_as(names):
             sums = token_losses(model, inputs, padded).sum(1)
         return list(zip(sums.tolist(), (padded != IGNORE).sum(1).tolist(), strict=True))

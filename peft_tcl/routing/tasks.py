@@ -27,6 +27,16 @@ class Tasks:
     run_as: Callable[[Sequence[str]], AbstractContextManager[None]]
     bank: Bank | None
 
+    @property
+    def single_model(self) -> bool:
+        """Whether all tasks run alike, as under a baseline that trains one model. There is then nothing to route."""
+        return self.bank is not None and getattr(self.bank.config, "single_model", False)
+
+    @property
+    def takes_prompt_mask(self) -> bool:
+        """Whether the model has to be told which of its input is the prompt."""
+        return self.bank is not None and getattr(self.bank.config, "takes_prompt_mask", False)
+
     @classmethod
     def of(cls, model: nn.Module) -> Tasks:
         if any(module.disable_adapters for module in model.modules() if isinstance(module, BaseTunerLayer)):

@@ -1,0 +1,232 @@
+"""Banks of LoRAs, one for each task, with the default targets, start and scale of PEFT's `LoraConfig`.
+
+PEFT's own layers keep each LoRA as a named adapter, which has no order, no prompt format and a file of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from .._compat import TunerType
+from ..tuners.bank import Bank
+from ..tuners.blocks import find_targets
+from ..tuners.config import BankConfig
+from ..tuners.layer import BankLayer
+from ..tuners.manifest import BaseModelInfo
+from ..tuners.model import BankModel
+from ..tuners.selection import current_selection
+from ..tuners.state import SharedState, State
+from .single import SingleModelBank, check_no_sketches
+
+
+@dataclass
+class LoraBankConfig(BankConfig):
+    """One LoRA for each task, of which a prompt runs under one.
+
+    Args:
+        rank: The inner width (`LoraConfig`'s `r`).
+        lora_alpha: A LoRA's output is scaled by `lora_alpha / rank`.
+        target_modules: The linear modules to adapt. By default, those that `LoraConfig` picks for the model.
+        target_shapes: Their input and output widths. Filled in from the model, for readers that do not load it.
+    """
+
+    rank: int = 8
+    lora_alpha: float = 8
+    sketch_size: int = 0
+    target_shapes: list[list[int]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.peft_type = TunerType.LORA_BANK
+        if not isinstance(self.rank, int) or self.rank < 1:
+            raise ValueError(f"rank must be a whole number of at least 1; got {self.rank!r}.")
+        if not isinstance(self.lora_alpha, int | float) or not 0 < self.lora_alpha < math.inf:
+            raise ValueError(f"lora_alpha must be a number above 0; got {self.lora_alpha!r}.")
+
+    def structure(self) -> dict[str, Any]:
+        return {**super().structure(), "rank": self.rank, "lora_alpha": float(self.lora_alpha)}
+
+
+@dataclass
+class OLoraConfig(LoraBankConfig):
+    """One LoRA for each task, all of which are added up for every prompt."""
+
+    lora_alpha: float = 32
+    single_model = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.peft_type = TunerType.OLORA
+        check_no_sketches(self)
+
+
+class LoraWeights(State):
+    """One module's `A` (`down`) and `B` (`up`): the open task's, and a row of each for every finished task."""
+
+    per_task = ("down_rows", "up_rows")
+    down_rows: torch.Tensor
+    up_rows: torch.Tensor
+
+    def __init__(self, rank: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.down = nn.Parameter(torch.zeros(rank, inputs, dtype=torch.float32))
+        self.up = nn.Parameter(torch.zeros(outputs, rank, dtype=torch.float32))
+        self.register_buffer("down_rows", torch.zeros(0, rank, inputs, dtype=torch.float32))
+        self.register_buffer("up_rows", torch.zeros(0, outputs, rank, dtype=torch.float32))
+
+
+class LoraBank(Bank):
+    config: LoraBankConfig
+
+    def __init__(self, config: LoraBankConfig, base: BaseModelInfo, shared: SharedState | None = None) -> None:
+        if len(config.target_shapes) != len(base.blocks):
+            raise ValueError("The target_shapes in adapter_config.json are not those of the weights. Restore it.")
+        self.blocks = [LoraWeights(config.rank, *shape) for shape in config.target_shapes]
+        super().__init__(config, base, shared or SharedState(config.sketch_size), self.blocks)
+        self.start_weights(None)
+
+    def with_open(self, rows: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+        """A row for each of `task_names`: the stored ones, and `own` for the open task."""
+        if self.manifest.open_task is None:
+            return rows
+        row = self.index_of(self.manifest.open_task)
+        return torch.cat([rows[:row], own[None], rows[row + 1 :]])
+
+    def factors(self, block: LoraWeights) -> tuple[torch.Tensor, torch.Tensor]:
+        """`(tasks, rank, inputs)` and `(tasks, outputs, rank)`."""
+        return self.with_open(block.down_rows, block.down), self.with_open(block.up_rows, block.up)
+
+    def residual(self, block: LoraWeights, x: torch.Tensor) -> torch.Tensor:
+        """`B A x`, before scaling, with each run of rows under its selected task."""
+        selection = current_selection(self)
+        if len(x) % len(selection.names):
+            raise ValueError(
+                f"use_task got {len(selection.names)} names for a batch of {len(x)} rows. "
+                "Pass one name, or one for each row."
+            )
+        rows, _ = selection.on(x.device)
+        down, up = (factor.index_select(0, rows).to(x) for factor in self.factors(block))
+        return x.reshape(len(rows), -1, x.shape[-1]) @ down.mT @ up.mT
+
+    @torch.no_grad()
+    def start_weights(self, row: int | None) -> None:
+        for block in self.blocks:
+            block.requires_grad_(True)
+            if row is None:
+                # Drawn on the CPU, so that a seed gives the same start on any device.
+                start = torch.empty(block.down.shape, dtype=torch.float32, device="cpu")
+                block.down.copy_(nn.init.kaiming_uniform_(start, a=math.sqrt(5)))
+                block.up.zero_()
+            else:
+                block.down.copy_(block.down_rows[row])
+                block.up.copy_(block.up_rows[row])
+
+    def store_weights(self, row: int) -> None:
+        for block in self.blocks:
+            block.put_row("down_rows", row, block.down)
+            block.put_row("up_rows", row, block.up)
+
+    @torch.no_grad()
+    def clear_open_weights(self) -> None:
+        for block in self.blocks:
+            block.down.zero_()
+            block.up.zero_()
+
+    def open_task_is_trained(self) -> bool:
+        return any(bool(block.up.any()) for block in self.blocks)
+
+    def added_parameters(self) -> int:
+        return sum(block.down_rows.numel() + block.up_rows.numel() for block in self.blocks)
+
+
+class OLoraBank(LoraBank, SingleModelBank):
+    def residual(self, block: LoraWeights, x: torch.Tensor) -> torch.Tensor:
+        return weighted_sum(x, *self.factors(block))
+
+    def overlap(self) -> torch.Tensor:
+        """The summed squares of the products between the open task's rows of `A` and those of every other task."""
+        others = [row for row, task in enumerate(self.manifest.tasks) if task != self.manifest.open_task]
+        parts = [(block.down_rows[others] @ block.down.T).square().sum() for block in self.blocks]
+        return torch.stack([part.to(parts[0].device) for part in parts]).sum()
+
+
+def weighted_sum(
+    x: torch.Tensor, down: torch.Tensor, up: torch.Tensor, weights: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The sum of all tasks' `B A x` as two products. `weights` is `(rows, tasks)`, and by default all ones."""
+    inner = F.linear(x, down.flatten(0, 1).to(x))
+    if weights is not None:
+        inner = (inner.view(len(weights), -1, *down.shape[:2]) * weights.to(x)[:, None, :, None]).flatten(2)
+    return F.linear(inner, up.transpose(0, 1).flatten(1).to(x))
+
+
+class LoraBankLayer(BankLayer):
+    """The child of a linear module, to whose output it adds."""
+
+    child_name = "lowrank"
+    adapter_layer_names = ("lowrank_bank", "lowrank_shared", "lowrank_weights")
+    bank: LoraBank
+
+    def __init__(self, bank: LoraBank, index: int, adapter_name: str) -> None:
+        super().__init__(bank, adapter_name)
+        self.lowrank_bank = nn.ModuleDict({adapter_name: bank} if index == 0 else {})
+        self.lowrank_shared = nn.ModuleDict({adapter_name: bank.shared} if index == 0 else {})
+        self.lowrank_weights = nn.ModuleDict({adapter_name: bank.blocks[index]})
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        """What to add to the module's output for this input."""
+        bank, block = self.bank, self.lowrank_weights[self.adapter_name]
+        assert isinstance(block, LoraWeights)
+        if self.training:
+            self._check_training(current_selection(bank))
+        x = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
+        return bank.residual(block, x) * (bank.config.lora_alpha / bank.config.rank)
+
+    def _after_block(self, block: nn.Module, args: Any, output: Any) -> Any:
+        return output if self.disable_adapters else (output + self(args[0]).view(output.shape)).to(output.dtype)
+
+
+class LoraBankModel(BankModel):
+    """The tuner that `get_peft_model(model, LoraBankConfig(...))` builds."""
+
+    prefix = "lowrank_"
+    tuner_layer_cls = LoraBankLayer
+    bank_cls: type[LoraBank] = LoraBank
+
+    @classmethod
+    def build_layers(cls, config: LoraBankConfig, base: BaseModelInfo, adapter_name: str) -> list[BankLayer]:
+        bank = cls.bank_cls(config, base)
+        return [cls.tuner_layer_cls(bank, index, adapter_name) for index in range(len(base.blocks))]
+
+    def inject_adapter(self, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        config, model_type = self.peft_config[adapter_name], model.config.model_type
+        if len(self.peft_config) == 1:  # a second adapter is refused below
+            if config.target_modules is None:
+                if model_type not in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
+                    raise ValueError(f"PEFT has no default LoRA targets for {model_type}. Set target_modules.")
+                config.target_modules = list(TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING[model_type])
+            config.target_shapes = [_widths(name, model.get_submodule(name)) for name in find_targets(model, config)]
+        super().inject_adapter(model, adapter_name, *args, **kwargs)
+
+    def _check_merge_allowed(self) -> NoReturn:
+        raise ValueError("A bank's LoRAs cannot be merged. Keep the bank, or call unload() to drop it.")
+
+
+class OLoraModel(LoraBankModel):
+    bank_cls = OLoraBank
+
+
+def _widths(name: str, module: nn.Module) -> list[int]:
+    if isinstance(module, Conv1D):
+        return [module.nx, module.nf]
+    if not isinstance(module, nn.Linear):
+        raise ValueError(f"target_modules matches {name!r}, a {type(module).__name__}. Name linear modules only.")
+    return [module.in_features, module.out_features]

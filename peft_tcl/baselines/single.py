@@ -1,0 +1,18 @@
+"""What the tuners share whose tasks all run as one model."""
+
+from __future__ import annotations
+
+from ..tuners.bank import Bank
+from ..tuners.config import BankConfig
+
+
+class SingleModelBank(Bank):
+    """Its tasks are a record of what was learned. Naming one changes no output, and none is routed to."""
+
+    def why_inseparable(self) -> str:
+        return "all of its tasks share one model"
+
+
+def check_no_sketches(config: BankConfig) -> None:
+    if config.sketch_size:
+        raise ValueError(f"{type(config).__name__} does no routing, so it has no use for sketch_size. Leave it out.")

@@ -1,0 +1,75 @@
+"""The baselines that keep examples of old tasks: replay and A-GEM."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from datasets import Dataset, concatenate_datasets
+
+from ...training import Strategy
+from ...training.examples import FEATURES
+from ...training.memory import Row, sampled
+from ..full import FullBank
+from .arguments import checked_bank
+from .gradients import dot, sampled_gradient
+
+if TYPE_CHECKING:
+    from ...training import ContinualTrainer
+
+
+def with_rows(dataset: Dataset, rows: list[Row]) -> Dataset:
+    return concatenate_datasets([dataset, Dataset.from_list(rows, features=FEATURES)]) if rows else dataset
+
+
+class _Rehearsal(Strategy):
+    """Keeps a random `per_task` examples of each task, or even shares of `memory_size` if that is set."""
+
+    per_task: int
+
+    def attach(self, trainer: ContinualTrainer) -> None:
+        self.bank = checked_bank(self, trainer, FullBank, "FullWeightsConfig")
+        self.trainer = trainer
+
+    def begin_task(self, trainer: ContinualTrainer, name: str, update: bool) -> None:
+        super().begin_task(trainer, name, update)
+        self.memory = trainer.memory.recall()
+        self.old = [row for rows in self.memory.values() for row in rows]
+
+    def end_task(self, trainer: ContinualTrainer, name: str, dataset: Dataset) -> None:
+        super().end_task(trainer, name, dataset)
+        pools = {**self.memory, name: self.memory.get(name, []) + dataset.to_list()}
+        total, kept = trainer.args.memory_size, {}
+        for position, (task, pool) in enumerate(pools.items()):
+            quota = self.per_task if total is None else math.ceil((total - position) / len(pools))
+            kept[task] = sampled(pool, quota, f"{trainer.args.seed}/memory/{task}")
+        trainer.memory.keep(kept)
+
+
+class Replay(_Rehearsal):
+    """Shuffle the kept examples in among each new task's."""
+
+    per_task = 50
+
+    def training_data(self, trainer: ContinualTrainer, name: str, dataset: Dataset) -> Dataset:
+        return with_rows(dataset, self.old)
+
+
+class AGEM(_Rehearsal):
+    """Where a step's gradient opposes that of a batch of kept examples, take the opposing part away."""
+
+    per_task = 100
+
+    @torch.no_grad()
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not self.old:
+            return
+        weights = [weight for weight in self.bank.weights if weight.grad is not None]
+        seed = f"{args.seed}/agem/{self.bank.manifest.open_task}/{state.global_step}"
+        reference = sampled_gradient(self.trainer, self.old, weights, seed)
+        gradient = [weight.grad for weight in weights if weight.grad is not None]
+        if -math.inf < (agreement := dot(gradient, reference)) < 0:
+            share = agreement / dot(reference, reference)
+            for part, direction in zip(gradient, reference, strict=True):
+                part.sub_(direction, alpha=share)
