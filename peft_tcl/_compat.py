@@ -59,3 +59,17 @@ def release_model(trainer: Any) -> None:
 def forget_eval_dataloaders(trainer: Any) -> None:
     """With persistent workers `Trainer` caches its first evaluation loader, whichever dataset is passed later."""
     vars(trainer).pop("_eval_dataloaders", None)
+
+
+def loss_counters(trainer: Any) -> dict[str, float]:
+    """The running sums behind `Trainer`'s logged losses, which its checkpoints leave out."""
+    return {
+        "logged": trainer._total_loss_scalar,
+        "since": trainer._tr_loss.item(),
+        "logged_at": trainer._globalstep_last_logged,
+    }
+
+
+def restore_loss_counters(trainer: Any, counters: dict[str, float]) -> None:
+    trainer._total_loss_scalar, trainer._globalstep_last_logged = counters["logged"], counters["logged_at"]
+    trainer._tr_loss.fill_(counters["since"])

@@ -2,25 +2,38 @@
 
 peft-tcl train --data tasks.jsonl --output-dir bank
 peft-tcl train --data more.csv --from bank
+
+If a run is stopped, the same command resumes it.
 """
 
 from __future__ import annotations
 
+import logging
 import shutil
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+from accelerate import PartialState
+from peft.utils import CONFIG_NAME
 from transformers import set_seed
 
 from ..dialogue.names import STREAMS
-from ..folders import check_new_folder, holds_adapter, save_bank
+from ..folders import check_new_folder, holds_adapter, locked_by_run, save_bank
 from ..methods import METHODS
 from ..storage import DEFAULT_BASE_MODEL, load_bank, new_bank
 from ..tuners.bank import require_bank
 from . import flags
 from .output import Result, table
 from .sources import load_tasks
+
+logger = logging.getLogger(__name__)
+
+CHECKPOINTS = ".checkpoints"
+SAVE_STEPS = 200
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,36 +42,54 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--eval-data", metavar="SOURCE", help="validation examples (a stream brings its own)")
     parser.add_argument("--max-eval-examples", type=flags.at_least(0), metavar="N", help="at most N of them a task")
     parser.add_argument("--output-dir", metavar="DIR", help="where to save the bank (default: that of --from)")
-    parser.add_argument("--from", dest="bank", metavar="BANK", help="add the tasks to this saved bank")
+    parser.add_argument("--from", dest="bank", metavar="BANK", help="add the tasks to this bank (a folder or Hub id)")
     parser.add_argument("--update", action="store_true", help="train known tasks further, and do not skip them")
     parser.add_argument("--model", help=f"the base model's folder or Hub id (default: {DEFAULT_BASE_MODEL})")
     parser.add_argument("--method", choices=METHODS, help=f"{methods} (default: tcl)")
+    group = parser.add_argument_group("checkpoints and kept examples")
+    steps, where = f"steps between checkpoints (default: {SAVE_STEPS})", f"BANK/{CHECKPOINTS} and BANK.memory"
+    group.add_argument("--save-steps", type=flags.count, default=SAVE_STEPS, metavar="N", help=steps)
+    group.add_argument("--checkpoint-dir", metavar="DIR", help=f"where both go (default: {where})")
+    group.add_argument("--memory-in-bank", action="store_true", help="save kept examples in the bank, readable to all")
     flags.add_data_options(parser)
     flags.add_training(parser)
 
 
 def run(args: Namespace) -> Result:
+    from ..training.progress import Progress
+
     output = _output_dir(args)
-    tasks = _tasks(args)
-    model, tokenizer, method = _model(args)
-    validated = all(len(splits.get("validation", ())) for splits in tasks.values())
-    checkpoints = output / ".checkpoints"
-    overrides = {"seed": args.seed, **flags.given(args, flags.TRAINING)}
-    arguments = METHODS[method].make_arguments(str(checkpoints), validated, **overrides)
-    trainer = METHODS[method].make_trainer(model, arguments, tokenizer)
+    checkpoints = Path(args.checkpoint_dir or output / CHECKPOINTS)
+    processes = PartialState(cpu=not torch.accelerator.is_available())
+    with locked_by_run(output, processes.is_main_process):
+        # The trainer refuses a bank that the stopped run did not have, so no other is ever overwritten.
+        resumes = holds_adapter(output) and Progress.saved_in(checkpoints) is not None
+        if not (resumes or (args.bank and Path(args.bank).resolve() == output.resolve())):
+            check_new_folder(output)
+        tasks = _tasks(args)
+        model, tokenizer, method = _model(args, str(output) if resumes else args.bank)
+        validated = all(len(splits.get("validation", ())) for splits in tasks.values())
+        overrides = {"seed": args.seed, "memory_in_bank": args.memory_in_bank, **flags.given(args, flags.TRAINING)}
+        saving = {"save_steps": args.save_steps, "save_total_limit": 2, "save_only_model": False}
+        arguments = METHODS[method].make_arguments(str(checkpoints), validated, **overrides | saving)
+        # A tokenizer that came with a bank has to stay with it.
+        own_tokenizer = tokenizer if Path(tokenizer.name_or_path, CONFIG_NAME).is_file() else None
 
-    def save(task: str | None = None) -> None:
-        if arguments.should_save:
-            save_bank(model, output)
+        def save(task: str | None = None) -> None:
+            trainer.accelerator.wait_for_everyone()
+            if arguments.should_save:
+                save_bank(model, output, own_tokenizer)
+                if progress := Progress.saved_in(checkpoints):
+                    progress.remove_checkpoints(progress.done[-1:])
 
-    try:
-        runs = trainer.train_tasks(tasks, update=args.update, after_task=save)
-        trainer.accelerator.wait_for_everyone()
-    finally:
-        if arguments.should_save:
-            shutil.rmtree(checkpoints, ignore_errors=True)
-    if not holds_adapter(output):
-        save()
+        with _checkpoint_folder(checkpoints, not args.checkpoint_dir, arguments.should_save):
+            trainer = METHODS[method].make_trainer(model, arguments, tokenizer)
+            if METHODS[method].keeps_examples:
+                _place_memory(trainer.memory, args, output)
+            is_saved = holds_adapter(output) and not args.memory_in_bank
+            runs = trainer.train_tasks(tasks, update=args.update, after_task=save, resume_from_checkpoint=True)
+            if not (runs or is_saved):
+                save()
 
     trained = {
         task: {"examples": len(tasks[task]["train"]), "steps": run.global_step, **run.metrics}
@@ -82,10 +113,54 @@ def run(args: Namespace) -> Result:
 def _output_dir(args: Namespace) -> Path:
     if not (args.output_dir or args.bank):
         raise ValueError("There is nowhere to save the bank. Pass --output-dir, or --from to extend a bank in place.")
-    output = Path(args.output_dir or args.bank)
-    if not (args.bank and Path(args.bank).resolve() == output.resolve()):
-        check_new_folder(output)
-    return output
+    if not (args.output_dir or Path(args.bank).is_dir()):
+        raise ValueError(f"{args.bank} is no folder to extend in place. If it is a Hub id, pass --output-dir too.")
+    return Path(args.output_dir or args.bank)
+
+
+@contextmanager
+def _checkpoint_folder(folder: Path, is_scratch: bool, writes: bool) -> Iterator[None]:
+    """Hold the folder, and clear it afterwards unless it has a run that the same command would resume."""
+    from ..training.progress import Progress
+
+    with locked_by_run(folder, writes):
+        is_over = False
+        try:
+            yield
+            is_over = True
+        except FloatingPointError:
+            is_over = True
+            raise
+        finally:
+            progress = Progress.saved_in(folder) if writes else None
+            if progress and (progress.pending or not is_over):
+                logger.info(f"The run is not finished. {folder} has what it needs to resume.")
+            elif writes:
+                (progress or Progress(folder)).remove()
+                if is_scratch:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _place_memory(memory: Any, args: Namespace, output: Path) -> None:
+    """Keep a method's examples where a later `--from` finds them, and out of the folder that people share."""
+    if not (args.checkpoint_dir or args.memory_in_bank):
+        memory.folder = _memory_beside(output)
+    if not args.memory_in_bank:
+        if memory.folder.resolve().is_relative_to(output.resolve()):
+            raise ValueError("Your examples would lie in the bank's folder. Pass a --checkpoint-dir outside it.")
+        try:
+            memory.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise OSError(f"The kept examples have no place: {error}. Pass a --checkpoint-dir.") from error
+    place = "the bank, for all who have it to read" if args.memory_in_bank else f"{memory.folder}; keep it to learn on"
+    logger.info(f"This method keeps some of your examples. They are in {place}.")
+    if args.bank:
+        # A trainer in Python has its memory in its `output_dir`, which may be where the bank was saved.
+        memory.fetch([_memory_beside(Path(args.bank)), Path(args.bank, "memory")])
+
+
+def _memory_beside(bank: Path) -> Path:
+    return Path(f"{bank.resolve()}.memory")
 
 
 def _tasks(args: Namespace) -> dict[str, dict[str, Any]]:
@@ -105,14 +180,14 @@ def _tasks(args: Namespace) -> dict[str, dict[str, Any]]:
     return tasks
 
 
-def _model(args: Namespace) -> tuple[Any, Any, str]:
+def _model(args: Namespace, source: str | None) -> tuple[Any, Any, str]:
     shape = flags.given(args, flags.TUNER)
     set_seed(args.seed)
-    if not args.bank:
+    if not source:
         method = args.method or "tcl"
         return *new_bank(args.model or DEFAULT_BASE_MODEL, METHODS[method].make_config(**shape), method), method
 
-    model, tokenizer = load_bank(args.bank, args.model)
+    model, tokenizer = load_bank(source, args.model)
     manifest = require_bank(model).manifest
     # A bank made in Python records no method, and takes any method's training recipe.
     usual = next(name for name, method in METHODS.items() if isinstance(model.active_peft_config, method.tuner))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-import os
 import random
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from ..folders import write_whole
 from ..tuners.bank import Bank
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Memory:
             info = manifest.task_info.get(task, {})
             if (digest := info.get(DIGEST)) is None:
                 continue
-            text = held.get(digest) or (json.dumps(info[EXAMPLES]) if EXAMPLES in info else self._read(digest))
+            text = held.get(digest) or (json.dumps(info[EXAMPLES]) if EXAMPLES in info else _read(self.folder, digest))
             if _digest(text) == digest:
                 found[task] = json.loads(held.setdefault(digest, text))
             else:
@@ -71,15 +71,27 @@ class Memory:
         _held[self.bank] = held
         self.bank.update(task_info=task_info)
 
-    def _read(self, digest: str) -> str:
-        path = self.folder / f"{digest}.json"
-        return path.read_text("ascii", "replace") if digest.isalnum() and path.is_file() else ""
+    def fetch(self, folders: Sequence[Path]) -> None:
+        """Copy the bank's examples to this memory, from the bank itself or from whichever of `folders` has them."""
+        task_info = dict(self.bank.manifest.task_info)
+        for task, info in task_info.items():
+            if (digest := info.get(DIGEST)) is None:
+                continue
+            texts = [json.dumps(info.get(EXAMPLES)), *(_read(folder, digest) for folder in (self.folder, *folders))]
+            if text := next((text for text in texts if _digest(text) == digest), None):
+                _held.setdefault(self.bank, {})[digest] = text
+                self._write(digest, text)
+                task_info[task] = {**info, EXAMPLES: json.loads(text)} if self.in_bank else info
+        self.bank.update(task_info=task_info)
 
     def _write(self, digest: str, text: str) -> None:
-        if self.writes and self._read(digest) != text:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / "partial").write_text(text, "ascii")
-            os.replace(self.folder / "partial", self.folder / f"{digest}.json")
+        if self.writes and _read(self.folder, digest) != text:
+            write_whole(self.folder / f"{digest}.json", text)
+
+
+def _read(folder: Path, digest: str) -> str:
+    path = folder / f"{digest}.json"
+    return path.read_text("ascii", "replace") if digest.isalnum() and path.is_file() else ""
 
 
 def _digest(text: str) -> str:

@@ -56,7 +56,7 @@ def test_train_from_adds_tasks_in_place_and_leaves_the_old_ones(run, bank, tmp_p
     assert (result["tasks"], result["skipped"]) == (["hotel", "taxi", "train"], ["taxi"])
     assert result["trained"]["train"]["steps"] == 3
     assert result["trained"]["train"]["eval_completion_loss"] > 0
-    assert set(contents(bank)) == {"adapter_config.json", "adapter_model.safetensors"}
+    assert set(contents(bank)) == {"adapter_config.json", "adapter_model.safetensors", "README.md"}
     assert torch.equal(tiny.logits(load_bank(bank)[0], "hotel"), before)
 
     files = contents(bank)

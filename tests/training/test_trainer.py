@@ -119,7 +119,7 @@ def test_the_best_step_is_restored_and_early_stopping_restarts_with_each_task(tm
         folder = tmp_path / f"task-00{index}-{task}" / f"checkpoint-{best_step}"
         saved = load_file(folder / "adapter_model.safetensors")
         block, prefix = require_bank(model).blocks[1], "base_model.model.transformer.h.1.twa.twa_weights"
-        assert torch.equal(block.hyper_bias, saved[f"{prefix}.hyper_bias"])
+        assert torch.equal(block.hyper_weight, saved[f"{prefix}.hyper_weight"])
         at_best = tiny.fresh_model()
         at_best.load_adapter(folder, "default")
         assert torch.equal(tiny.logits(model, task), tiny.logits(at_best, task))
@@ -142,7 +142,7 @@ def test_separate_rates_survive_a_change_of_task(tmp_path):
     for task, data in TASKS.items():
         trainer.train_task(task, data)
         rates = {(names[p], group["initial_lr"]) for group in trainer.optimizer.param_groups for p in group["params"]}
-        assert rates == {("delta", 0.01), ("hyper_bias", 0.05), ("hyper_weight", 0.05), ("embedding", 0.05)}
+        assert rates == {("delta", 0.01), ("hyper_weight", 0.05), ("embedding", 0.05)}
 
 
 class Sabotage(TrainerCallback):

@@ -1,0 +1,68 @@
+"""What has to be the same for one run to be the continuation of another."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import get_peft_model_state_dict
+
+from ..tuners.bank import require_bank
+from .examples import ROWS_AT_A_TIME
+
+# Arguments, by the start of their names, that say where a run writes and how loudly, and not what it learns.
+INCIDENTAL = (
+    *("output_dir", "run_name", "project", "trackio_", "report_to", "disable_tqdm", "log_", "logging_", "debug"),
+    *("save_steps", "save_total_limit", "resume_from_checkpoint", "enable_jit_checkpoint"),
+    *("hub_", "push_to_hub", "local_rank", "ddp_", "do_", "skip_memory_metrics", "torch_empty_cache_steps"),
+    *("dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent", "dataloader_prefetch"),
+)
+
+
+def settings_of(trainer: Any) -> dict[str, Any]:
+    arguments = {key: value for key, value in trainer.args.to_dict().items() if not key.startswith(INCIDENTAL)}
+    return _plain({**arguments, "processes": trainer.args.world_size, "strategy": type(trainer.strategy).__name__})
+
+
+def shape_of(model: Any) -> dict[str, Any]:
+    """The bank's method, and its config less what only describes it."""
+    bank = require_bank(model)
+    described = ("tasks", "base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping")
+    config = {key: value for key, value in bank.config.to_dict().items() if key not in described}
+    method = bank.manifest.info.get("method")
+    return _plain({**config, **({"method": method} if method else {})})
+
+
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    """As JSON gives them back. Other objects count by their type, since their text may hold an address."""
+    return json.loads(json.dumps(values, default=lambda it: sorted(it) if isinstance(it, set) else type(it).__name__))
+
+
+def differences(saved: Mapping[str, Any], ours: Mapping[str, Any]) -> str:
+    """Only keys of both count, since releases of Transformers add and drop arguments."""
+    return ", ".join(f"{key}={was!r} (now {ours[key]!r})" for key, was in saved.items() if ours.get(key, was) != was)
+
+
+def data_fingerprint(*datasets: Dataset | None) -> str:
+    """Of encoded datasets, so it covers the tokenizer and the prompt format too."""
+    digest = hashlib.sha256()
+    for dataset in datasets:
+        digest.update(f"{len(dataset or ())} rows".encode())
+        for table in dataset.with_format("arrow").iter(ROWS_AT_A_TIME) if dataset else ():
+            for name in table.column_names:
+                column = table[name].combine_chunks()
+                digest.update((column.flatten() if name in ("input_ids", "labels") else column).to_numpy())
+    return digest.hexdigest()
+
+
+def bank_fingerprint(model: Any) -> str:
+    """Of the tasks' names and all weights. The rest of the manifest changes when the base model merely moves."""
+    digest = hashlib.sha256(json.dumps(require_bank(model).task_names).encode())
+    for key, tensor in sorted(get_peft_model_state_dict(model, save_embedding_layers=False).items()):
+        if not key.endswith("_extra_state"):
+            digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,204 @@
+"""What a run has learned and what it has left to learn, kept in its folder so that a new process can go on."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import re
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from peft import get_peft_model_state_dict, set_peft_model_state_dict
+from transformers.trainer_utils import TrainOutput
+
+from ..folders import save_bank, write_whole
+from ..tuners.bank import require_bank
+from .checkpoints import last_whole_checkpoint
+from .fingerprints import bank_fingerprint, differences, shape_of
+
+FOLDER = "progress"
+JOURNAL = "journal.json"
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Lesson:
+    """One task's training. `data` and `settings` are hashes, and `folder` has its checkpoints."""
+
+    task: str
+    update: bool
+    data: str
+    settings: str
+    folder: str | None = None
+    output: list[Any] = field(default_factory=list)  # its `TrainOutput`, once it is finished
+
+
+class Progress:
+    """`<output_dir>/progress`: a journal of lessons, and the bank as the last finished one left it.
+
+    The journal names that bank's folder, so replacing the journal moves both on at once. Every process of a run
+    has this record, and the one that `writes` saves it, unless it is of a run without checkpoints (not `is_kept`).
+    """
+
+    def __init__(self, run_folder: str | Path, writes: bool = True, is_kept: bool = True) -> None:
+        self.run_folder, self.folder = Path(run_folder), Path(run_folder, FOLDER)
+        self.writes, self.is_kept = writes and is_kept, is_kept
+        self.done: list[Lesson] = []
+        self.pending: list[Lesson] = []
+        self.settings: dict[str, dict[str, Any]] = {}  # by their hash
+        self.shape: dict[str, Any] = {}
+        self.states: list[str] = []  # the fingerprint of each bank that the run has had
+        self.bank = ""
+        self.to_replay: list[Lesson] = []  # done before this process began, and not asked for again yet
+
+    @classmethod
+    def saved_in(cls, run_folder: str | Path, writes: bool = True) -> Progress | None:
+        """The run in a folder, if it got as far as a finished task or a checkpoint."""
+        progress = cls(run_folder, writes)
+        path = progress.folder / JOURNAL
+        if not path.exists():
+            return None
+        try:
+            saved = json.loads(path.read_bytes())
+            if saved["format_version"] != FORMAT_VERSION:
+                raise ValueError("another release of peft_tcl wrote it")
+            progress.done, progress.pending = ([Lesson(**each) for each in saved[key]] for key in ("done", "pending"))
+            progress.settings, progress.shape = dict(saved["settings"]), dict(saved["shape"])
+            progress.states, progress.bank = list(saved["states"]), saved["bank"]
+            names = [progress.bank, *(each.folder for each in (*progress.done, *progress.pending) if each.folder)]
+            if any(Path(name).name != name or not name.startswith(("bank-", "task-")) for name in names):
+                raise ValueError("it names a folder that is not the run's")
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} cannot be read ({error}). Remove {progress.folder} to start anew.") from error
+        progress.to_replay = list(progress.done)
+        return progress if progress.has_results() else None
+
+    def has_results(self) -> bool:
+        folders = [self.run_folder / each.folder for each in self.pending[:1] if each.folder]
+        return bool(self.done) or any(map(last_whole_checkpoint, folders))
+
+    def is_kept_in(self, run_folder: str | Path) -> bool:
+        return self.is_kept and self.run_folder.resolve() == Path(run_folder).resolve()
+
+    @contextmanager
+    def restoring(self, model: Any) -> Iterator[None]:
+        """Load the run's bank into the model, and take it out again if the block raises."""
+        if changes := differences(self.shape, shape_of(model)):
+            raise self._refusal(f"has a bank with {changes}")
+        if require_bank(model).has_trained_task and bank_fingerprint(model) not in self.states:
+            raise self._refusal("never had this bank, whose tasks it would replace")
+        before = get_peft_model_state_dict(model, save_embedding_layers=False)
+        before = {key: tensor.to("cpu", copy=True) for key, tensor in before.items()}
+        model.load_adapter(str(self.folder / self.bank), model.active_adapter, is_trainable=True)
+        try:
+            yield
+        except BaseException:
+            set_peft_model_state_dict(model, before, model.active_adapter)
+            raise
+
+    def finished(self, task: str, update: bool | None) -> Lesson | None:
+        """The finished lesson that a request to learn `task` repeats. An `update` of None matches either kind."""
+        return next((each for each in self.to_replay if each.task == task and update in (None, each.update)), None)
+
+    def replay(self, lesson: Lesson) -> TrainOutput:
+        self.to_replay.remove(lesson)
+        return TrainOutput(*lesson.output)
+
+    def lesson(self, task: str, update: bool, data: str, settings: dict[str, Any]) -> Lesson:
+        key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+        self.settings[key] = settings
+        return Lesson(task, update, data, key)
+
+    def check_same(self, saved: Lesson, asked: Lesson) -> None:
+        if (saved.task, saved.update) != (asked.task, asked.update):
+            was, now = (f"{'update' if each.update else 'learn'} {each.task!r}" for each in (saved, asked))
+            raise self._refusal(f"was to {was} next, and this one would {now}")
+        if changes := differences(self.settings[saved.settings], self.settings[asked.settings]):
+            raise self._refusal(f"had {changes}")
+        if saved.data != asked.data:
+            raise self._refusal(f"had other data for task {saved.task!r}")
+
+    def _refusal(self, cause: str) -> ValueError:
+        return ValueError(
+            f"Cannot resume: the run in {self.run_folder} {cause}. Run it again as it was, or remove {self.folder} to "
+            f"give it up. Its finished tasks are in the bank {self.folder / self.bank}."
+        )
+
+    def plan(self, model: Any, lessons: Sequence[Lesson], resume: bool) -> None:
+        """Record the lessons to come. On a `resume` the first keeps its checkpoints, unless the bank has changed."""
+        goes_on = resume and self.pending and self.has_results()
+        if self._keep_bank(model) and goes_on:
+            lessons[0].folder = self.pending[0].folder
+        self.pending, self.shape = list(lessons), shape_of(model)
+        self._write()
+
+    def begin(self, tasks: list[str]) -> Path:
+        """The next lesson's folder. A new one is unused, or `Trainer` would take what it holds for its own."""
+        lesson = self.pending[0]
+        position = tasks.index(lesson.task) if lesson.task in tasks else len(tasks)
+        label = f"task-{position:03d}-{re.sub(r'[^A-Za-z0-9_-]+', '_', lesson.task)[:40]}"
+        names = (label if run == 1 else f"{label}.{run}" for run in itertools.count(1))
+        lesson.folder = lesson.folder or next(name for name in names if not (self.run_folder / name).exists())
+        self._write()
+        return self.run_folder / lesson.folder
+
+    def finish(self, model: Any, output: TrainOutput) -> None:
+        self._keep_bank(model, always=True)
+        before = self.done, self.pending
+        self.done, self.pending = [*self.done, replace(self.pending[0], output=list(output))], self.pending[1:]
+        try:
+            self._write()
+        except BaseException:
+            self.done, self.pending = before
+            raise
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """After an error this process may resume as a new one would. What diverged may be tried in another way."""
+        try:
+            yield
+        except BaseException as error:
+            self.to_replay = list(self.done)
+            if isinstance(error, FloatingPointError):
+                self.pending = []
+                self._write()
+            raise
+
+    def _keep_bank(self, model: Any, always: bool = False) -> bool:
+        """Save the bank for the next journal to name. True if it was there already."""
+        if not self.is_kept:
+            return False
+        state = bank_fingerprint(model)
+        is_same = self.states[-1:] == [state]
+        if self.writes and (always or not is_same or not (self.folder / self.bank).is_dir()):
+            name = f"bank-{uuid.uuid4().hex[:8]}"
+            save_bank(model, self.folder / name)
+            self.bank = name
+        self.states += [] if is_same else [state]
+        return is_same
+
+    def _write(self) -> None:
+        if not self.writes:
+            return
+        journal = {key: getattr(self, key) for key in ("bank", "shape", "states", "settings")}
+        journal |= {key: [vars(each) for each in getattr(self, key)] for key in ("done", "pending")}
+        write_whole(self.folder / JOURNAL, json.dumps({"format_version": FORMAT_VERSION, **journal}, default=float))
+        for old in self.folder.glob("bank-*"):
+            if old.name != self.bank:
+                shutil.rmtree(old, ignore_errors=True)
+
+    def remove_checkpoints(self, lessons: Sequence[Lesson]) -> None:
+        for name in filter(None, (each.folder for each in lessons)):
+            shutil.rmtree(self.run_folder / name, ignore_errors=True)
+
+    def remove(self) -> None:
+        """Leave nothing to resume. The memory stays."""
+        self.remove_checkpoints([*self.done, *self.pending])
+        (self.folder / JOURNAL).unlink(missing_ok=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
