@@ -71,6 +71,8 @@ class SAPTShared(SharedState):
         self.query_down, self.query_up = projection(QUERY_WIDTH, width), projection(width, QUERY_WIDTH)
         self.query_scale, self.query_shift = nn.Parameter(zeros + 1), nn.Parameter(zeros.clone())
         self.key = nn.Parameter(zeros.clone())
+        self.register_buffer("centre", zeros.clone())
+        self.register_buffer("spread", torch.ones(1, dtype=torch.float32))
         self.register_buffer("key_rows", zeros.new_zeros(0, width))
         self.register_buffer("pseudo_rows", zeros.new_zeros(0, config.pseudo_prompts, width))
 
@@ -90,9 +92,15 @@ class SAPTBank(LoraBank, SingleModelBank):
         """`(rows, tasks)` for `pooled` prompts, in fp32."""
         shared, width = self.shared, self.base.hidden_size
         with torch.autocast(shared.key.device.type, enabled=False):
-            query = F.linear(F.silu(F.linear(prompts.to(shared.key), shared.query_down)), shared.query_up)
+            prompts = (prompts.to(shared.key) - shared.centre) / shared.spread
+            query = F.linear(F.silu(F.linear(prompts, shared.query_down)), shared.query_up)
             query = F.layer_norm(query, (width,), shared.query_scale, shared.query_shift)
             return F.linear(query, self.with_open(shared.key_rows, shared.key)) * width**-0.5
+
+    def standardise_by(self, prompts: torch.Tensor) -> None:
+        """Measure all later `pooled` prompts against these. Maxima are so alike that a short run cannot part them."""
+        self.shared.centre.copy_(prompts.mean(0))
+        self.shared.spread.fill_(float((prompts - prompts.mean(0)).square().mean().sqrt()) or 1.0)
 
     def read_prompts(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         """Before each call of the model: work out the mixture, unless the call goes on from a cache."""

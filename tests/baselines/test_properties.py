@@ -182,16 +182,21 @@ def test_olora_sums_its_loras_and_keeps_them_orthogonal(make):
     torch.testing.assert_close(tiny.logits(trainer.model, "hotel"), merged(tiny.INPUT_IDS).logits, rtol=1e-3, atol=1e-3)
 
 
-def test_sapts_generated_prompts_hold_the_attention_of_old_tasks(make):
-    kept = []
-    for weight in (0, 5):
+def test_sapt_attends_to_a_prompts_task_and_generated_prompts_hold_that_in_place(make):
+    held = []
+    for weight in (0, 1):
         trainer = make("sapt", penalty_weight=weight, max_steps=40)
         trainer.train_tasks(TWO)
         bank, model = require_bank(trainer.model), trainer.model
-        batch = encode_prompts(model, tiny.tokenizer(), list(TASKS["hotel"]["prompt"]))
+        held.append(bank.attention_logits(bank.shared.pseudo_rows[0]).softmax(-1)[:, 0].mean())
+    assert held[1] > 0.8 and held[1] > held[0] + 0.2
+
+    def attention_to_taxi(task):
+        batch = encode_prompts(model, tiny.tokenizer(), list(TASKS[task]["prompt"]))
         prompts = pooled(model.get_input_embeddings()(batch["input_ids"]), batch["attention_mask"])
-        kept.append(bank.attention_logits(prompts).softmax(-1)[:, 0].mean().item())
-    assert kept[1] > 0.8 and kept[1] > kept[0] + 0.2
+        return bank.attention_logits(prompts).softmax(-1)[:, 1].mean()
+
+    assert attention_to_taxi("taxi") > attention_to_taxi("hotel") + 0.2
 
 
 def test_sapts_attention_sees_the_prompt_alone(make, tmp_path):

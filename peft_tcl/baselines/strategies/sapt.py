@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,10 @@ def _with_prompt_mask(collate: Callable[[Any], dict[str, Any]], examples: Any) -
     return {**batch, "prompt_mask": real.bool() & (real.cumsum(1) <= batch["prompt_length"][:, None])}
 
 
+def _prompts(rows: Iterable[Row]) -> list[list[int]]:
+    return [row["input_ids"][: row["prompt_length"]] for row in rows]
+
+
 class SAPT(Strategy):
     """A task trains its LoRA, its key and the shared query. A passing LoRA then learns to write its prompts."""
 
@@ -42,6 +46,11 @@ class SAPT(Strategy):
         self.bank = checked_bank(self, trainer, SAPTBank, "SAPTConfig")
         check_has_tokenizer(self, trainer)
         trainer.data_collator = partial(_with_prompt_mask, trainer.data_collator)
+
+    def training_data(self, trainer: ContinualTrainer, name: str, dataset: Dataset) -> Dataset:
+        if not self.bank.manifest.tasks:
+            self.bank.standardise_by(self._pooled(trainer, _prompts(dataset)))
+        return dataset
 
     def penalty(self, trainer: ContinualTrainer) -> torch.Tensor | None:
         """How far the attention of the old tasks' generated prompts has moved: a mean Kullback-Leibler divergence."""
@@ -61,7 +70,7 @@ class SAPT(Strategy):
     def end_task(self, trainer: ContinualTrainer, name: str, dataset: Dataset) -> None:
         bank, rows = self.bank, dataset.to_list()
         with torch.no_grad():
-            real = self._pooled(trainer, [row["input_ids"][: row["prompt_length"]] for row in rows])
+            real = self._pooled(trainer, _prompts(rows))
             attention = bank.attention_logits(real).softmax(-1).mean(0).tolist()
         # The generator borrows the open task's place, whose own weights wait here.
         learned = [(weight, weight.detach().clone()) for state in bank.states for weight in state.parameters()]
