@@ -3,25 +3,31 @@
     python examples/run_continual.py --model_name_or_path distilbert/distilgpt2 \
         --train_file train.jsonl --validation_file validation.jsonl --output_dir runs/bank
 
-Every `ContinualTrainingArguments` field is a flag. One JSON file of arguments may stand in for them all.
+`accelerate launch` runs it on several processes, and `--resume_from_checkpoint true` lets a stopped run go on.
+Every `ContinualTrainingArguments` field is a flag, whose default `--method` may change. One JSON file of arguments may
+stand in for them all.
 """
 
+import json
 import logging
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from peft import PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, HfArgumentParser, set_seed
 
-from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig
+from peft_tcl.baselines.strategies import BaselineArguments
 from peft_tcl.data import read_examples, split_by_task
+from peft_tcl.methods import METHODS
 
 
 @dataclass
 class ModelArguments:
     model_name_or_path: str = field(metadata={"help": "The base model's folder or Hub id."})
-    bank: str | None = field(default=None, metadata={"help": "A saved bank to add the tasks to."})
-    bottleneck_size: int = field(default=24, metadata={"help": "The inner width of a new bank's adapters."})
+    method: str = field(default="tcl", metadata={"help": "How to learn.", "choices": list(METHODS)})
+    bank: str | None = field(default=None, metadata={"help": "A saved bank of that method to add the tasks to."})
+    bottleneck_size: int | None = field(default=None, metadata={"help": "The inner width of a new bank's adapters."})
 
 
 @dataclass
@@ -30,12 +36,20 @@ class DataArguments:
     validation_file: str | None = field(default=None, metadata={"help": "The same, to evaluate on."})
 
 
-def main() -> None:
-    parser = HfArgumentParser((ModelArguments, DataArguments, ContinualTrainingArguments))
+def parse_arguments() -> tuple[ModelArguments, DataArguments, BaselineArguments]:
+    parser = HfArgumentParser((ModelArguments, DataArguments, BaselineArguments))
     if len(sys.argv) == 2 and sys.argv[1].endswith(".json"):
-        model_args, data_args, training_args = parser.parse_json_file(sys.argv[1])
-    else:
-        model_args, data_args, training_args = parser.parse_args_into_dataclasses()
+        given = json.loads(Path(sys.argv[1]).read_bytes())
+        if (method := given.get("method", "tcl")) not in METHODS:
+            parser.error(f"The method {method!r} is none of {list(METHODS)}.")
+        return parser.parse_dict({**METHODS[method].training, **given})
+    parser.set_defaults(**METHODS[parser.parse_args().method].training)
+    return parser.parse_args_into_dataclasses()
+
+
+def main() -> None:
+    model_args, data_args, training_args = parse_arguments()
+    method = METHODS[model_args.method]
     logging.basicConfig()
     logging.getLogger("peft_tcl").setLevel(logging.INFO)
     set_seed(training_args.seed)
@@ -48,13 +62,17 @@ def main() -> None:
     if model_args.bank:
         model = PeftModel.from_pretrained(base, model_args.bank)
     else:
-        model = get_peft_model(base, TWAConfig(task_type="CAUSAL_LM", bottleneck_size=model_args.bottleneck_size))
+        shape = {"bottleneck_size": model_args.bottleneck_size} if model_args.bottleneck_size else {}
+        model = get_peft_model(base, method.make_config(**shape))
     model.print_trainable_parameters()
 
-    trainer = ContinualTrainer(model=model, args=training_args, processing_class=tokenizer)
+    trainer = method.make_trainer(model, training_args, tokenizer)
+    if model_args.bank:
+        trainer.memory.fetch([Path(model_args.bank, "memory")])
     tasks = {task: {"train": examples, "validation": validation.get(task, ())} for task, examples in train.items()}
-    trainer.train_tasks(tasks)
-    model.save_pretrained(training_args.output_dir, is_main_process=training_args.should_save)
+    resume = training_args.resume_from_checkpoint  # text, when it comes from a flag
+    trainer.train_tasks(tasks, resume_from_checkpoint={"true": True, "false": False}.get(str(resume).lower(), resume))
+    trainer.save_model()
 
     losses = {task: trainer.evaluate_task(task, examples)["completion_loss"] for task, examples in validation.items()}
     if losses:

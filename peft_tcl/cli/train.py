@@ -74,13 +74,15 @@ def run(args: Namespace) -> Result:
         arguments = METHODS[method].make_arguments(str(checkpoints), validated, **overrides | saving)
         # A tokenizer that came with a bank has to stay with it.
         own_tokenizer = tokenizer if Path(tokenizer.name_or_path, CONFIG_NAME).is_file() else None
+        saves = []
 
         def save(task: str | None = None) -> None:
+            saves.append(task)
             trainer.accelerator.wait_for_everyone()
             if arguments.should_save:
+                trainer.progress.vouch_for(model)
                 save_bank(model, output, own_tokenizer)
-                if progress := Progress.saved_in(checkpoints):
-                    progress.remove_checkpoints(progress.done[-1:])
+                trainer.progress.remove_checkpoints(trainer.progress.done[-1:])
 
         with _checkpoint_folder(checkpoints, not args.checkpoint_dir, arguments.should_save):
             trainer = METHODS[method].make_trainer(model, arguments, tokenizer)
@@ -88,7 +90,7 @@ def run(args: Namespace) -> Result:
                 _place_memory(trainer.memory, args, output)
             is_saved = holds_adapter(output) and not args.memory_in_bank
             runs = trainer.train_tasks(tasks, update=args.update, after_task=save, resume_from_checkpoint=True)
-            if not (runs or is_saved):
+            if not saves and (runs or not is_saved):
                 save()
 
     trained = {

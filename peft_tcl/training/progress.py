@@ -8,7 +8,7 @@ import json
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -54,7 +54,8 @@ class Progress:
         self.settings: dict[str, dict[str, Any]] = {}  # by their hash
         self.shape: dict[str, Any] = {}
         self.states: list[str] = []  # the fingerprint of each bank that the run has had
-        self.bank = ""
+        self.bank = self.state = ""  # the saved one's folder and fingerprint
+        self.owes_call = False  # whether `after_task` has yet to return for the last finished lesson
         self.to_replay: list[Lesson] = []  # done before this process began, and not asked for again yet
 
     @classmethod
@@ -70,7 +71,8 @@ class Progress:
                 raise ValueError("another release of peft_tcl wrote it")
             progress.done, progress.pending = ([Lesson(**each) for each in saved[key]] for key in ("done", "pending"))
             progress.settings, progress.shape = dict(saved["settings"]), dict(saved["shape"])
-            progress.states, progress.bank = list(saved["states"]), saved["bank"]
+            progress.states, progress.bank, progress.state = list(saved["states"]), saved["bank"], saved["state"]
+            progress.owes_call = saved["owes_call"]
             names = [progress.bank, *(each.folder for each in (*progress.done, *progress.pending) if each.folder)]
             if any(Path(name).name != name or not name.startswith(("bank-", "task-")) for name in names):
                 raise ValueError("it names a folder that is not the run's")
@@ -150,13 +152,30 @@ class Progress:
 
     def finish(self, model: Any, output: TrainOutput) -> None:
         self._keep_bank(model, always=True)
-        before = self.done, self.pending
+        before, self.owes_call = (self.done, self.pending), True
         self.done, self.pending = [*self.done, replace(self.pending[0], output=list(output))], self.pending[1:]
         try:
             self._write()
         except BaseException:
             self.done, self.pending = before
             raise
+
+    def call_after(self, model: Any, lesson: Lesson, after_task: Callable[[str], None] | None) -> None:
+        """Make the call that follows the last finished lesson, unless it was made. What it does to the bank is kept."""
+        if lesson is self.done[-1] and self.owes_call:
+            manifest = require_bank(model).manifest
+            if after_task is not None:
+                after_task(lesson.task)
+            if require_bank(model).manifest is not manifest:
+                self._keep_bank(model, always=True)
+            self.owes_call = False
+            self._write()
+
+    def vouch_for(self, model: Any) -> None:
+        """Let a resume start from a copy of the bank as it is now."""
+        if self.writes and self.bank and (state := bank_fingerprint(model)) not in self.states:
+            self.states.append(state)
+            self._write()
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -175,18 +194,19 @@ class Progress:
         if not self.is_kept:
             return False
         state = bank_fingerprint(model)
-        is_same = self.states[-1:] == [state]
+        is_same = state == self.state
         if self.writes and (always or not is_same or not (self.folder / self.bank).is_dir()):
             name = f"bank-{uuid.uuid4().hex[:8]}"
             save_bank(model, self.folder / name)
             self.bank = name
+        self.state = state
         self.states += [] if is_same else [state]
         return is_same
 
     def _write(self) -> None:
         if not self.writes:
             return
-        journal = {key: getattr(self, key) for key in ("bank", "shape", "states", "settings")}
+        journal = {key: getattr(self, key) for key in ("bank", "state", "states", "owes_call", "shape", "settings")}
         journal |= {key: [vars(each) for each in getattr(self, key)] for key in ("done", "pending")}
         write_whole(self.folder / JOURNAL, json.dumps({"format_version": FORMAT_VERSION, **journal}, default=float))
         for old in self.folder.glob("bank-*"):

@@ -114,6 +114,7 @@ class ContinualTrainer(InputTrainer, CheckpointTrainer):
         self.eval_dataset = eval_dataset
         bank = require_bank(model)
         self.memory = Memory(bank, args.output_dir, args.memory_in_bank, writes=args.should_save)
+        self.progress = Progress(args.output_dir, is_kept=False)
         self.strategy = strategy or (MetaLTDS() if isinstance(bank, MaskedBank) else Strategy())
         self.strategy.attach(self)
         self.add_callback(self.strategy)
@@ -151,7 +152,7 @@ class ContinualTrainer(InputTrainer, CheckpointTrainer):
 
         Finished tasks are skipped, or with `update=True` trained further. `after_task` is called with each task's
         name once it is stored, which is the time to save the bank. `resume_from_checkpoint` is as in `train_task`;
-        a resume calls `after_task` again for the last finished task, since that call may have been cut short.
+        a resume repeats a call of `after_task` only if that was cut short.
         """
         if not isinstance(tasks, Mapping) or not tasks:
             raise ValueError(f"train_tasks got {tasks!r:.80}. Pass a mapping of task names to datasets.")
@@ -181,7 +182,7 @@ class ContinualTrainer(InputTrainer, CheckpointTrainer):
             with progress.restoring(self.model) if is_saved else nullcontext():
                 tasks = self._tasks(data, update, strict, progress)
                 lessons = self._lessons(tasks, progress, resume)
-            _runs[require_bank(self.model)] = progress
+            self.progress = _runs[require_bank(self.model)] = progress
             self.accelerator.wait_for_everyone()  # all have read the run's files before one changes them
             if lessons:
                 progress.plan(self.model, lessons, resume)
@@ -193,8 +194,7 @@ class ContinualTrainer(InputTrainer, CheckpointTrainer):
                     else:
                         logger.info(f"Task {task.name!r} was learned before the run stopped.")
                         outputs[task.name] = progress.replay(task.finished)
-                    if after_task is not None and (task.finished is None or task.finished is progress.done[-1]):
-                        after_task(task.name)
+                    progress.call_after(self.model, task.finished or progress.done[-1], after_task)
         return outputs
 
     def _progress(self, resume: bool) -> tuple[Progress, bool]:

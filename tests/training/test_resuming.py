@@ -57,7 +57,7 @@ def test_a_run_killed_in_the_second_task_ends_as_an_unbroken_one_and_repeats_no_
     resumed = make((tmp_path / "run").rename(tmp_path / "moved"), watch, seed=1)
     outputs = resumed.train_tasks(TASKS, resume_from_checkpoint=True, after_task=stored.append)
     assert watch.steps == [("taxi", step) for step in range(3, 8)] + [("train", step) for step in range(8)]
-    assert stored == list(TASKS)
+    assert stored == ["taxi", "train"]
     assert_same(state(resumed), state(unbroken))
     assert {task: output[:2] for task, output in outputs.items()} == {task: each[:2] for task, each in expected.items()}
 
@@ -99,6 +99,24 @@ def test_a_script_of_single_tasks_and_updates_resumes(same_process, tmp_path):
         script(stopped)
     assert_same(script(make(tmp_path / "run", watch, model=stopped.model if same_process else None)), expected)
     assert watch.steps == [("hotel", 6), ("hotel", 7)]
+
+
+@pytest.mark.parametrize("stop", ["in the call", "in the next task"])
+def test_what_after_task_does_to_the_bank_happens_once(stop, tmp_path):
+    def learn(watch, fails=False):
+        trainer = make(tmp_path, watch)
+        bank = require_bank(trainer.model)
+
+        def count(task):
+            bank.update(info={**bank.manifest.info, task: bank.manifest.info.get(task, 0) + 1})
+            1 / (not fails)
+
+        trainer.train_tasks(dict(list(TASKS.items())[:2]), after_task=count, resume_from_checkpoint=True)
+        return bank.manifest.info
+
+    with pytest.raises(ZeroDivisionError):
+        learn(Watch(9), fails=stop == "in the call")
+    assert learn(Watch()) == {"hotel": 1, "taxi": 1}
 
 
 def test_early_stopping_keeps_its_count_and_a_task_that_had_stopped_takes_no_more_steps(tmp_path, monkeypatch):
