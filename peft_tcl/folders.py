@@ -15,8 +15,9 @@ from filelock import FileLock, Timeout
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from safetensors import SafetensorError
 
-from .tuners.bank import require_bank
+from .tuners import files
 from .tuners.card import CARD_NAME
+from .tuners.manifest import Manifest
 
 LOCK = ".lock"
 STAGING = ".saving"
@@ -74,15 +75,15 @@ def save_bank(model: Any, folder: str | Path, tokenizer: Any = None) -> list[str
             if tokenizer is not None:
                 tokenizer.save_pretrained(staging)
             if replaces := (folder / SAFETENSORS_WEIGHTS_NAME).exists():
-                _check_same_shape(model, folder, staging)
+                _check_same_shape(folder, staging)
             others = [name for name in flush(staging) if name != SAFETENSORS_WEIGHTS_NAME]
             steps = [[SAFETENSORS_WEIGHTS_NAME], others]
             for names in steps if replaces else reversed(steps):
                 for name in names:
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     os.replace(staging / name, folder / name)
-                _flush_entry(folder)
-            _flush_entry(folder.parent)
+                _flush_names(folder)
+            _flush_names(folder.parent)
         except (SafetensorError, OSError) as error:
             raise OSError(f"The bank cannot be saved in {folder}, and nothing there is lost: {error}") from error
         finally:
@@ -90,44 +91,37 @@ def save_bank(model: Any, folder: str | Path, tokenizer: Any = None) -> list[str
     return [SAFETENSORS_WEIGHTS_NAME, *others]
 
 
-def _check_same_shape(model: Any, folder: Path, staging: Path) -> None:
+def _check_same_shape(folder: Path, staging: Path) -> None:
     """Two files cannot change at once, so the new weights must load beside the old config."""
     try:
         old = json.loads((folder / CONFIG_NAME).read_bytes())
     except (FileNotFoundError, ValueError):
         return  # what is there does not load as it is
     new = json.loads((staging / CONFIG_NAME).read_bytes())
-    keys = [*require_bank(model).config.structure(), "target_modules", "layers_to_transform"]
+    structure = Manifest.in_weights(files.read_weights(staging / SAFETENSORS_WEIGHTS_NAME)).structure
+    keys = [*structure, "target_modules", "layers_to_transform"]
     if differing := {key: old[key] for key in keys if key in old and old[key] != new.get(key)}:
         raise ValueError(f"{folder} holds another bank, made with {differing}. Remove it, or save to another folder.")
 
 
 def write_whole(path: Path, text: str) -> None:
-    """Replace a file in one step. The caller is its only writer."""
+    """Replace a file in one step, which is on the disk when this returns."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    staging = path.with_name(f"{STAGING}-{path.name}")
-    try:
-        staging.write_text(text, "utf-8")
-        _flush_entry(staging)
-        os.replace(staging, path)
-    finally:
-        staging.unlink(missing_ok=True)
-    _flush_entry(path.parent)
+    files.write_whole(path, text.encode())
+    _flush_names(path.parent)
 
 
 def flush(folder: Path) -> dict[str, int]:
     """Put all files under a folder on the disk, and return their sizes by name."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    for path in files:
-        _flush_entry(path)
-    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    for path in paths:
+        files.flush(path)
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
 
 
-def _flush_entry(path: Path) -> None:
-    is_folder = path.is_dir()
-    # Windows, and some network file systems, cannot flush a folder.
-    with suppress(*[OSError] * is_folder):
-        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+def _flush_names(folder: Path) -> None:
+    with suppress(OSError):  # Windows, and some network file systems, cannot flush a folder
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

@@ -1,10 +1,15 @@
 import itertools
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import crashes
 import pytest
 import tiny
+from huggingface_hub import HfApi
+from huggingface_hub.utils import filter_repo_objects
 
+from peft_tcl import MaskedAdapterConfig
 from peft_tcl.folders import check_new_folder, holds_adapter, save_bank
 from peft_tcl.storage import read_bank
 
@@ -64,3 +69,34 @@ def test_a_bank_of_another_shape_is_not_replaced(tmp_path):
     with pytest.raises(ValueError, match=r"another bank, made with .'bottleneck_size': 8"):
         save_bank(tiny.bank_model(bottleneck_size=4), tmp_path)
     assert (read_bank(tmp_path)[1].tasks, names(tmp_path)) == (["hotel"], BANK_FILES)
+
+
+@pytest.fixture
+def uploads(monkeypatch):
+    """The files of each upload, chosen by the Hub client's own filter and sent nowhere."""
+    commits = []
+
+    def upload_folder(api, *, repo_id, folder_path, allow_patterns=None, ignore_patterns=None, **options):
+        found = [path.relative_to(folder_path).as_posix() for path in Path(folder_path).rglob("*") if path.is_file()]
+        chosen = filter_repo_objects(found, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns)
+        commits.append({name: Path(folder_path, name).read_bytes() for name in chosen})
+
+    monkeypatch.setattr(HfApi, "create_repo", lambda api, name, **options: SimpleNamespace(repo_id=name))
+    monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
+    return commits
+
+
+@pytest.mark.filterwarnings("ignore:This bank's base model")
+@pytest.mark.parametrize("in_bank", [False, True])
+def test_the_trainer_uploads_the_bank_alone_and_examples_only_if_asked(in_bank, uploads, tmp_path):
+    model = tiny.fresh_model(tuner=MaskedAdapterConfig, capacity_limit=0.99)
+    hub = {"push_to_hub": True, "hub_model_id": "team/bank", "memory_in_bank": in_bank}
+    trainer = tiny.trainer(model, tmp_path, max_steps=2, save_strategy="steps", **hub)
+    trainer.train_tasks({task: tiny.dataset(task) for task in ("hotel", "taxi")})
+    trainer.push_to_hub()
+    assert [set(files) for files in uploads] == [BANK_FILES] * 2 + [
+        BANK_FILES | {"tokenizer.json", "tokenizer_config.json"}
+    ]
+    assert (tmp_path / "memory").is_dir()
+    assert any(b'"prompt_length"' in content for files in uploads for content in files.values()) == in_bank
+    assert b"team/bank" in uploads[-1]["README.md"]
