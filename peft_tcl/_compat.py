@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import mapping
 from peft.utils import CONFIG_NAME
 from transformers.utils import PushToHubMixin
@@ -44,6 +45,25 @@ def _prepare_and_upload(prepare: Callable[..., None], folder: str, repo_id: str,
         prepare(folder, repo_id, options.get("revision"))
     options["commit_message"] = options.get("commit_message") or "Upload bank"
     return PushToHubMixin()._upload_modified_files(folder, repo_id, **options)
+
+
+def guard_compiled_code_on_hooks() -> None:
+    """Torch 2.13 reuses code compiled for a module without hooks once it has some, which would skip the adapters."""
+    config = torch._dynamo.config
+    if config.skip_nnmodule_hook_guards:
+        config.skip_nnmodule_hook_guards = False
+        torch.compiler.reset()
+
+
+def keep_4_bit_layers_differentiable(model: torch.nn.Module) -> None:
+    """On a CPU with AVX-512 bf16, bitsandbytes 0.50 repacks a layer when it is first evaluated.
+
+    It then rounds differently and passes no gradient on, so every task after the first would train on a wrong one.
+    """
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+            module.state_dict()  # which undoes the packing
 
 
 def release_model(trainer: Any) -> None:

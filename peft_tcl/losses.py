@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from .kernels import linear_cross_entropy
 
@@ -30,7 +31,23 @@ def causal_lm(model: nn.Module, purpose: str) -> Any:
             f"{type(base or model).__name__} is {kind}, and {purpose} needs the likelihood of the prompt itself. "
             "Use a decoder-only model from AutoModelForCausalLM."
         )
+    if _reads_ahead(base):
+        raise ValueError(
+            f"{type(base).__name__} lets a token see the ones after it, so {purpose} would count losses of tokens that "
+            "it has already read. Use a decoder-only model, or load a BERT-like one with is_decoder=True."
+        )
     return base
+
+
+def _reads_ahead(base: Any) -> bool:
+    """`AutoModelForCausalLM` also builds models that attend both ways. Some true decoders have `is_decoder=False`."""
+    config = base.config.get_text_config()
+    if config.model_type == "xlm":
+        return not config.causal
+    if config.model_type in (*MODEL_FOR_MASKED_LM_MAPPING_NAMES, "bert-generation"):
+        return not getattr(config, "is_decoder", False)
+    both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    return both_ways or config.model_type == "cpmant" or getattr(config, "is_causal", None) is False
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
@@ -12,6 +13,8 @@ from .config import BankConfig
 
 def check_supported(model: nn.Module) -> None:
     """Refuse the base models on which a bank would not give the right numbers."""
+    if getattr(getattr(model, "config", None), "model_type", None) == "xlnet":
+        raise ValueError("XLNet's blocks put tokens before rows, so rows would get the wrong tasks. Use another model.")
     devices = {str(device) for device in (getattr(model, "hf_device_map", None) or {}).values()}
     if "disk" in devices or ("cpu" in devices and len(devices) > 1):
         raise ValueError(
@@ -48,8 +51,13 @@ def find_targets(model: nn.Module, config: BankConfig) -> list[str]:
 
 
 def _block_stack(model: nn.Module) -> tuple[str, nn.ModuleList]:
-    """The list of transformer blocks: the `ModuleList` with the most weights, which is never a nested one."""
+    """The list of transformer blocks: the `ModuleList` with the most weights, which is never a nested one.
+
+    In a model with other parts, such as a vision tower, only the text decoder's lists count.
+    """
     lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     if not lists:
         raise ValueError(f"{type(model).__name__} has no list of transformer blocks. Pass a Transformers causal LM.")
-    return max(lists, key=lambda item: sum(weight.numel() for weight in item[1].parameters()))
+    base: Any = model
+    decoder = set(base.get_decoder().modules()) if hasattr(base, "get_decoder") else set()
+    return max(lists, key=lambda item: (item[1] in decoder, sum(weight.numel() for weight in item[1].parameters())))

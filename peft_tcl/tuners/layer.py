@@ -43,7 +43,8 @@ class BankLayer(nn.Module, BaseTunerLayer):
         if hidden.ndim != 3 or hidden.shape[-1] != width:
             raise ValueError(
                 f"An adapter needs hidden states shaped (batch, tokens, {width}) and got {tuple(hidden.shape)}. "
-                "Set target_modules to modules with such an output."
+                "Set target_modules to modules with such an output. Blocks that pass on several residual streams, "
+                "as Gemma 3n's do, are not supported."
             )
         selection = current_selection(self.bank)
         if self.training:
@@ -80,10 +81,11 @@ class BankLayer(nn.Module, BaseTunerLayer):
         self._handle.remove()
         delattr(block, self.child_name)
 
+    @torch.compiler.disable(reason="A bank picks its tasks at each call, outside the graph. Use fullgraph=False.")
     def _after_block(self, block: nn.Module, args: Any, output: Any) -> Any:
         if self.disable_adapters:
             return output
-        return (self(output[0]), *output[1:]) if isinstance(output, tuple) else self(output)
+        return (self(output[0]), *output[1:]) if isinstance(output, tuple | list) else self(output)
 
     def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: torch.device | None = None) -> None:
         # PEFT's version looks for the block's `weight` and casts to its dtype.

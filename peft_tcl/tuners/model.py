@@ -12,7 +12,7 @@ from peft import PeftConfig
 from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 
-from .._compat import before_upload
+from .._compat import before_upload, guard_compiled_code_on_hooks, keep_4_bit_layers_differentiable
 from .bank import require_bank
 from .blocks import check_supported, find_targets
 from .card import write_card
@@ -114,6 +114,8 @@ class BankModel(BaseTuner):
         config.check_size(base)
         layers = self.build_layers(config, base, adapter_name)
         model.requires_grad_(False)
+        guard_compiled_code_on_hooks()
+        keep_4_bit_layers_differentiable(model)
         for name, layer in zip(names, layers, strict=True):
             self._create_and_replace(layer, name)
         self.targeted_module_names = names

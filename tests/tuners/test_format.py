@@ -1,4 +1,4 @@
-"""Banks saved by earlier releases. These files are never regenerated: a new format adds a folder."""
+"""Banks that every later release must open. tests/fixtures/make.py wrote them; a new format adds folders."""
 
 import json
 from pathlib import Path
@@ -10,18 +10,19 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from peft_tcl import route_by_loss, score_tasks
+from peft_tcl.storage import read_bank
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.mark.parametrize("folder", ["twa-v1"])
+@pytest.mark.parametrize("folder", ["twa-v1", "masked-v1"])
 def test_a_released_bank_opens_whole_and_learns_on(folder, tmp_path):
     expected, tokenizer = json.loads((FIXTURES / folder / "expected.json").read_text()), tiny.tokenizer()
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(FIXTURES / "base"), FIXTURES / folder)
-    assert model.task_names == expected["tasks"]
+    assert model.task_names == read_bank(FIXTURES / folder)[1].tasks == expected["tasks"]
     outputs = route_by_loss(model, tokenizer, expected["prompts"], max_candidates=1, max_new_tokens=4)
     assert [[out.task, out.text] for out in outputs] == expected["answers"]
 
-    tiny.trainer(model, tmp_path).train_task("train", tiny.dataset("train"))
+    tiny.trainer(model, tmp_path, meta_steps=0).train_task("train", tiny.dataset("train"))
     losses = score_tasks(model, tokenizer, expected["prompts"])
     torch.testing.assert_close(losses[:, :-1], torch.tensor(expected["losses"]), rtol=1e-4, atol=1e-4)
