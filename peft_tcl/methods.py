@@ -69,10 +69,11 @@ _PUBLISHED_RECIPE = {
     "warmup_steps": 0,
     "prompt_loss_weight": 1.0,
     "train_sampling_strategy": "random",
+    "orthogonal_updates": False,
 }
 
 # What the baselines keep, whatever becomes of our own defaults.
-_PLAIN_RECIPE = {"optim": "adamw_torch_fused", "prompt_loss_weight": 1.0}
+_PLAIN_RECIPE = {"optim": "adamw_torch_fused", "orthogonal_updates": False, "prompt_loss_weight": 1.0}
 
 
 def _one_model(description: str, strategy: str | None, tuner: type[BankConfig], rate: float, **training: Any) -> Method:
@@ -108,7 +109,7 @@ METHODS = {
     "adaptercl": Method(
         "independent adapters (Madotto et al. 2021)",
         {"hypernetwork": "none", "norm": "pre", "activation": "relu", "sketch_size": 0},
-        {"learning_rate": 6.25e-3, "prompt_loss_weight": 1.0},
+        {**_PLAIN_RECIPE, "learning_rate": 6.25e-3},
         keeps_best_epoch=True,
     ),
     "warmstart": Method(

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 from transformers import Cache
 
 from .._compat import TunerType
@@ -175,6 +176,7 @@ class SAPTModel(LoraBankModel):
     tuner_layer_cls = SAPTLayer
     bank_cls = SAPTBank
     uses_shared_state = True  # the hook on the model is the tuner's
+    _hook: RemovableHandle | None = None
 
     def inject_adapter(self, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
         super().inject_adapter(model, adapter_name, *args, **kwargs)
@@ -186,8 +188,8 @@ class SAPTModel(LoraBankModel):
 
     def _detach_layers(self) -> None:
         super()._detach_layers()
-        if hook := vars(self).pop("_hook", None):
-            hook.remove()
+        if self._hook is not None:
+            self._hook.remove()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)  # PEFT calls `forward`, which would skip the hook

@@ -35,7 +35,8 @@ def sampled_gradient(
     size = args.train_batch_size
     rows = draws.sample(pool, min(len(pool), size * args.gradient_accumulation_steps * args.world_size))
     rows.sort(key=lambda row: row["length"])
-    dropout_seed, total = draws.getrandbits(31), []
+    dropout_seed = draws.getrandbits(31)
+    total: list[torch.Tensor] = []
     for first in range(args.process_index * size, len(rows), size * args.world_size):
         with seeded(dropout_seed + first):
             parts = loss_gradient(trainer, rows[first : first + size], weights)
