@@ -13,11 +13,13 @@ from .tuners.selection import use_task
 from .tuners.twa import TWAConfig
 
 if TYPE_CHECKING:
+    from .assistant import Assistant
     from .training import ContinualTrainer, ContinualTrainingArguments, Strategy
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Assistant",
     "ContinualTrainer",
     "ContinualTrainingArguments",
     "MaskedAdapterConfig",
@@ -35,5 +37,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # `Trainer` imports `datasets`, which inference has no use for.
     if name in __all__:
-        return getattr(import_module(".training", __name__), name)
+        return getattr(import_module(".assistant" if name == "Assistant" else ".training", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from .. import __version__
-from . import benchmark, data, demo, evaluate, generate, info, score, train
+from . import benchmark, chat, data, demo, evaluate, generate, info, score, train
 from .flags import TRAINING, TUNER
 from .output import Result, as_json
 
@@ -23,6 +23,7 @@ COMMANDS: dict[str, Any] = {
     "demo": demo,
     "train": train,
     "generate": generate,
+    "chat": chat,
     "evaluate": evaluate,
     "benchmark": benchmark,
     "data": data,

@@ -1,6 +1,7 @@
 """Print the examples of a stream or of your own file, as JSON Lines.
 
 peft-tcl data sgd --mode dst --split test
+peft-tcl data sgd --mode stateful --tasks sgd_alarm
 peft-tcl data tickets.csv --prompt-column Question
 """
 
@@ -8,7 +9,8 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from ..dialogue.names import SPLITS, STREAMS
+from ..dialogue.names import SPLITS, STATEFUL, STREAMS
+from ..dialogue.user_files import dialogue_record
 from . import flags
 from .output import Result, as_json
 from .sources import load_tasks, read_rows
@@ -26,4 +28,5 @@ def run(args: Namespace) -> Result:
         parts = [splits[args.split] for splits in tasks.values()]
     else:
         parts = [read_rows(args.source, args, split=args.split)]
-    return Result(None, (as_json(row, indent=None) for part in parts for row in part))
+    rows = (dialogue_record(row) if args.mode == STATEFUL else row for part in parts for row in part)
+    return Result(None, (as_json(row, indent=None) for row in rows))

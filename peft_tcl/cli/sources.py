@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..dialogue.names import STREAMS
+from ..dialogue.names import STATEFUL, STREAMS
 from .flags import COLUMNS
 
 
@@ -28,7 +28,12 @@ def read_rows(source: str, args: Namespace, required: Sequence[str] = COLUMNS, s
 
 
 def load_tasks(source: str, args: Namespace, caps: Mapping[str, int | None]) -> dict[str, dict[str, Any]]:
-    """Task, then split, then examples, for the splits in `caps`. A file has no splits, and serves as the first."""
+    """Task, then split, then examples, for the splits in `caps`. A file has no splits, and serves as the first.
+
+    Under `--mode stateful` the examples are lists of dialogues.
+    """
+    if args.mode == STATEFUL:
+        return _load_dialogues(source, args, caps)
     if source in STREAMS:
         from ..dialogue import load_stream
 
@@ -40,7 +45,23 @@ def load_tasks(source: str, args: Namespace, caps: Mapping[str, int | None]) -> 
     if args.data_dir or args.mode:
         raise ValueError(f"--data-dir and --mode are for a stream, and {source!r} is none of {list(STREAMS)}.")
     split, cap = next(iter(caps.items()))
-    tasks = split_by_task(read_rows(source, args, split=split))
+    return _chosen(source, split_by_task(read_rows(source, args, split=split)), args, split, cap)
+
+
+def _load_dialogues(source: str, args: Namespace, caps: Mapping[str, int | None]) -> dict[str, dict[str, Any]]:
+    from ..dialogue import load_dialogues, read_dialogues
+
+    if args.command not in ("train", "evaluate", "data"):
+        raise ValueError(f"`{args.command}` has no --mode stateful. Use `train`, then `evaluate` or `chat`.")
+    if source in STREAMS:
+        stream = load_dialogues(source, args.data_dir, tasks=args.tasks, max_examples=caps, seed=args.seed)
+        return {task: {split: splits[split] for split in caps} for task, splits in stream.items()}
+    if args.data_dir:
+        raise ValueError(f"--data-dir is for a stream, and {source!r} is none of {list(STREAMS)}.")
+    return _chosen(source, read_dialogues(source, encoding=args.encoding), args, *next(iter(caps.items())))
+
+
+def _chosen(source: str, tasks: dict[str, Any], args: Namespace, split: str, cap: int | None) -> dict[str, Any]:
     if unknown := [task for task in args.tasks or () if task not in tasks]:
         raise ValueError(f"Unknown task {unknown[0]!r}. {source} has {list(tasks)}; pass some of those to --tasks.")
     return {task: {split: _sample(tasks[task], cap, f"{args.seed}/{task}")} for task in args.tasks or tasks}
@@ -49,4 +70,5 @@ def load_tasks(source: str, args: Namespace, caps: Mapping[str, int | None]) -> 
 def _sample(dataset: Any, cap: int | None, seed: str) -> Any:
     if cap is None or cap >= len(dataset):
         return dataset
-    return dataset.select(sorted(random.Random(seed).sample(range(len(dataset)), cap)))
+    kept = sorted(random.Random(seed).sample(range(len(dataset)), cap))
+    return [dataset[index] for index in kept] if isinstance(dataset, list) else dataset.select(kept)

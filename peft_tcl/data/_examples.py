@@ -45,7 +45,7 @@ def check_rows(
             example = _example(row, positions, columns)
             if "task" in columns.theirs and "task" not in positions:
                 if default_task is not None:
-                    example["task"] = _identifier(default_task)
+                    example["task"] = identifier(default_task)
                 elif "task" in columns.required:
                     raise ValueError("there is no 'task' column. Add it, or name the one to use with --task-column.")
         except ValueError as error:
@@ -86,7 +86,7 @@ def _example(row: Row, positions: dict[str, int], columns: Columns) -> dict[str,
             raise ValueError(f"{title!r} is empty. Fill it in, or delete the example.")
         text = _text(cell, title)
         size += len(text)
-        example[name] = _identifier(text) if name in _IDENTIFIERS else text
+        example[name] = identifier(text) if name in _IDENTIFIERS else text
     if size > MAX_EXAMPLE_CHARACTERS:
         raise ValueError(
             f"the example has {size:,} characters, and the limit is {MAX_EXAMPLE_CHARACTERS:,}. Shorten or split it."
@@ -94,7 +94,7 @@ def _example(row: Row, positions: dict[str, int], columns: Columns) -> dict[str,
     return example
 
 
-def _identifier(text: str) -> str:
+def identifier(text: str) -> str:
     """Remove the differences that nobody can see, which would make two tasks of one."""
     return unicodedata.normalize("NFC", text.strip())
 

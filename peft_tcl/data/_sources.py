@@ -72,7 +72,7 @@ def _examples(
         rows = json_rows(decode(sys.stdin.buffer.read(), "standard input", encoding), "standard input")
         yield from check_rows(rows, columns, source="standard input", default_task=None)
     elif name and path.is_dir():
-        for file in _task_files(path):
+        for file in task_files(path):
             rows = _file_rows(file, columns, encoding)
             yield from check_rows(rows, columns, source=str(file), default_task=file.stem)
     elif name and path.exists():
@@ -93,7 +93,7 @@ def _could_be_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and not is_file_name and not path.parent.is_dir()
 
 
-def _task_files(folder: Path) -> list[Path]:
+def task_files(folder: Path) -> list[Path]:
     """Return a folder's data files by name, with `task2` before `task10`."""
     # Office keeps a lock file, `~$name`, beside an open document.
     entries = sorted((path for path in folder.iterdir() if not path.name.startswith((".", "~$"))), key=_natural_order)

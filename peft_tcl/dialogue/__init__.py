@@ -4,7 +4,8 @@ from .calls import Call, format_calls, parse_calls
 from .names import MODES, STREAMS
 from .records import Dialogue, Turn
 from .scoring import routing_accuracy, score_predictions
-from .streams import load_out_of_scope, load_stream
+from .streams import load_dialogues, load_out_of_scope, load_stream
+from .user_files import read_dialogues
 
 __all__ = [
     "MODES",
@@ -13,9 +14,11 @@ __all__ = [
     "Dialogue",
     "Turn",
     "format_calls",
+    "load_dialogues",
     "load_out_of_scope",
     "load_stream",
     "parse_calls",
+    "read_dialogues",
     "routing_accuracy",
     "score_predictions",
 ]

@@ -1,8 +1,11 @@
 """The notation of API calls and their results: `Intent(slot="value",other="?")`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+REQUESTED = "?"  # The value of a slot that the user asks about.
 
 # A quote ends a value only before a comma or the closing bracket, because SGD's values hold bare ones (5 o"clock).
 # Every quantifier is possessive, so a failed match never backtracks and parsing is linear in the text.
@@ -57,6 +60,37 @@ def parse_calls(text: str) -> list[Call]:
         calls.append(Call(match[1], tuple((slot.strip(), _ESCAPED.sub(r"\1", value)) for slot, value in slots)))
         position = match.end()
     return calls
+
+
+def check_name(name: Any) -> None:
+    """Raise unless an intent or a slot can have this name, in this notation and in the stateful one."""
+    if not (isinstance(name, str) and name.isprintable() and re.fullmatch(r'[^\s()",=;:?\\]+', name)):
+        raise ValueError(
+            f'{name!r:.60} cannot name an intent or a slot. Use _ for a space, and none of ( ) " , = ; : ? \\.'
+        )
+
+
+def value_text(value: Any, slot: str) -> str:
+    """A single value as text. True and False are spelled as SGD spells them."""
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        raise ValueError(f"{slot!r} holds a list or an object where text is expected. Write it as one string.")
+    return str(value)
+
+
+def result_calls(result: Mapping[str, Mapping[str, Any]]) -> tuple[Call, ...]:
+    """An API's result, from a mapping of each act to its slots. A slot that is None is left out.
+
+    >>> result_calls({"OFFER": {"seats": 2}})
+    (Call(name='OFFER', slots=(('seats', '2'),)),)
+    """
+    if not isinstance(result, Mapping) or not all(isinstance(slots, Mapping) for slots in result.values()):
+        raise ValueError(f'The result is {result!r:.80}. Map each act to its slots, as in {{"OFFER": {{"fare": 5}}}}.')
+    return tuple(
+        Call(
+            str(act), tuple((str(slot), value_text(value, slot)) for slot, value in slots.items() if value is not None)
+        )
+        for act, slots in result.items()
+    )
 
 
 def _format_slot(slot: str, value: str) -> str:

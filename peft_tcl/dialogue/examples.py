@@ -11,7 +11,7 @@ RESULT_MARKER = "API-OUT:"
 
 
 def dialogue_examples(dialogue: Dialogue, mode: str) -> Iterator[dict[str, str]]:
-    """The dialogue's examples in one of `MODES`, in the order of its turns."""
+    """The dialogue's examples in one of `WINDOWED_MODES`, in the order of its turns."""
     for kind, prompt, completion in _exchanges(dialogue, mode):
         yield dict(zip(COLUMNS, (dialogue.task, dialogue.id, kind, prompt, completion), strict=True))
 

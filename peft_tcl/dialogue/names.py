@@ -1,6 +1,8 @@
 """The names that commands offer as choices. This module imports nothing, so `--help` stays quick."""
 
 STREAMS = ("todcl37", "sgd", "taskmaster", "multiwoz", "disjoint13", "blurry16", "clinc150")
-MODES = ("intent", "dst", "nlg", "e2e")
+WINDOWED_MODES = ("intent", "dst", "nlg", "e2e")
+STATEFUL = "stateful"
+MODES = (*WINDOWED_MODES, STATEFUL)
 SPLITS = ("train", "validation", "test")
 SCORERS = ("strict", "todcl")

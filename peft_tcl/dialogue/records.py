@@ -1,5 +1,7 @@
 """The dialogue type that every corpus is read into."""
 
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -34,3 +36,20 @@ class Dialogue:
     id: str
     task: str
     turns: tuple[Turn, ...]
+
+    def exchanges(self) -> Iterator[tuple[Turn, Turn]]:
+        """Each of the user's turns with the system's answer, which is empty if there is none."""
+        for turn, following in zip(self.turns, (*self.turns[1:], None), strict=False):
+            if turn.speaker == "USER":
+                yield turn, following if following and following.speaker == "SYSTEM" else Turn("SYSTEM", "")
+
+
+def turns_to_json(turns: tuple[Turn, ...]) -> str:
+    return json.dumps([[turn.speaker, turn.text, [[call.name, call.slots] for call in turn.calls]] for turn in turns])
+
+
+def turns_from_json(text: str) -> tuple[Turn, ...]:
+    return tuple(
+        Turn(speaker, said, tuple(Call(name, tuple(map(tuple, slots))) for name, slots in calls))
+        for speaker, said, calls in json.loads(text)
+    )

@@ -1,5 +1,6 @@
 """The benchmark's streams: ordered tasks, each with training, validation and test examples."""
 
+import json
 import logging
 import os
 from collections import defaultdict
@@ -7,14 +8,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import examples
 from .cache import cached_table
 from .corpora import clinc150, multiwoz, sgd, taskmaster
 from .corpora.files import Files
 from .corpora.splits import Splits, seeded_permutation
-from .names import MODES, SPLITS, STREAMS
+from .names import MODES, SPLITS, STATEFUL, STREAMS, WINDOWED_MODES
+from .records import Dialogue, turns_from_json, turns_to_json
 from .sources import locate
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ logger = logging.getLogger(__name__)
 class _Stream:
     readers: dict[str, Callable[[Files], Splits] | None]  # By corpus. None for CLINC150, which has no dialogues.
     tasks: tuple[str, ...]  # In the canonical order.
-    modes: tuple[str, ...] = MODES
+    modes: tuple[str, ...] = WINDOWED_MODES  # `stateful` takes one annotated state that lasts the dialogue.
     default_mode: str = "e2e"
     caps: dict[str, int] = field(default_factory=dict)
 
@@ -37,9 +39,9 @@ _STREAMS = {
         {"sgd": sgd.read, "taskmaster": taskmaster.read, "multiwoz": multiwoz.read},
         sgd.TASKS + taskmaster.TASKS + multiwoz.TASKS,
     ),
-    "sgd": _Stream({"sgd": sgd.read}, sgd.TASKS),
+    "sgd": _Stream({"sgd": sgd.read}, sgd.TASKS, MODES),
     "taskmaster": _Stream({"taskmaster": taskmaster.read}, taskmaster.TASKS),
-    "multiwoz": _Stream({"multiwoz": multiwoz.read}, multiwoz.TASKS),
+    "multiwoz": _Stream({"multiwoz": multiwoz.read}, multiwoz.TASKS, MODES),
     # The order and the sizes of Table 4 of the MetaLTDS paper.
     "disjoint13": _Stream(
         {"taskmaster": taskmaster.read},
@@ -67,6 +69,7 @@ def load_stream(
     """Load a stream of tasks: task name -> its `train`, `validation` and `test` examples.
 
     The columns are `task`, `prompt` and `completion`. Dialogues add `dialogue_id`, and `kind` (`api` or `response`).
+    In the `stateful` mode a row is a whole dialogue, with its `turns` as JSON; `load_dialogues` reads those.
     A partial corpus gives the tasks that it has, some perhaps with an empty split, and logs what is missing.
 
     Args:
@@ -90,7 +93,8 @@ def load_stream(
     stream = _STREAMS[name]
     mode = stream.default_mode if mode is None else mode
     if mode not in stream.modes:
-        raise ValueError(f"The stream {name!r} has no mode {mode!r}. Pass one of {list(stream.modes)}.")
+        stateful = " That mode is for sgd and multiwoz, which annotate the state." if mode == STATEFUL else ""
+        raise ValueError(f"The stream {name!r} has no mode {mode!r}. Pass one of {list(stream.modes)}.{stateful}")
     caps = _caps(max_examples, stream.caps)
 
     tables: dict[str, Dataset] = {}
@@ -118,6 +122,31 @@ def load_stream(
     }
 
 
+def load_dialogues(
+    name: str, data_dir: str | os.PathLike[str] | None = None, **options: Any
+) -> dict[str, dict[str, list[Dialogue]]]:
+    """Task -> split -> whole dialogues, of `sgd` or `multiwoz`. As `load_stream`; `max_examples` counts dialogues."""
+    return {
+        task: {
+            split: [Dialogue(row["dialogue_id"], task, turns_from_json(row["turns"])) for row in rows.to_list()]
+            for split, rows in splits.items()
+        }
+        for task, splits in load_stream(name, data_dir, mode=STATEFUL, **options).items()
+    }
+
+
+def load_topic_changes(data_dir: str | os.PathLike[str] | None = None, split: str = "test") -> list[list[list[str]]]:
+    """SGD's dialogues with several services, as `[the user's text, its task]` for each turn.
+
+    None of them is for training: `test` has those of SGD's test folder, and `validation` the others.
+    """
+    _check_split(split)
+    files = locate(["sgd"], data_dir)["sgd"]
+    rows = ({"split": part, "turns": json.dumps(turns)} for part, turns in sgd.read_topic_changes(files))
+    table = cached_table("sgd-topic-changes", files, ("split", "turns"), lambda: rows)
+    return [json.loads(row["turns"]) for row in table.to_list() if row["split"] == split]
+
+
 def load_out_of_scope(data_dir: str | os.PathLike[str] | None = None, split: str = "test") -> list[str]:
     """CLINC150's requests that belong to none of its domains. `data_dir` is as in `load_stream`."""
     _check_split(split)
@@ -130,14 +159,18 @@ def _table(corpus: str, files: Files, reader: Callable[[Files], Splits] | None, 
         rows = ({**example, "split": split} for split, example in clinc150.read_examples(files))
         return cached_table(corpus, files, (*clinc150.COLUMNS, "split"), lambda: rows)
     label = f"{corpus}-{reader.__name__}-{mode}"
-    return cached_table(label, files, (*examples.COLUMNS, "split"), partial(_dialogue_rows, reader, files, mode))
+    columns = ("task", "dialogue_id", "turns") if mode == STATEFUL else examples.COLUMNS
+    return cached_table(label, files, (*columns, "split"), partial(_dialogue_rows, reader, files, mode))
 
 
 def _dialogue_rows(reader: Callable[[Files], Splits], files: Files, mode: str) -> Iterator[dict[str, str]]:
     for split, dialogues in reader(files).items():
         for dialogue in dialogues:
-            for example in examples.dialogue_examples(dialogue, mode):
-                yield {**example, "split": split}
+            if mode == STATEFUL:
+                turns = turns_to_json(dialogue.turns)
+                yield {"task": dialogue.task, "dialogue_id": dialogue.id, "turns": turns, "split": split}
+            else:
+                yield from ({**example, "split": split} for example in examples.dialogue_examples(dialogue, mode))
 
 
 def _choose_tasks(name: str, found: list[str], wanted: Sequence[str] | None) -> list[str]:

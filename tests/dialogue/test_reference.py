@@ -6,9 +6,10 @@ from operator import itemgetter
 
 import pytest
 
-from peft_tcl.dialogue import MODES, format_calls, load_out_of_scope, load_stream, parse_calls, score_predictions
+from peft_tcl.dialogue import format_calls, load_out_of_scope, load_stream, parse_calls, score_predictions
 from peft_tcl.dialogue.corpora import sgd
 from peft_tcl.dialogue.examples import dialogue_examples
+from peft_tcl.dialogue.names import WINDOWED_MODES
 
 
 def reference(real_data, name):
@@ -26,7 +27,7 @@ def sgd_splits(sgd_dir):
     return sgd.read(sgd.find(sgd_dir))
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", WINDOWED_MODES)
 def test_sgd_examples_and_counts(real_data, sgd_splits, mode):
     firsts = {dialogue.task: dialogue for dialogue in reversed(sgd_splits["train"])}
     assert [row for task in sgd.TASKS for row in dialogue_examples(firsts[task], mode)] == reference(

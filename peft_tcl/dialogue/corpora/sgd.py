@@ -75,6 +75,23 @@ def read_pairs(files: Files) -> Splits:
     return drop_unseen_intents(cut_by_position(shuffled, 0.7, 0.8))
 
 
+def read_topic_changes(files: Files) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+    """The split of each dialogue with several services, and the text and the task of each of its user's turns."""
+    for name, path in tqdm(files.paths.items(), desc="Reading SGD", unit="file", leave=False, disable=None):
+        for turns in filter(None, read_dialogue_list(path, "dialogue_id", _topics)):
+            yield "test" if name.startswith("test/") else "validation", turns
+
+
+def _topics(dialogue_id: str, record: dict) -> list[tuple[str, str]]:
+    """A turn that closes one service and opens another belongs to the one that the system answers for."""
+    turns = field(record, "turns", list) if len(field(record, "services", list)) > 1 else []
+    return [
+        (field(user, "utterance", str), _task([field(frame, "service", str)]))
+        for user, system in zip(turns[::2], turns[1::2], strict=False)
+        for frame in field(system, "frames", list)[:1]
+    ]
+
+
 def _read_files(files: Files, wanted: Callable[[list[str]], bool]) -> Iterator[tuple[list[str], Dialogue]]:
     for path in tqdm(files.paths.values(), desc="Reading SGD", unit="file", leave=False, disable=None):
         yield from filter(None, read_dialogue_list(path, "dialogue_id", partial(_dialogue, wanted)))

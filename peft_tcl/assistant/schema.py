@@ -1,0 +1,111 @@
+"""What a dialogue task records in its bank: the intents, slots and values that it saw in training."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from ..dialogue.calls import check_name
+from ..tuners.bank import Bank
+from .state import Exchange, State
+
+INFO_KEY = "dialogue"
+OPEN_SHARE = 0.1  # of a slot's values being unsaid and seen once, above which more such are to be expected
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The calls that a task can make.
+
+    Attributes:
+        slots: For each intent, the slots that held a value.
+        requested: For each intent, the slots that a user asked about.
+        values: For each slot, the values that it took though nobody had said them, as `2` for "two". None if
+            these are an open set, as dates in a standard form are.
+        max_length: The tokens in the task's longest possible training sequence.
+        replies: Whether the task learned to word replies.
+    """
+
+    slots: dict[str, list[str]]
+    requested: dict[str, list[str]]
+    values: dict[str, list[str] | None]
+    max_length: int
+    replies: bool
+
+    @classmethod
+    def of(cls, bank: Bank | None, task: str) -> Schema | None:
+        """None for a task of plain prompts and completions."""
+        saved = bank.task_info(task).get(INFO_KEY) if bank is not None else None
+        return None if saved is None else cls(**saved)
+
+    @classmethod
+    def seen_in(cls, dialogues: Iterable[Sequence[Exchange]], max_length: int, replies: bool) -> Schema:
+        slots: dict[str, set[str]] = defaultdict(set)
+        requested: dict[str, set[str]] = defaultdict(set)
+        unsaid: dict[str, Counter[str]] = defaultdict(Counter)
+        changes: Counter[str] = Counter()
+        has_reply = False
+        for exchanges in dialogues:
+            said, before = "", dict[str, str]()
+            for exchange in exchanges:
+                state = exchange.state
+                said += _marked(f"{exchange.user} ")
+                if state.intent is not None:
+                    slots[state.intent].update(state.slots)
+                    requested[state.intent].update(state.requested)
+                for slot, value in state.slots.items() - before.items():
+                    changes[slot] += 1
+                    unsaid[slot][value] += _marked(value) not in said
+                said, before = said + _marked(f"{exchange.reply} "), state.slots
+                has_reply |= bool(exchange.reply)
+        for name in set(slots).union(*slots.values(), *requested.values()):
+            check_name(name)
+        values = {
+            slot: None if list(counts.values()).count(1) > OPEN_SHARE * changes[slot] else sorted(+counts)
+            for slot, counts in sorted(unsaid.items())
+        }
+        return cls(_sorted(slots), _sorted(requested), values, max_length, replies and has_reply)
+
+    def merged(self, other: Schema) -> Schema:
+        """All that either has seen."""
+        values = self.values | other.values
+        for slot in self.values.keys() & other.values.keys():
+            ours, theirs = self.values[slot], other.values[slot]
+            values[slot] = None if ours is None or theirs is None else sorted({*ours, *theirs})
+        slots, requested = (
+            _sorted({intent: {*ours.get(intent, ()), *theirs.get(intent, ())} for intent in ours | theirs})
+            for ours, theirs in ((self.slots, other.slots), (self.requested, other.requested))
+        )
+        return Schema(slots, requested, values, max(self.max_length, other.max_length), self.replies or other.replies)
+
+    def fits(self, state: State) -> bool:
+        """Whether a state names only an intent, and slots of that intent, that training had."""
+        if state.intent is None:
+            return True
+        return (
+            state.intent in self.slots
+            and set(state.slots) <= set(self.slots[state.intent])
+            and set(state.requested) <= set(self.requested[state.intent])
+        )
+
+    def narrowed(self, state: State) -> State:
+        """A state without the slots that an earlier intent left, and that its own does not take."""
+        if state.intent is None:
+            return state
+        taken = self.slots[state.intent]
+        return replace(state, slots={slot: value for slot, value in state.slots.items() if slot in taken})
+
+
+def pieces(text: str) -> list[str]:
+    """Words and single other characters. A copied value is a run of these."""
+    return re.findall(r"\w+|\W", text)
+
+
+def _marked(text: str) -> str:
+    return "".join(f"\n{piece}\n" for piece in pieces(text))
+
+
+def _sorted(names: dict[str, set[str]]) -> dict[str, list[str]]:
+    return {intent: sorted(names[intent]) for intent in sorted(names)}

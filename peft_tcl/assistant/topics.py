@@ -1,0 +1,106 @@
+"""Which task a turn belongs to, given the turns before it: a Viterbi filter over the sketches' costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..prompts import _tokenize
+from ..routing.sketch import Sketches, add_to_sketch
+from ..tuners.bank import Bank
+from .state import Exchange
+
+# Chosen on SGD's validation dialogues, with benchmarks/assistant.py.
+SWITCH_COST = 16.0  # nats
+NO_MATCH = 1.0  # nats for each token, above what all tasks pooled spend
+# How often a sketch counts each. An opening is how a user brings a task up, at the start or on changing topic.
+OPENING_WEIGHT, TURN_WEIGHT, REPLY_WEIGHT = 8, 2, 1
+
+
+@dataclass(frozen=True)
+class Topic:
+    """The filter after a turn.
+
+    Attributes:
+        task: The turn's task, or None if none matches.
+        margin: How many nats the next best task is behind.
+        behind: That gap for every task. None until a turn has matched.
+    """
+
+    task: str | None = None
+    margin: float = math.inf
+    behind: torch.Tensor | None = None
+
+
+def add_dialogues_to_sketch(bank: Bank, task: str, tokenizer: Any, dialogues: Iterable[Sequence[Exchange]]) -> None:
+    weighted = [
+        pair
+        for exchanges in dialogues
+        for index, exchange in enumerate(exchanges)
+        for pair in ((exchange.user, TURN_WEIGHT if index else OPENING_WEIGHT), (exchange.reply, REPLY_WEIGHT))
+        if pair[0]
+    ]
+    tokens = _words(tokenizer, [text for text, _ in weighted])
+    repeated = [ids for ids, (_, weight) in zip(tokens, weighted, strict=True) for _ in range(weight)]
+    add_to_sketch(bank, task, tokenizer, [repeated])
+
+
+class TopicFilter:
+    """Follows a conversation's task from the user's words alone.
+
+    Each turn adds its cost under every task's sketch, and no task starts a turn more than `switch_cost` behind the
+    best. So "yes, please" changes nothing, and a turn with that much evidence for another task moves there.
+    A plain task has no conversation to stay in, and is left at no cost.
+    """
+
+    def __init__(
+        self,
+        bank: Bank,
+        tokenizer: Any,
+        dialogue_tasks: Collection[str],
+        switch_cost: float = SWITCH_COST,
+        threshold: float | None = None,
+    ) -> None:
+        if not switch_cost >= 0:
+            raise ValueError(f"switch_cost must be 0 or more; got {switch_cost}.")
+        sketches = Sketches.of(bank)
+        if sketches is None:
+            raise ValueError("This bank has no sketches, which route a dialogue. Train it with train_dialogues.")
+        self.sketches, self.tokenizer, self.switch_cost = sketches, tokenizer, switch_cost
+        self.threshold = NO_MATCH if threshold is None else threshold
+        self.names = [bank.task_names[position] for position in sketches.tasks.tolist()]
+        self.dialogue_tasks = set(dialogue_tasks)
+
+    def step(self, topic: Topic, text: str) -> Topic:
+        tokens = _words(self.tokenizer, [text])
+        return self._step(topic, self.sketches.costs(self.tokenizer, tokens)[0], len(tokens[0]))
+
+    def follow(self, conversations: Sequence[Sequence[str]]) -> list[list[str | None]]:
+        """The task of each turn of each conversation, as `step` gives it."""
+        tokens = _words(self.tokenizer, [text for texts in conversations for text in texts])
+        turns = zip(self.sketches.costs(self.tokenizer, tokens), map(len, tokens), strict=True)
+        followed = []
+        for texts in conversations:
+            topic = Topic()
+            followed.append([(topic := self._step(topic, *next(turns))).task for _ in texts])
+        return followed
+
+    def _step(self, topic: Topic, costs: torch.Tensor, tokens: int) -> Topic:
+        current = None if topic.behind is None else int(topic.behind.argmin())
+        totals = costs if topic.behind is None else costs + topic.behind.clamp(max=self.switch_cost)
+        best = int(totals.argmin())
+        behind = totals - totals[best]
+        margin = float(behind.topk(2, largest=False).values[1]) if len(behind) > 1 else math.inf
+        # Not for the current task: a bare name, as the answer to its question, looks like no task at all.
+        if best != current and costs[best] > self.threshold * tokens:
+            return Topic(None, margin, topic.behind)
+        return Topic(self.names[best], margin, behind if self.names[best] in self.dialogue_tasks else None)
+
+
+def _words(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    """With a space before it, a text's first word has the tokens that it would have anywhere else."""
+    return _tokenize(tokenizer, [f" {text}" for text in texts])

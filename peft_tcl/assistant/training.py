@@ -1,0 +1,115 @@
+"""Teach a bank dialogue tasks."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+from ..dialogue.records import Dialogue
+from ..losses import IGNORE
+from ..prompts import DEFAULT_SEPARATOR, PromptFormat, context_length
+from ..tuners.bank import require_bank
+from .schema import INFO_KEY, Schema
+from .state import Exchange, annotated_exchanges
+from .topics import add_dialogues_to_sketch
+from .transcript import Transcript
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from transformers.trainer_utils import TrainOutput
+
+    from ..training import ContinualTrainer
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_LENGTH = 1024  # where neither the model nor the arguments set a limit
+
+
+def train_dialogues(
+    trainer: ContinualTrainer,
+    tasks: Mapping[str, Sequence[Dialogue] | Mapping[str, Sequence[Dialogue]]],
+    *,
+    replies: bool = True,
+    update: bool = False,
+    after_task: Callable[[str], None] | None = None,
+    **options: Any,
+) -> dict[str, TrainOutput]:
+    """`trainer.train_tasks` for dialogues, in the stateful format. A batch counts sequences, about two a dialogue.
+
+    Each task's schema and sketch are in the bank before `after_task` is called.
+
+    Args:
+        trainer: Its `processing_class` is the tokenizer.
+        tasks: For each task, its dialogues, or a mapping with `train` and perhaps `validation`.
+        replies: Also learn to word replies. Without, a task only tracks the state.
+        update: Train finished tasks further, and add to their schemas.
+        after_task: Called with each task's name once it is stored.
+        **options: Passed to `train_tasks`.
+    """
+    bank, tokenizer = require_bank(trainer.model), trainer.processing_class
+    if tokenizer is None:
+        raise ValueError("Dialogues are text, and the trainer has no tokenizer. Pass processing_class=tokenizer.")
+    if not bank.config.sketch_size:
+        raise ValueError(
+            "Turns are routed by sketches, and this bank keeps none. Train one with a sketch_size above 0."
+        )
+    limits = [limit for limit in (trainer.args.max_length, context_length(trainer.model)) if limit]
+    start = PromptFormat.of(trainer.model, tokenizer).start_token_id
+    transcript = Transcript(tokenizer, start, min(limits, default=DEFAULT_LENGTH))
+
+    datasets, learned = {}, {}
+    for name, data in tasks.items():
+        splits = data if isinstance(data, Mapping) else {"train": data}
+        train = _exchanges(name, splits.get("train", ()))
+        schema = Schema.seen_in(train, transcript.max_length, replies)
+        if not schema.slots:
+            raise ValueError(f"Task {name!r} has no training turn with an intent. Give it dialogues that have some.")
+        if name in bank.manifest.tasks:
+            if (earlier := Schema.of(bank, name)) is None:
+                raise ValueError(
+                    f"Task {name!r} was learned from prompts and completions. Give its dialogues a new name."
+                )
+            schema = schema.merged(earlier)
+        learned[name] = schema, train
+        datasets[name] = {"train": token_dataset(name, transcript, train, replies)}
+        if validation := _exchanges(name, splits.get("validation", ())):
+            datasets[name]["validation"] = token_dataset(name, transcript, validation, replies)
+
+    def record(name: str) -> None:
+        schema, train = learned[name]
+        with bank.undone_on_error():
+            add_dialogues_to_sketch(bank, name, tokenizer, train)
+            info = bank.task_info(name) | {INFO_KEY: asdict(schema)}
+            bank.update(task_info={**bank.manifest.task_info, name: info})
+        if after_task is not None:
+            after_task(name)
+
+    args = trainer.args
+    if not (bank.manifest.prompt_format or bank.has_trained_task or args.use_chat_template):
+        # Token ids alone would leave the bank without a separator, which a later task of plain prompts needs.
+        separator = DEFAULT_SEPARATOR if args.separator is None else args.separator
+        bank.update(prompt_format=asdict(PromptFormat.create(trainer.model, tokenizer, separator)))
+    return trainer.train_tasks(datasets, update=update, after_task=record, **options)
+
+
+def token_dataset(task: str, transcript: Transcript, dialogues: Sequence[Sequence[Exchange]], replies: bool) -> Dataset:
+    """Sequences that are all completion, so that the trainer finds no prompt to learn or to sketch."""
+    from datasets import Dataset
+
+    sequences = [each for exchanges in dialogues for each in transcript.training_sequences(exchanges, replies)]
+    rows = [
+        {"input_ids": each.ids, "labels": each.labels, "completion_mask": [1] * len(each)}
+        for each in sequences
+        if any(label != IGNORE for label in each.labels)
+    ]
+    if long := sum(each.shortened for each in sequences):
+        logger.warning(f"Task {task!r}: {long} lines are over {transcript.line_tokens} tokens, and lost their start.")
+    return Dataset.from_list(rows)
+
+
+def _exchanges(task: str, dialogues: Sequence[Dialogue]) -> list[list[Exchange]]:
+    if not all(isinstance(dialogue, Dialogue) for dialogue in dialogues):
+        raise TypeError(f"Task {task!r} needs a list of Dialogue objects. See load_dialogues and read_dialogues.")
+    return [exchanges for each in dialogues if (exchanges := list(annotated_exchanges(replace(each, task=task))))]

@@ -1,0 +1,128 @@
+"""Talk to a bank, and see each turn's task, margin and state.
+
+peft-tcl chat bank
+peft-tcl chat bank --backend examples/assistant.py
+
+Type /state for the state of every task, /reset to start again, and /quit or Ctrl-D to leave.
+"""
+
+from __future__ import annotations
+
+import runpy
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from ..dialogue.calls import format_calls
+from ..storage import load_bank
+from . import flags, stateful
+from .output import Result, as_json, printable
+
+if TYPE_CHECKING:
+    from ..assistant import Assistant, Reply, State
+
+COMMANDS = "/state, /reset, /quit"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    flags.add_bank(parser)
+    parser.add_argument(
+        "--backend", metavar="FILE", help="run this Python file, whose BACKEND maps intents to functions"
+    )
+    parser.add_argument(
+        "--switch-cost", type=flags.at_least(0, float), metavar="NATS", help="the evidence it takes to change task"
+    )
+    parser.add_argument("--threshold", type=float, help="a message whose best score is above this starts no task")
+    parser.add_argument("--max-new-tokens", type=flags.count, metavar="N", help="the longest reply (default: 128)")
+    stateful.add_unconstrained(parser)
+
+
+def run(args: Namespace) -> Result:
+    from ..assistant import Assistant
+
+    backend = _backend(args.backend) if args.backend else None
+    model, tokenizer = load_bank(args.bank, args.model)
+    options = {key: getattr(args, key) for key in ("switch_cost", "threshold", "max_new_tokens")}
+    given = {key: value for key, value in options.items() if value is not None}
+    assistant = Assistant(model, tokenizer, backend, constrained=not args.unconstrained, **given)
+    print(printable(f"Tasks: {', '.join(model.task_names)}. Commands: {COMMANDS}."), file=sys.stderr)
+    return Result(None, _session(assistant, args.json))
+
+
+def _backend(path: str) -> Mapping[str, Any]:
+    backend = runpy.run_path(path).get("BACKEND")
+    if not isinstance(backend, Mapping):
+        raise ValueError(f"{path} has no BACKEND. Define it there, as a dict from each intent to its function.")
+    return backend
+
+
+def _session(assistant: Assistant, as_rows: bool) -> Iterator[str]:
+    """The lines to print. They are made as they are asked for, and a reply goes out ahead of its line's end."""
+    for text in _messages():
+        if text == "/quit":
+            return
+        if text == "/reset":
+            assistant.reset()
+            yield from [] if as_rows else ["  [a new conversation]"]
+        elif text == "/state" and as_rows:
+            yield as_json({"states": [asdict(state) for state in assistant.states.values()]}, indent=None)
+        elif text == "/state":
+            lines = [printable(f"  [{task}] {_state(state)}") for task, state in assistant.states.items()]
+            yield from lines or ["  [no state yet]"]
+        elif as_rows:
+            yield as_json({"user": text, **_row(assistant.say(text))}, indent=None)
+        else:
+            _write("bot> ")
+            reply = assistant.say(text, _write)
+            yield ""
+            yield from map(printable, _notes(reply))
+
+
+def _messages() -> Iterator[str]:
+    typed = sys.stdin.isatty()
+    if typed:
+        with suppress(ImportError):  # Windows has none, and edits lines by itself
+            import readline  # noqa: F401
+    while True:
+        sys.stdout.flush()
+        try:
+            text = input("you> " if typed and sys.stdout.isatty() else "").strip()
+        except EOFError:
+            if typed:
+                print(file=sys.stderr)
+            return
+        if text:
+            yield text
+
+
+def _write(text: str) -> None:
+    print("\n".join(map(printable, text.split("\n"))), end="", flush=True)
+
+
+def _row(reply: Reply) -> dict[str, Any]:
+    return {
+        **vars(reply),
+        "state": reply.state and asdict(reply.state),
+        "result": {act.name: dict(act.slots) for act in reply.result},
+        "error": None if reply.error is None else repr(reply.error),
+    }
+
+
+def _notes(reply: Reply) -> Iterator[str]:
+    if reply.task is None:
+        yield "  [no match]"
+        return
+    yield f"  [{reply.task}, margin {reply.margin:.1f}] {_state(reply.state) if reply.state else ''}".rstrip()
+    if reply.result:
+        yield f"  [result] {format_calls(reply.result)}"
+    if reply.error is not None:
+        yield f"  [error] {reply.error!r}"
+    if reply.dropped_turns:
+        yield f"  [the oldest {reply.dropped_turns} turns no longer fit the context; their slots hold]"
+
+
+def _state(state: State) -> str:
+    return format_calls(state.calls) or f"no call; slots {state.slots}"

@@ -1,0 +1,65 @@
+import io
+import json
+
+import pytest
+import talk
+
+from peft_tcl.cli import main
+
+CAB = talk.opening("taxi", "Ely")
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def run(*arguments, typed="", status=0):
+        capsys.readouterr()
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        assert main([str(argument) for argument in arguments]) == status
+        return capsys.readouterr()[bool(status)]
+
+    return run
+
+
+def test_chat_shows_the_reply_the_task_and_the_state(run, talk_bank, tmp_path):
+    backend = tmp_path / "backend.py"
+    backend.write_text("BACKEND = {'Ride': lambda state: {'INFORM': {'fare': 'five'}} if state.requested else None}")
+    typed = f"{CAB}\n\nyes please\n/reset\n/state\nQwx zzk\n/quit\n{CAB}\n"
+    lines = run("chat", talk_bank, "--backend", backend, typed=typed).splitlines()
+    assert lines[0] == "bot> Just you?"
+    assert lines[1].startswith("  [taxi, margin ") and lines[1].endswith('] Ride(to_city="Ely")')
+    assert (lines[2], lines[4]) == ("bot> It is five.", '  [result] INFORM(fare="five")')
+    assert lines[5:] == [
+        "  [a new conversation]",
+        "  [no state yet]",
+        "bot> Sorry, I cannot help with that.",
+        "  [no match]",
+    ]
+
+    turn, states = map(json.loads, run("chat", talk_bank, "--json", typed=f"{CAB}\n/state\n").splitlines())
+    assert (turn["task"], turn["text"], turn["state"]["slots"]) == ("taxi", "Just you?", {"to_city": "Ely"})
+    assert states == {"states": [turn["state"]]}
+    backend.write_text("")
+    assert "has no BACKEND" in run("chat", talk_bank, "--backend", backend, status=1)
+
+
+def test_evaluate_writes_predictions_that_score_reads(run, talk_bank, dialogues_file, tmp_path):
+    data = ["--data", dialogues_file, "--mode", "stateful", "--max-examples", 3, "--json"]
+    scores = json.loads(run("evaluate", talk_bank, *data, "--output-dir", tmp_path))
+    assert scores["examples"] == 30
+    assert scores["known"]["jga"] == scores["known"]["valid_calls"] == scores["routed"]["routing_accuracy"] == 100
+    assert "100.0" in run("score", tmp_path / "predictions.jsonl")
+    assert "do not apply" in run("evaluate", talk_bank, *data, "--exact", status=1)
+    assert "`generate` has no --mode stateful" in run("generate", talk_bank, *data, status=1)
+
+
+def test_train_takes_a_file_of_validation_dialogues(run, talk_base, dialogues_file, tmp_path):
+    data = ["--data", dialogues_file, "--eval-data", dialogues_file, "--mode", "stateful", "--tasks", "taxi"]
+    result = json.loads(run("train", *data, "--model", talk_base, "--output-dir", tmp_path, "--max-steps", 1, "--json"))
+    assert result["trained"]["taxi"]["eval_completion_loss"] > 0
+
+
+def test_data_prints_dialogues_that_it_reads_back(run, dialogues_file, tmp_path):
+    printed = run("data", dialogues_file, "--mode", "stateful")
+    assert json.loads(printed.splitlines()[0])["turns"][2] == talk.records("taxi")[0]["turns"][2]
+    (tmp_path / "again.jsonl").write_text(printed)
+    assert run("data", tmp_path / "again.jsonl", "--mode", "stateful") == printed
