@@ -15,9 +15,9 @@ import torch
 from accelerate import Accelerator
 
 from ..benchmark.evaluation import average_over_tasks, predict, score_by_task
-from ..dialogue.names import SCORERS, SPLITS, STREAMS
+from ..dialogue.names import SCORERS, SPLITS, STATEFUL, STREAMS
 from ..storage import load_bank
-from . import flags
+from . import flags, stateful
 from .output import Result, as_json, table
 from .sources import load_tasks
 
@@ -31,6 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--scorer", choices=SCORERS, help="add the dialogue metrics (default for a stream: strict)")
     parser.add_argument("--output-dir", metavar="DIR", help="write predictions.jsonl there")
     flags.add_generation(parser)
+    stateful.add_unconstrained(parser)
     flags.add_data_options(parser)
 
 
@@ -41,19 +42,20 @@ def run(args: Namespace) -> Result:
     tasks = load_tasks(args.data, args, {args.split: args.max_examples})
     accelerator = Accelerator(cpu=not torch.accelerator.is_available())
     model, tokenizer = load_bank(args.bank, args.model)
-    rows = [row for task in _learned(tasks, model, args) for row in tasks[task][args.split].to_list()]
+    rows = [row for task in _learned(tasks, model, args) for row in tasks[task][args.split]]
     if not rows:
         raise ValueError(f"{args.data} has no {args.split} examples of the bank's tasks. Pass another --split.")
     if predictions_file:
         predictions_file.parent.mkdir(parents=True, exist_ok=True)
 
     options = {"routing": flags.routing_options(args), **flags.generation_options(args, model)}
-    rows = predict(model, tokenizer, rows, accelerator=accelerator, progress=True, **options)
+    answer, score = stateful.evaluation(args) if args.mode == STATEFUL else (predict, score_by_task)
+    rows = answer(model, tokenizer, rows, accelerator=accelerator, progress=True, **options)
     if predictions_file and accelerator.is_main_process:
         predictions_file.write_text("".join(as_json(row, indent=None) + "\n" for row in rows))
 
     is_dialogue = args.data in STREAMS or rows[0].get("kind") in ("api", "response")
-    scores = score_by_task(rows, args.scorer or ("strict" if is_dialogue else None))
+    scores = score(rows, args.scorer or ("strict" if is_dialogue else None))
     average = average_over_tasks(scores)
     lines = []
     for setting, title in (

@@ -26,7 +26,7 @@ from ..folders import check_new_folder, holds_adapter, locked_by_run, save_bank
 from ..methods import METHODS
 from ..storage import DEFAULT_BASE_MODEL, load_bank, new_bank
 from ..tuners.bank import require_bank
-from . import flags
+from . import flags, stateful
 from .output import Result, table
 from .sources import load_tasks
 
@@ -89,7 +89,9 @@ def run(args: Namespace) -> Result:
             if METHODS[method].keeps_examples:
                 _place_memory(trainer.memory, args, output)
             is_saved = holds_adapter(output) and not args.memory_in_bank
-            runs = trainer.train_tasks(tasks, update=args.update, after_task=save, resume_from_checkpoint=True)
+            runs = stateful.training(trainer, args)(
+                tasks, update=args.update, after_task=save, resume_from_checkpoint=True
+            )
             if not saves and (runs or not is_saved):
                 save()
 
@@ -172,7 +174,7 @@ def _tasks(args: Namespace) -> dict[str, dict[str, Any]]:
     if not tasks:
         raise ValueError(f"{args.data} has no training examples. Pass more of the corpus as --data-dir.")
     if args.eval_data:
-        unset = ["tasks"] if args.eval_data in STREAMS else ["tasks", "data_dir", "mode"]
+        unset = ["tasks"] if args.eval_data in STREAMS else stateful.stream_only_flags(args)
         options = Namespace(**vars(args) | dict.fromkeys(unset))
         for task, splits in load_tasks(args.eval_data, options, {"validation": args.max_eval_examples}).items():
             if task in tasks:
