@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from ..dialogue.calls import REQUESTED, Call
 from ..dialogue.records import Dialogue
 
-_ITEM = r"; ([^;:?\\]++)(?:(\?)|:((?:[^;\\]|\\.)*+))"
+_ITEM = r"; ([^;:?\\]+)(?:(\?)|:((?:[^;\\]|\\.)*))"
 _ITEM_PATTERN = re.compile(_ITEM)
-_CHANGE_PATTERN = re.compile(rf'([^\s()",=;:?\\]++)((?:{_ITEM})*+)')
+_CHANGE_PATTERN = re.compile(rf'([^\s()",=;:?\\]+)((?:{_ITEM})*)')
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
@@ -32,21 +33,17 @@ def train_dialogues(
     tasks: Mapping[str, Sequence[Dialogue] | Mapping[str, Sequence[Dialogue]]],
     *,
     replies: bool = True,
-    update: bool = False,
-    after_task: Callable[[str], None] | None = None,
     **options: Any,
 ) -> dict[str, TrainOutput]:
     """`trainer.train_tasks` for dialogues, in the stateful format. A batch counts sequences, about two a dialogue.
 
-    Each task's schema and sketch are in the bank before `after_task` is called.
+    Each task's schema and sketch are stored with its weights, so a bank saved from `after_task` has them.
 
     Args:
         trainer: Its `processing_class` is the tokenizer.
         tasks: For each task, its dialogues, or a mapping with `train` and perhaps `validation`.
         replies: Also learn to word replies. Without, a task only tracks the state.
-        update: Train finished tasks further, and add to their schemas.
-        after_task: Called with each task's name once it is stored.
-        **options: Passed to `train_tasks`.
+        **options: Those of `train_tasks`. With `update`, a task adds to its schema.
     """
     bank, tokenizer = require_bank(trainer.model), trainer.processing_class
     if tokenizer is None:
@@ -66,12 +63,8 @@ def train_dialogues(
         schema = Schema.seen_in(train, transcript.max_length, replies)
         if not schema.slots:
             raise ValueError(f"Task {name!r} has no training turn with an intent. Give it dialogues that have some.")
-        if name in bank.manifest.tasks:
-            if (earlier := Schema.of(bank, name)) is None:
-                raise ValueError(
-                    f"Task {name!r} was learned from prompts and completions. Give its dialogues a new name."
-                )
-            schema = schema.merged(earlier)
+        if name in bank.manifest.tasks and Schema.of(bank, name) is None:
+            raise ValueError(f"Task {name!r} was learned from prompts and completions. Give its dialogues a new name.")
         learned[name] = schema, train
         datasets[name] = {"train": token_dataset(name, transcript, train, replies)}
         if validation := _exchanges(name, splits.get("validation", ())):
@@ -79,19 +72,35 @@ def train_dialogues(
 
     def record(name: str) -> None:
         schema, train = learned[name]
-        with bank.undone_on_error():
-            add_dialogues_to_sketch(bank, name, tokenizer, train)
-            info = bank.task_info(name) | {INFO_KEY: asdict(schema)}
-            bank.update(task_info={**bank.manifest.task_info, name: info})
-        if after_task is not None:
-            after_task(name)
+        add_dialogues_to_sketch(bank, name, tokenizer, train)
+        earlier = Schema.of(bank, name)
+        info = bank.task_info(name) | {INFO_KEY: asdict(schema.merged(earlier) if earlier else schema)}
+        bank.update(task_info={**bank.manifest.task_info, name: info})
 
     args = trainer.args
     if not (bank.manifest.prompt_format or bank.has_trained_task or args.use_chat_template):
         # Token ids alone would leave the bank without a separator, which a later task of plain prompts needs.
         separator = DEFAULT_SEPARATOR if args.separator is None else args.separator
         bank.update(prompt_format=asdict(PromptFormat.create(trainer.model, tokenizer, separator)))
-    return trainer.train_tasks(datasets, update=update, after_task=record, **options)
+    with _as_tasks_end(trainer.strategy, record):
+        return trainer.train_tasks(datasets, **options)
+
+
+@contextmanager
+def _as_tasks_end(strategy: Any, record: Callable[[str], None]) -> Iterator[None]:
+    """Make `record` part of closing a task, whatever the strategy: undone on an error, and done once on a resume."""
+    own = strategy.end_task
+
+    def end_task(trainer: ContinualTrainer, name: str, dataset: Dataset) -> dict[str, float] | None:
+        metrics = own(trainer, name, dataset)
+        record(name)
+        return metrics
+
+    strategy.end_task = end_task
+    try:
+        yield
+    finally:
+        del strategy.end_task
 
 
 def token_dataset(task: str, transcript: Transcript, dialogues: Sequence[Sequence[Exchange]], replies: bool) -> Dataset:

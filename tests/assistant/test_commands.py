@@ -4,7 +4,9 @@ import json
 import pytest
 import talk
 
+from peft_tcl.assistant.topics import add_dialogues_to_sketch
 from peft_tcl.cli import main
+from peft_tcl.storage import read_bank
 
 CAB = talk.opening("taxi", "Ely")
 
@@ -63,3 +65,22 @@ def test_data_prints_dialogues_that_it_reads_back(run, dialogues_file, tmp_path)
     assert json.loads(printed.splitlines()[0])["turns"][2] == talk.records("taxi")[0]["turns"][2]
     (tmp_path / "again.jsonl").write_text(printed)
     assert run("data", tmp_path / "again.jsonl", "--mode", "stateful") == printed
+
+
+def test_a_stopped_run_resumes_to_the_same_schemas_and_sketches(run, talk_base, dialogues_file, tmp_path, monkeypatch):
+    def train(folder, status=0):
+        data = ["--data", dialogues_file, "--mode", "stateful", "--model", talk_base, "--max-steps", 2]
+        run("train", *data, "--output-dir", tmp_path / folder, status=status)
+        _, manifest, weights = read_bank(tmp_path / folder)
+        (sketch,) = (tensor for key, tensor in weights.items() if key.endswith("sketch"))
+        return [info["dialogue"] for info in manifest.task_info.values()], sketch.tolist()
+
+    def stop_at_hotel(bank, task, *rest):
+        if task == "hotel":
+            raise KeyboardInterrupt
+        add_dialogues_to_sketch(bank, task, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("peft_tcl.assistant.training.add_dialogues_to_sketch", stop_at_hotel)
+        assert len(train("stopped", status=130)[0]) == 1
+    assert train("stopped") == train("unbroken")

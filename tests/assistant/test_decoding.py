@@ -3,6 +3,7 @@ from dataclasses import asdict, replace
 import pytest
 import talk
 import tiny
+import torch
 from llguidance import LLMatcher
 
 from peft_tcl.assistant import Schema, predict_dialogues, score_dialogues
@@ -55,6 +56,8 @@ def test_the_grammar_allows_the_schema_and_what_was_said(change, allowed):
 @pytest.mark.parametrize(("model_type", "limit"), [("gpt2", 128), ("llama", 128), ("gpt2", 9)])
 def test_even_an_untrained_model_makes_only_valid_calls(model_type, limit):
     model = untrained_model(talk.base_model(model_type=model_type))
+    rambling = torch.zeros(512).index_fill(0, torch.tensor(TOKENIZER("\n")["input_ids"]), -20.0)
+    model.get_output_embeddings().register_forward_hook(lambda head, inputs, logits: logits + rambling)
     turns = [(task, [], SAID[start:]) for task in model.task_names for start in range(0, 32, 4)]
     assert not all(each.valid for each in Decoder(model, TOKENIZER, False, limit).track(turns))
     decoder = Decoder(model, TOKENIZER, True, limit)
@@ -62,7 +65,7 @@ def test_even_an_untrained_model_makes_only_valid_calls(model_type, limit):
     later = [(task, [Exchange(text, each.state)], "yes") for (task, _, text), each in zip(turns, first, strict=True)]
     tracked = first + decoder.track(later)
     assert all(each.valid and SCHEMA.fits(each.state) for each in tracked)
-    assert any(each.cut_short for each in tracked) if limit == 9 else any(each.state.slots for each in tracked)
+    assert any(each.cut_short for each in tracked) and (limit == 9 or any(each.state.slots for each in tracked))
     assert [decoder.track([turn])[0] for turn in turns[::5]] == first[::5]
 
 
