@@ -44,7 +44,8 @@ def new_bank(base_model: str, config: BankConfig, method: str | None = None) -> 
     """A model with an empty bank that records its `method`, and its tokenizer."""
     base, tokenizer = _load_base(base_model)
     model = get_peft_model(base, config)
-    require_bank(model).update(info={"method": method})
+    bank = require_bank(model)
+    bank.update(info={**bank.manifest.info, "method": method})
     return model, tokenizer
 
 
