@@ -8,12 +8,14 @@ peft-tcl tasks delete bank taxi
 
 from __future__ import annotations
 
+import shutil
 from argparse import ArgumentParser, Namespace
+from contextlib import nullcontext
+from pathlib import Path
 
-from ..folders import check_new_folder, save_bank
-from ..tuners.card import write_card
+from ..folders import check_new_folder, locked, save_bank
 from ..tuners.detached import DetachedBank
-from ..tuners.sources import is_hub_id, open_bank
+from ..tuners.sources import TOKENIZER_FILES, is_hub_id, locate, open_bank
 from ..tuners.travel import copy_tasks, exported
 from .output import Result, printable
 
@@ -29,12 +31,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Result:
     _check(args)
+    folder = locate(args.bank)
     output = args.output_dir or args.bank
-    changed = _changed(open_bank(args.bank), args)
-    if args.output_dir:
-        check_new_folder(output)
-    save_bank(changed, output)
-    write_card(output)
+    with nullcontext() if args.output_dir else locked(folder):
+        changed = _changed(open_bank(folder), args)
+        with locked(output):
+            if args.output_dir:
+                check_new_folder(output)
+                for name in TOKENIZER_FILES:  # a tokenizer that came with a bank has to stay with it
+                    if (folder / name).is_file():
+                        shutil.copyfile(folder / name, Path(output, name))
+            save_bank(changed, output)
     tasks = changed.bank.task_names
     return Result({"bank": output, "tasks": tasks}, [printable(f"The bank in {output} has the tasks {tasks}.")])
 

@@ -32,7 +32,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 model = AutoPeftModelForCausalLM.from_pretrained({place}){remark}
-tokenizer = AutoTokenizer.from_pretrained(model.active_peft_config.base_model_name_or_path)
+tokenizer = AutoTokenizer.from_pretrained({tokenizer})
 for out in peft_tcl.route_by_loss(model, tokenizer, ["Your request"], max_new_tokens=20):
     print(out.task, out.text)
 ```"""
@@ -56,7 +56,12 @@ def write_card(folder: str | Path, repo_id: str | None = None, revision: str | N
         )
 
     place = repr(repo_id or ".") + (f", revision={revision!r}" if revision else "")
-    snippet = _SNIPPET.format(place=place, remark="" if repo_id else "  # this folder, or its id on the Hub")
+    has_tokenizer = Path(folder, "tokenizer_config.json").is_file()
+    snippet = _SNIPPET.format(
+        place=place,
+        remark="" if repo_id else "  # this folder, or its id on the Hub",
+        tokenizer=place if has_tokenizer else "model.active_peft_config.base_model_name_or_path",
+    )
     ours = "\n\n".join([START, *_sections(base, manifest, weights), "## Use", snippet, END])
     if _OURS.search(card.text):
         card.text = _OURS.sub(lambda _: ours, card.text, count=1)
@@ -86,7 +91,7 @@ def _sections(base: str | None, manifest: Manifest, weights: Mapping[str, torch.
     )
     return [
         "# A bank of tasks",
-        "Adapters for one frozen language model, learned one task after another with `peft_tcl`.",
+        "Tasks that one language model learned one after another, with `peft_tcl`.",
         _as_text(facts, tablefmt="plain"),
         "## Tasks, in order",
         _as_text(rows, headers=header),
@@ -97,7 +102,8 @@ def _sections(base: str | None, manifest: Manifest, weights: Mapping[str, torch.
         f"**It holds {remembered} training examples**, as token ids that anyone can decode."
         if remembered
         else "It holds no training examples.",
-        "Like any trained weights, the adapters may reproduce text that they were trained on.",
+        "What else it records of each task, such as an assistant's intents, slots and slot values, is printed by "
+        "`peft-tcl info --json`. Like any trained weights, it may reproduce text that it was trained on.",
     ]
 
 

@@ -55,6 +55,10 @@ class DetachedBank:
             for path, module in layer.named_modules(prefix=f"base_model.model.{block}.{layer.child_name}"):
                 yield path.removesuffix(f".{ADAPTER}"), module
 
+    def modules(self) -> Iterator[nn.Module]:
+        """As a model's, so that `find_bank` takes either."""
+        return (module for _, module in self._modules())
+
     def weights(self) -> dict[str, torch.Tensor]:
         weights = dict(self._others)
         for path, module in self._modules():

@@ -75,13 +75,16 @@ class BankLayer(nn.Module, BaseTunerLayer):
         self.register_buffer("_anchor", torch.empty(0, device=device_of(block)), persistent=False)
         block.add_module(self.child_name, self)
         self.train(block.training)
-        self._handle = block.register_forward_hook(self._after_block, prepend=True)
+        self._handle = block.register_forward_hook(self._hook, prepend=True)
 
     def detach_from(self, block: nn.Module) -> None:
         self._handle.remove()
         delattr(block, self.child_name)
 
     @torch.compiler.disable(reason="A bank picks its tasks at each call, outside the graph. Use fullgraph=False.")
+    def _hook(self, block: nn.Module, args: Any, output: Any) -> Any:
+        return self._after_block(block, args, output)
+
     def _after_block(self, block: nn.Module, args: Any, output: Any) -> Any:
         if self.disable_adapters:
             return output

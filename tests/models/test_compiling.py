@@ -15,7 +15,7 @@ def nothing_compiled():
 
 
 def small_base():
-    return tiny.base_model("llama", num_hidden_layers=1)
+    return tiny.base_model("llama", num_hidden_layers=1, use_cache=False)
 
 
 def test_a_compiled_model_follows_the_task_and_the_bank_without_compiling_again():

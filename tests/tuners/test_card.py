@@ -33,6 +33,11 @@ def test_the_card_describes_the_bank_and_its_snippet_runs(config, base_dir, tmp_
     exec(snippet, {})
     assert capsys.readouterr().out.split()[0] in runs
 
+    tiny.tokenizer().save_pretrained(".")
+    model.save_pretrained(".")
+    exec(re.search(r"```python\n(.*?)```", ModelCard.load("README.md").text, re.DOTALL)[1], names := {})
+    assert names["tokenizer"].name_or_path == "."
+
 
 def test_the_card_says_when_the_bank_holds_examples(tmp_path):
     model = tiny.bank_model()

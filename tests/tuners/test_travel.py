@@ -1,19 +1,22 @@
 import copy
 import json
 from argparse import ArgumentParser
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
 import torch
-from peft import AutoPeftModelForCausalLM, PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from peft_tcl import MaskedAdapterConfig, route_by_loss
+from peft_tcl.baselines import LoraBankConfig, OLoraConfig
 from peft_tcl.cli import tasks as command
+from peft_tcl.folders import locked
 from peft_tcl.storage import load_bank, read_bank
 from peft_tcl.training import memory
-from peft_tcl.tuners.bank import Bank, require_bank
+from peft_tcl.tuners.bank import require_bank
 from peft_tcl.tuners.manifest import MEMORY_EXAMPLES, MEMORY_PREFIX
 from peft_tcl.tuners.masked.weights import claimed_weights
 
@@ -209,18 +212,23 @@ def test_a_bad_new_name_is_refused():
     assert model.task_names == list(tiny.WORDS)
 
 
-def test_a_bank_of_inseparable_tasks_gives_its_reason(tmp_path, monkeypatch):
-    model = tiny.bank_model()
-    model.export_tasks(tmp_path / "before", {"taxi": "cab"})
-    monkeypatch.setattr(Bank, "why_inseparable", lambda self: "they are one model")
-    for action, argument in [
-        ("export_tasks", tmp_path),
-        ("import_tasks", tmp_path / "before"),
-        ("delete_task", "taxi"),
-    ]:
-        with pytest.raises(ValueError, match=f"Cannot {action[:6]} .*they are one model"):
-            getattr(model, action)(argument)
-    assert model.task_names == list(tiny.WORDS)
+def test_separate_loras_travel_and_summed_ones_give_their_reason(tmp_path):
+    def trained(tuner, names):
+        model = get_peft_model(tiny.base_model(), tuner(task_type="CAUSAL_LM"))
+        for name in names:
+            model.add_task(name)
+            tiny.perturb(model)
+            model.finish_task()
+        return model
+
+    theirs, ours, summed = trained(LoraBankConfig, "ab"), trained(LoraBankConfig, "c"), trained(OLoraConfig, "de")
+    theirs.export_tasks(tmp_path / "b", ["b"])
+    ours.import_tasks(tmp_path / "b")
+    assert torch.equal(tiny.logits(ours, "b"), tiny.logits(theirs, "b"))
+    for action, argument in [("export_tasks", tmp_path), ("import_tasks", tmp_path / "b"), ("delete_task", "d")]:
+        with pytest.raises(ValueError, match=f"Cannot {action[:6]} .*share one model"):
+            getattr(summed, action)(argument)
+    assert summed.task_names == ["d", "e"]
 
 
 def tasks(*argv):
@@ -235,7 +243,9 @@ def test_the_command_edits_banks_without_their_base_model(config, tmp_path):
     model, other = tiny.bank_model(**config), other_team(["taxi", "bus"], **config)
     model.save_pretrained(bank)
     other.save_pretrained(theirs)
+    tiny.tokenizer().save_pretrained(theirs)
     assert tasks("export", theirs, "taxi", "--output-dir", part) == ["taxi"]
+    assert (part / "tokenizer.json").read_bytes() == (theirs / "tokenizer.json").read_bytes()
     assert tasks("rename", part, "taxi", "cab") == ["cab"]
     assert tasks("import", bank, "--from", part) == ["hotel", "taxi", "train", "cab"]
     assert tasks("delete", bank, "hotel", "train") == ["taxi", "cab"]
@@ -256,4 +266,6 @@ def test_the_command_edits_banks_without_their_base_model(config, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             tasks(*argv)
+    with locked(bank), ThreadPoolExecutor() as pool, pytest.raises(ValueError, match="Another run is writing"):
+        pool.submit(tasks, "delete", bank, "taxi").result()
     assert (bank / WEIGHTS).read_bytes() == before
