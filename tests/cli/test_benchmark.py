@@ -15,6 +15,7 @@ from peft_tcl.benchmark.files import read_record
 from peft_tcl.cli import main
 from peft_tcl.cli.app import parse
 from peft_tcl.cli.benchmark import _entry
+from peft_tcl.folders import STAGING
 from peft_tcl.methods import METHODS
 from peft_tcl.routing.router import Router
 from peft_tcl.storage import load_bank
@@ -175,8 +176,9 @@ def test_a_killed_run_ends_equal_to_an_unbroken_one(
     replace, seen = os.replace, Counter()
 
     def die(source, target):
-        seen[Path(target).name] += 1
-        if (Path(target).name, seen[file]) == (file, nth):
+        name = None if Path(target).parent.name == STAGING else Path(target).name
+        seen[name] += 1
+        if (name, seen[file]) == (file, nth):
             raise KeyboardInterrupt
         replace(source, target)
 
