@@ -43,7 +43,7 @@ def write_card(folder: str | Path, repo_id: str | None = None, revision: str | N
     path, weights = Path(folder, CARD_NAME), read_weights(Path(folder, SAFETENSORS_WEIGHTS_NAME))
     manifest = Manifest.in_weights(weights)
     base = PeftConfig.from_json_file(Path(folder, CONFIG_NAME))["base_model_name_or_path"]
-    card = ModelCard.load(path) if path.is_file() else ModelCard("---\n{}\n---\n")
+    card: Any = ModelCard.load(path) if path.is_file() else ModelCard("---\n{}\n---\n")
     card.data.library_name = "peft"
     card.data.tags = list(dict.fromkeys([*(card.data.tags or []), "peft_tcl", "continual-learning"]))
     if base and not Path(base).is_absolute() and not Path(base).exists():
@@ -83,7 +83,7 @@ def _sections(base: str | None, manifest: Manifest, weights: Mapping[str, torch.
         remembered += kept
     header = ["#", "task", "examples", "training loss", "validation loss", "sketch", "stored examples"]
     settings = ", ".join(f"{key}={value}" for key, value in manifest.structure.items())
-    facts = [["Base model:", base], ["Method:", manifest.info.get("method")], ["Settings:", settings]]
+    facts: list[Any] = [["Base model:", base], ["Method:", manifest.info.get("method")], ["Settings:", settings]]
     sketch_note = (
         "A task's sketch counts the tokens, and the pairs of tokens, in its training prompts, under a public hash. "
         "It holds no text, but anyone with the file can test whether a word, a name or a number was likely in those "

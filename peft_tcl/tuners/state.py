@@ -106,7 +106,7 @@ class State(nn.Module):
 
 
 def _extent(rows: torch.Tensor) -> tuple[int, ...]:
-    return rows.data_ptr(), len(rows), rows.storage_offset(), rows.untyped_storage().nbytes()
+    return rows.data_ptr(), len(rows), int(rows.storage_offset()), rows.untyped_storage().nbytes()
 
 
 def check_memory(size: int, what: str, advice: str) -> None:

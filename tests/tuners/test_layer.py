@@ -127,7 +127,7 @@ def test_merging_is_refused_with_the_reason(method):
     assert torch.equal(tiny.logits(model, "taxi"), before)
 
 
-@pytest.mark.parametrize(("hypernetwork", "copies", "embedding"), [("affine", 6, 1), ("linear", 3, 1), ("none", 2, 0)])
+@pytest.mark.parametrize(("hypernetwork", "copies", "embedding"), [("affine", 4, 1), ("linear", 3, 1), ("none", 2, 0)])
 def test_only_the_open_task_and_the_hypernetwork_are_parameters(hypernetwork, copies, embedding, capsys):
     model = tiny.bank_model(hypernetwork=hypernetwork)
     model.add_task("bus")

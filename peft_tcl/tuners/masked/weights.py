@@ -186,7 +186,9 @@ class MaskedBank(Bank):
             return
         for block in self.blocks:
             block.drop_from("adapters", adapter)
-        shifted = {key: info[key] - (info[key] > adapter) for key in ("adapters", "open_adapter") if key in info}
+        shifted: dict[str, int] = {
+            key: info[key] - (info[key] > adapter) for key in ("adapters", "open_adapter") if key in info
+        }
         used = {task: self.adapter_of(task) for task in self.manifest.tasks}
         self._assign({task: index - (index > adapter) for task, index in used.items()}, shifted)
 
