@@ -9,6 +9,9 @@ DATA_VARIABLE = "PEFT_TCL_TEST_DATA"
 
 # Tiny models gain nothing from threads, and lose much on a busy machine. Subprocesses inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A missing folder such as `a/b` would be looked up on the Hub. The Hub's tests start a server of their own.
+if not os.environ.get("PEFT_TCL_TEST_PRETRAINED") and "//127.0.0.1:" not in os.environ.get("HF_ENDPOINT", ""):
+    os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.fixture(scope="module", autouse=True)

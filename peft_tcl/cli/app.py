@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from .. import __version__
-from . import benchmark, chat, data, demo, evaluate, generate, info, score, train
+from . import benchmark, chat, data, demo, evaluate, generate, info, score, tasks, train
 from .flags import TRAINING, TUNER
 from .output import Result, as_json
 
@@ -29,6 +29,7 @@ COMMANDS: dict[str, Any] = {
     "data": data,
     "score": score,
     "info": info,
+    "tasks": tasks,
 }
 
 

@@ -70,7 +70,7 @@ def _prefers_onednn(hidden: torch.Tensor) -> bool:
     """PyTorch multiplies fp32 with MKL, which on AMD's processors runs at half the speed of its oneDNN."""
     if not (hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
         return False
-    return torch.backends.mkldnn.enabled and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    return bool(torch.backends.mkldnn.enabled) and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def _onednn_linear(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

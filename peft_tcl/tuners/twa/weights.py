@@ -108,13 +108,17 @@ class TWABank(Bank):
     @torch.no_grad()
     def store_weights(self, row: int) -> None:
         is_new = row == len(self.manifest.tasks)
+        is_fitted = is_new and self.config.hypernetwork == "affine"
+        averaged = self.manifest.info.get("averaged", 1)  # not the rows, which imports and deletions change
         if is_new:
             self.shared.put_row("task_embeddings", row, self.shared.embedding)
         for block in self.blocks:
             theta = self.open_weights(block)
             block.put_row("rows", row, theta)
-            if is_new and self.config.hypernetwork == "affine":
-                block.hyper_bias.lerp_(theta, 1 / (row + 2))
+            if is_fitted:
+                block.hyper_bias.lerp_(theta, 1 / (averaged + 1))
+        if is_fitted:
+            self.update(info={**self.manifest.info, "averaged": averaged + 1})
 
     @torch.no_grad()
     def clear_open_weights(self) -> None:
