@@ -48,6 +48,8 @@ class CheckpointTrainer(SavingTrainer):
     So a checkpoint is sealed as one to resume from only once all that belongs to its step has happened.
     """
 
+    control: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._task_key = 0  # sets one task's random draws apart from another's
@@ -128,11 +130,18 @@ class CheckpointTrainer(SavingTrainer):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         state, self._just_saved = self.state, False
+        waits = self.args.save_strategy == "steps" and not self.args.save_only_model and self._epoch_is_over()
+        if waits and self.control.should_save:
+            self.control.should_save, self._save_is_due = False, True
         super()._maybe_log_save_evaluate(*args, **kwargs)
         is_periodic = self._saves_periodically and state.save_steps and state.global_step % state.save_steps == 0
         self._save_is_due |= bool(self._just_saved or is_periodic)
-        if not (state.epoch == self._epoch + 1 or self.control.should_epoch_stop or self.control.should_training_stop):
+        if not self._epoch_is_over():
             self._settle_checkpoint()
+
+    def _epoch_is_over(self) -> bool:
+        control = self.control
+        return self.state.epoch == self._epoch + 1 or control.should_epoch_stop or control.should_training_stop
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         args, limit = self.args, self.args.save_total_limit
@@ -157,6 +166,7 @@ class CheckpointTrainer(SavingTrainer):
             return
         if not self._just_saved:
             self._save_checkpoint(self.model_wrapped, None)
+            self.control = self.callback_handler.on_save(args, self.state, self.control)
         losses = gather_object([loss_counters(self)])  # which also waits for the files of every process
         if args.should_save:
             best = self.state.best_model_checkpoint

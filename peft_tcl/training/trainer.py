@@ -218,7 +218,8 @@ class ContinualTrainer(InputTrainer, CheckpointTrainer):
         skipped = [] if strict or update else [name for name, lesson in finished.items() if lesson is None]
         if skipped:
             logger.warning(f"Skipping tasks that are already learned: {skipped}.")
-        updates = {name: update if strict else name in known for name in data if name not in skipped}
+        left_out = set(skipped)
+        updates = {name: update if strict else name in known for name in data if name not in left_out}
         for name in updates:
             if lesson := finished.get(name):
                 updates[name] = lesson.update
@@ -228,10 +229,11 @@ class ContinualTrainer(InputTrainer, CheckpointTrainer):
             return []
         first = next(iter(updates))
         prompt_format = self._prompt_format(splits_of(first, data[first][0])[0], f"The dataset of task {first!r}")
-        return [
-            _Task(name, is_update, *self._prepare(name, *data[name], prompt_format), prompt_format, finished.get(name))
-            for name, is_update in updates.items()
-        ]
+        tasks = []
+        for name, is_update in updates.items():
+            train, validation = self._prepare(name, data[name][0], data[name][1], prompt_format)
+            tasks.append(_Task(name, is_update, train, validation, prompt_format, finished.get(name)))
+        return tasks
 
     def _lessons(self, tasks: list[_Task], progress: Progress, resume: bool) -> list[Lesson]:
         """What is left to learn. On a resume, all that is asked for must be what the run was asked for before."""

@@ -69,6 +69,7 @@ def test_a_run_killed_in_the_second_task_ends_as_an_unbroken_one_and_repeats_no_
         ({"save_strategy": "epoch", "logging_steps": 3, "hypernetwork_learning_rate": 0.05}, 6, 4),
         ({"save_strategy": "no", "save_steps": 5, "bf16": True}, 7, 5),
         ({**BEST, "save_steps": 2, "learning_rate": 0.3, "eval_on_start": True, "num_train_epochs": 3}, 9, 8),
+        ({"save_steps": 4, "eval_strategy": "epoch"}, 6, 4),
         ({"save_only_model": True}, 7, 0),
     ],
 )
