@@ -25,6 +25,11 @@ class TunerType(StrEnum):
     SAPT = "SAPT"
 
 
+def is_reentrant(layer: Any) -> bool:
+    """Whether a block is checkpointed in the old way, which `torch.autograd.grad` cannot pass through."""
+    return getattr(layer._gradient_checkpointing_func, "keywords", {}).get("use_reentrant", True)
+
+
 def register_tuner(peft_type: TunerType, config_cls: type, tuner_cls: Any) -> None:
     """Do what `peft.utils.register_peft_method` does; as of PEFT 0.22 it refuses names outside its own enum."""
     mapping.PEFT_TYPE_TO_CONFIG_MAPPING[peft_type] = config_cls

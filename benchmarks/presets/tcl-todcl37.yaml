@@ -10,7 +10,6 @@ method:
 orders: 5
 shuffle: all
 epochs: 10
-learning-rate: 6.25e-3
 lr-scheduler-type: constant
 batch-size: 10
 gradient-accumulation-steps: 8

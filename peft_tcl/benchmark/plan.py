@@ -30,6 +30,11 @@ class Entry:
     training: dict[str, Any]
 
     @property
+    def changes_old_tasks(self) -> bool:
+        masks_alone = self.method.has_setting("masks") and self.config.get("masks", True)
+        return self.method.changes_old_tasks and not (masks_alone and self.training.get("meta_steps") == 0)
+
+    @property
     def folder(self) -> str:
         return re.sub(r"[^A-Za-z0-9.=-]+", "_", self.label)
 

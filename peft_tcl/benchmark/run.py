@@ -37,6 +37,7 @@ RECORD = "run.json"
 _LEAST_PROMPT_TOKENS = 3  # the start token, one of its own, and the separator
 # Training arguments that say where and how loudly it runs, which may change on a resume.
 _INCIDENTAL = ("output_dir", "logging_dir", "run_name", "disable_tqdm", "local_rank")
+_UNSAVED = ("capacity_limit", "pseudo_prompts")  # settings of a tuner that matter, though its tensors fit any value
 
 
 class Run:
@@ -47,13 +48,14 @@ class Run:
         self.folder = root / entry.folder / f"order-{number}"
         self.seed = benchmark.seed + number - 1
         arguments = {key: value for key, value in self._arguments().to_dict().items() if key not in _INCIDENTAL}
+        config = entry.method.make_config(**entry.config)
         self.record: dict[str, Any] = {
             "method": entry.label,
             "number": number,
             "order": order,
             "seed": self.seed,
             "settings": benchmark.settings,
-            "config": entry.method.make_config(**entry.config).structure(),
+            "config": {**config.structure(), **{key: getattr(config, key) for key in _UNSAVED if hasattr(config, key)}},
             "training": json.loads(json.dumps(arguments, default=str)),
             "environments": [],
             "peak_memory_bytes": 0,
@@ -150,7 +152,7 @@ class Run:
             )
         prompts = [prompt for splits in self.benchmark.tasks.values() for prompt in splits["test"]["prompt"][:]]
         options = {"routing": self.benchmark.routing, "routed": self.benchmark.routed, **generation}
-        evaluator = Evaluator(model, tokenizer, prompts, options, remember=not self.entry.method.changes_old_tasks)
+        evaluator = Evaluator(model, tokenizer, prompts, options, remember=not self.entry.changes_old_tasks)
         for path in filter(Path.exists, map(self._cache, range(1, self.scored + 1))):
             evaluator.restore(read_record(path))
         return evaluator
@@ -168,6 +170,8 @@ class Run:
         scores = score_by_task(rows, self.benchmark.scorer)
         if len(steps) < len(self.order):
             scores[tested[-1]]["routed"].pop("routing_accuracy", None)  # no prompt can reach a task that is not learned
+            if self.entry.method.strategy == "Multi":  # which has trained on the next task already
+                del scores[tested[-1]]
             write_record(self._cache(len(steps)), new, indent=None)
         else:
             write_text(self.folder / "predictions.jsonl", (json.dumps(row) + "\n" for row in rows))

@@ -45,11 +45,19 @@ def run_benchmark(benchmark: Benchmark, output_dir: str | Path) -> dict[str, Any
         _check_folder(benchmark, root)
         for run in runs:
             run.adopt_saved()
+        diverged: dict[str, str] = {}
         for run in runs:
-            run.finish()
-        write_record(root / RESULTS, summarise(benchmark.settings, benchmark.data, [run.record for run in runs]))
-        results = read_record(root / RESULTS)
-        write_text(root / REPORT, [render_report(results)])
+            try:
+                if run.entry.label not in diverged:
+                    run.finish()
+            except FloatingPointError as error:
+                diverged[run.entry.label] = f"{run.entry.label}: {error}"
+        if records := [run.record for run in runs if run.entry.label not in diverged]:
+            write_record(root / RESULTS, summarise(benchmark.settings, benchmark.data, records))
+            results = read_record(root / RESULTS)
+            write_text(root / REPORT, [render_report(results)])
+    if diverged:
+        raise FloatingPointError(" ".join(diverged.values()) + f" {root / REPORT} has the others." * bool(records))
     return results
 
 

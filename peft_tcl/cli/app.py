@@ -8,14 +8,11 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
 from typing import Any
-
-import yaml
 
 from .. import __version__
 from . import benchmark, chat, data, demo, evaluate, generate, info, score, tasks, train
-from .flags import TRAINING, TUNER
+from .config_file import flags_in
 from .output import Result, as_json
 
 # Each module has `add_arguments(parser)` and `run(args) -> Result`. Its docstring is its help.
@@ -33,7 +30,8 @@ COMMANDS: dict[str, Any] = {
 }
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """The parser of the whole command line, and each command's own."""
     parser = argparse.ArgumentParser(
         prog="peft-tcl", description="Teach a language model one task after another, and answer without a task id."
     )
@@ -50,43 +48,22 @@ def build_parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         command.add_argument("--config", metavar="FILE", help="YAML with flags as keys; the command line overrides it")
-        command.set_defaults(parser=command)
-    return parser
+    return parser, commands.choices
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = build_parser()
+    parser, subparsers = build_parsers()
     command, rest = list(argv[:1]), list(argv[1:])
     if not command or command[0] not in COMMANDS:
         return parser.parse_args(argv)
+    subparser = subparsers[command[0]]
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--config")
     config = finder.parse_known_args(rest)[0].config
     # The trailing --config keeps a list in the file from swallowing the positional arguments that follow.
-    from_file = [*_flags_in(config), "--config", config] if config else []
-    subparser = parser.parse_known_args([*command, *from_file, *rest])[0].parser
+    from_file = [*flags_in(config, subparser, rest), "--config", config] if config else []
     # Intermixed, so that prompts may come after flags.
     return subparser.parse_intermixed_args([*from_file, *rest], argparse.Namespace(command=command[0]))
-
-
-def _flags_in(path: str) -> list[str]:
-    try:
-        # BaseLoader leaves values as typed, so a task called `no` or `007` stays one.
-        settings = yaml.load(Path(path).read_bytes(), Loader=yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(settings, dict):
-        raise ValueError(f"{path} must map flags to values, as in `epochs: 3`.")
-    flags = []
-    for key, value in settings.items():
-        flag = "--" + key.replace("_", "-")
-        if isinstance(value, list):
-            flags += [flag, *map(str, value)]
-        elif flag in TRAINING or flag in TUNER or str(value).lower() not in ("true", "false"):
-            flags.append(f"{flag}={value}")
-        elif str(value).lower() == "true":
-            flags.append(flag)
-    return flags
 
 
 @contextmanager

@@ -122,6 +122,8 @@ def _entry(text: str, args: Namespace) -> Entry:
         if (flag := key.strip().replace("_", "-")) not in known:
             raise ValueError(f"--method {text} sets {key!r}. Write {name}:FLAG=VALUE, with flags from {list(known)}.")
         field, kind, _ = known[flag]
+        if name not in flags.ONLY_FOR.get(field, [name]):
+            raise ValueError(f"--method {text} sets {flag}, which only {flags.ONLY_FOR[field]} have. Leave it out.")
         try:
             own[field] = kind(value.strip())
         except (ValueError, ArgumentTypeError) as error:

@@ -45,6 +45,7 @@ TRAINING = {
     "--gradient-accumulation-steps": ("gradient_accumulation_steps", count, "batches in a step"),
     "--max-length": ("max_length", count, "tokens in an example; a longer one loses the start of its prompt"),
     "--prompt-loss-weight": ("prompt_loss_weight", at_least(0, float), "the weight of prompt tokens in the loss"),
+    "--orthogonal-updates": ("orthogonal_updates", boolean, "true takes Muon-style steps on a TWA's projections"),
     "--memory-size": ("memory_size", count, "examples kept of all old tasks, by a method that keeps some"),
     "--memory-sampling": ("memory_sampling", str, "metaltds: uncertainty (default) or random"),
     "--meta-steps": ("meta_steps", at_least(0), "metaltds: meta steps after each task; 0 for none"),
@@ -59,6 +60,7 @@ TRAINING = {
 TUNER = {
     "--bottleneck-size": ("bottleneck_size", count, "the adapters' inner width (default: 24; metaltds: 300)"),
     "--task-embedding-dim": ("task_embedding_dim", count, "the size of a task's embedding (default: 1)"),
+    "--hypernetwork": ("hypernetwork", str, "affine, linear or none"),
     "--norm": ("norm", str, "pre or post"),
     "--sketch-size": ("sketch_size", at_least(0), "counters in a task's routing sketch; 0 keeps none"),
     "--capacity-limit": ("capacity_limit", at_least(0, float), "metaltds: the claimed share that opens a new adapter"),
@@ -66,6 +68,15 @@ TUNER = {
     "--rank": ("rank", count, "lora, olora, sapt: the rank of a task's LoRA (default: 8)"),
     "--lora-alpha": ("lora_alpha", positive, "lora, olora, sapt: a LoRA is scaled by this over its rank"),
     "--pseudo-prompts": ("pseudo_prompts", count, "sapt: generated prompts that hold a task's attention in place"),
+}
+# The methods that read a field of `TRAINING`, where not all do.
+ONLY_FOR = {
+    **{field: ["metaltds"] for field, _, description in TRAINING.values() if description.startswith("metaltds:")},
+    "memory_size": ["metaltds", "agem", "replay"],
+    "penalty_weight": ["l2", "ewc", "olora", "sapt"],
+    "fisher_examples": ["ewc"],
+    "pseudo_examples": ["lamol"],
+    "generator_steps": ["sapt"],
 }
 
 

@@ -23,7 +23,7 @@ def parquet_rows(path: Path, columns: Columns) -> Iterator[Row]:
 def hub_rows(name: str, split: str, columns: Columns) -> Iterator[Row]:
     """Yield the rows of one split of a Hub dataset, with class labels as their names."""
     try:
-        dataset = datasets.load_dataset(name, split=split)
+        dataset = datasets.load_dataset(*name.split(":"), split=split)
     except OSError as error:
         raise FileNotFoundError(
             f"{name}: no such file or folder, and no Hub dataset of that name could be loaded. Check the spelling; "

@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 _JSON = (".jsonl", ".ndjson", ".json")
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".txt": "\t,;|"}
 _SUFFIXES = (*_JSON, ".csv", ".tsv", ".parquet")  # Not .txt, which in a folder is more often a note than a task.
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)
+_SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 
 
 def read_examples(
@@ -39,7 +40,7 @@ def read_examples(
 
     Args:
         source: A JSON Lines, JSON, CSV, TSV or Parquet file, a folder of such files, a Hub dataset id
-            (`owner/name`), or `"-"` for JSON Lines on standard input. A file with no task column is one task,
+            (`owner/name[:config]`), or `"-"` for JSON Lines on standard input. A file with no task column is one task,
             named after the file; so is a Hub dataset.
         split: The split of a Hub dataset. Other sources ignore it.
         columns: The source's name for any of our columns, such as `{"prompt": "Question"}`. Case, spaces, hyphens
@@ -100,6 +101,11 @@ def task_files(folder: Path) -> list[Path]:
     files = [path for path in entries if path.suffix.lower() in _SUFFIXES and not path.is_dir()]
     if not files:
         raise ValueError(f"{folder} has no data files. Put one file a task directly in it: {', '.join(_SUFFIXES)}.")
+    if len(splits := {_SPLITS[stem] for path in files if (stem := path.stem.lower()) in _SPLITS}) > 1:
+        raise ValueError(
+            f"{folder} has files named after the splits {sorted(splits)}, and a folder is read as one set of examples. "
+            "Pass one file; or, if these are names of tasks, rename the files and give them a task column."
+        )
     if skipped := sorted(path.name for path in {*entries} - {*files}):
         logger.warning("%s: skipped what is not a data file: %s.", folder, ", ".join(skipped))
     return files

@@ -7,7 +7,7 @@ import chardet
 logger = logging.getLogger(__name__)
 
 # With a free choice, a detector takes a short Windows-1252 file for Baltic or Cyrillic.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 
 
 def decode(data: bytes, source: str, encoding: str | None) -> str:

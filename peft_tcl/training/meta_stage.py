@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import random
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from statistics import fmean
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..losses import IGNORE
 from ..tuners.bank import require_bank
 from ..tuners.masked.weights import MaskedBank, claimed_weights
 from .memory import Row, sampled
 from .meta import MetaGradient, Term, Weights
-from .passes import Example, loss_sums, measure, seeded
+from .passes import Example, differentiable, loss_sums, measure, seeded
 from .steps import StepTrainer
 
 HELD_OUT_EVERY = 4  # of a task's memory, which is sorted by uncertainty, so both parts span it
@@ -91,8 +89,8 @@ class MetaStage:
     def _term(
         self, examples: Sequence[Example], seed: int, scale: float, weights: Weights, twice: bool
     ) -> torch.Tensor:
-        # The seed gives both passes over a support the same dropout. Fused kernels have no second derivative.
-        with self.bank.trying(weights), seeded(seed), sdpa_kernel(SDPBackend.MATH) if twice else nullcontext():
+        # The seed gives both passes over a support the same dropout. The fused loss has no second derivative.
+        with self.bank.trying(weights), seeded(seed), differentiable(self.trainer.model, twice):
             prompt, _, completion, _ = loss_sums(self.trainer, examples, with_logits=twice).sum(0)
         return scale * (completion + self.args.prompt_loss_weight * prompt)
 

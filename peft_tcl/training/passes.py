@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from accelerate.utils import send_to_device
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import GradientCheckpointingLayer
 
+from .._compat import is_reentrant
 from ..routing.batching import run_batches
 from ..tuners.selection import use_task
 from .examples import collate
@@ -35,6 +39,24 @@ def measure(trainer: StepTrainer, task: str, rows: Sequence[Row], seed: int = 0)
     order, size = sorted(range(len(rows)), key=lambda index: rows[index]["length"]), trainer.args.eval_batch_size
     batches = [order[first : first + size] for first in range(0, len(order), size)]
     return torch.tensor(run_batches(run, batches, trainer.accelerator, None), dtype=torch.float64)
+
+
+@contextmanager
+def differentiable(model: nn.Module, twice: bool = False) -> Iterator[None]:
+    """Forward passes that `torch.autograd.grad` can follow, `twice` if need be.
+
+    Activation checkpointing stays on where it allows that. Fused attention has no second derivative.
+    """
+    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    paused = [block for block in blocks if block.gradient_checkpointing and (twice or is_reentrant(block))]
+    for block in paused:
+        block.gradient_checkpointing = False
+    try:
+        with sdpa_kernel(SDPBackend.MATH) if twice else nullcontext():
+            yield
+    finally:
+        for block in paused:
+            block.gradient_checkpointing = True
 
 
 @contextmanager

@@ -306,3 +306,26 @@ def test_a_preset_opens_with_its_command_and_is_valid(preset, tmp_path):
     for entry in (_entry(text, args) for text in args.method):
         entry.method.make_config(**entry.config)
         assert entry.method.make_arguments(str(tmp_path), True, **entry.training).num_train_epochs in (1, 10)
+
+
+def test_a_method_that_diverges_leaves_a_report_of_the_others(command, tmp_path, capsys):
+    assert command(tmp_path, "--method", "finetune:learning-rate=1e30", "tcl", "--final-only") == 1
+    assert "finetune:learning-rate=1e30: " in capsys.readouterr().err
+    assert list(read_record(tmp_path / "results.json")["methods"]) == ["tcl"]
+
+
+def test_a_resume_with_another_capacity_limit_is_refused(command, tmp_path, capsys):
+    flags = ["--method", "metaltds:meta-steps=0", "--final-only", "--capacity-limit"]
+    assert (command(tmp_path, *flags, "0.99"), command(tmp_path, *flags, "0.1")) == (0, 1)
+    assert "capacity_limit=0.99" in capsys.readouterr().err
+
+
+def test_a_setting_that_the_method_would_ignore_is_refused(command, tmp_path, capsys):
+    assert command(tmp_path, "--method", "tcl:meta-steps=5") == 1
+    assert "only ['metaltds']" in capsys.readouterr().err
+
+
+def test_joint_training_has_no_forward_transfer(command, tmp_path):
+    assert command(tmp_path, "--method", "multi", "tcl") == 0
+    methods = read_record(tmp_path / "results.json")["methods"].values()
+    assert [each["routed"]["exact_match"]["forward_transfer"]["mean"] is None for each in methods] == [True, False]

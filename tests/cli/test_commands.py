@@ -130,8 +130,7 @@ def test_a_config_file_gives_flags_that_the_command_line_overrides(run, base_dir
     result = json.loads(run("train", "--config", config, "--max-steps", 2, "--output-dir", tmp_path / "bank"))
     assert [(task, entry["steps"]) for task, entry in result["trained"].items()] == [("train", 2), ("hotel", 2)]
     config.write_text(f"data: {data}\nepoch: 5\n")
-    with pytest.raises(SystemExit, match="2"):
-        run("train", "--config", config)
+    assert main(["train", "--config", str(config)]) == 1
 
 
 def test_bad_input_is_explained_and_overwrites_nothing(run, bank, base_dir, tmp_path):

@@ -286,9 +286,9 @@ def hub(monkeypatch, tmp_path):
     }
     requests = []
 
-    def load_dataset(name, split):
+    def load_dataset(name, config="plus", *, split):
         requests.append(name)
-        if name != "acme/intents":
+        if (name, config) != ("acme/intents", "plus"):
             raise datasets.exceptions.DatasetNotFoundError(f"Dataset '{name}' doesn't exist on the Hub")
         if split not in splits:
             raise ValueError(f'Unknown split "{split}". Should be one of {list(splits)}.')
@@ -297,6 +297,29 @@ def hub(monkeypatch, tmp_path):
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.chdir(tmp_path)
     return requests
+
+
+def test_a_hub_dataset_may_name_its_configuration(hub):
+    columns = {"prompt": "text", "completion": "label"}
+    assert list(read_examples("acme/intents:plus", columns=columns)["prompt"]) == ["Stop", "Go"]
+    with pytest.raises(FileNotFoundError):
+        read_examples("acme/intents:small", columns=columns)
+
+
+@pytest.mark.parametrize("text", ["task,prompt,completion\ntaxi,a cab,book\n", "task,prompt,completion\ntaxi,café,é\n"])
+def test_ascii_and_utf8_get_no_warning(tmp_path, caplog, text):
+    (tmp_path / "a.csv").write_text(text, "utf-8")
+    assert len(read_examples(tmp_path / "a.csv")) == 1
+    assert not caplog.records
+
+
+def test_a_folder_of_splits_is_not_read_as_tasks(tmp_path):
+    for name in ("train", "taxi"):
+        (tmp_path / f"{name}.csv").write_text("prompt,completion\na,b\n")
+    assert list(read_examples(tmp_path)["task"]) == ["taxi", "train"]
+    (tmp_path / "Test.csv").write_text("prompt,completion\na,b\n")
+    with pytest.raises(ValueError, match="named after the splits"):
+        read_examples(tmp_path)
 
 
 def test_a_hub_dataset(hub):

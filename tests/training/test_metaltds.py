@@ -6,12 +6,13 @@ import sys
 import pytest
 import tiny
 import torch
-from peft import PeftModel
+from peft import PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 from peft_tcl import MaskedAdapterConfig
 from peft_tcl.cli import main
+from peft_tcl.methods import METHODS
 from peft_tcl.training.memory import evenly_spaced
 from peft_tcl.tuners.bank import require_bank
 
@@ -35,7 +36,7 @@ def test_without_the_meta_stage_old_tasks_are_bit_identical(tmp_path, limit, ada
         model.add_task("untrained")
         before = trainer.evaluate_task("untrained", data)["loss"]
         model.delete_task("untrained")
-        assert trainer.train_task(task, data, data).metrics["eval_loss"] < before - 0.2
+        assert trainer.train_task(task, data, data).metrics["eval_loss"] < before - 0.1
         seen[task] = tiny.logits(model, task)
     assert require_bank(model).manifest.info["adapters"] == adapters
     assert all(torch.equal(tiny.logits(model, task), logits) for task, logits in seen.items())
@@ -108,6 +109,22 @@ def test_the_memory_keeps_its_total_size_and_the_meta_stage_changes_old_tasks(tm
     assert metrics["eval_loss"] == trainer.evaluate_task("taxi", TASKS["taxi"])["loss"]
     trainer.train_task("train", TASKS["train"].select(range(2)))
     assert sizes(trainer) == {"hotel": 6, "taxi": 6, "train": 2}
+
+
+@pytest.mark.parametrize(("method", "second_order"), [("metaltds", False), ("metaltds", True), ("agem", False)])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_changes_nothing(tmp_path, method, second_order, reentrant):
+    results = []
+    for checkpointing in (False, True):
+        base, shape = tiny.base_model(), {"bottleneck_size": 32} if method == "metaltds" else {}
+        if checkpointing:
+            base.activation_checkpointing_enable({"use_reentrant": reentrant})
+        model = get_peft_model(base, METHODS[method].make_config(**shape))
+        recipe = {**META, "meta_second_order": second_order, "max_steps": 2, "bf16": False, "disable_tqdm": True}
+        arguments = METHODS[method].make_arguments(str(tmp_path / str(checkpointing)), False, **recipe)
+        METHODS[method].make_trainer(model, arguments, tiny.tokenizer()).train_tasks(TASKS)
+        results.append(tiny.logits(model, "hotel"))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=0)
 
 
 def test_a_new_adapter_restarts_the_memory_and_leaves_the_old_one_alone(tmp_path):

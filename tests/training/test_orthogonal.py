@@ -58,14 +58,13 @@ def test_a_new_task_starts_from_the_mean_of_the_blank_adapter_and_the_finished_t
     model = tiny.fresh_model()
     bank = require_bank(model)
     block = bank.blocks[1]
-    blank, finished = bank.open_weights(block).detach(), []
+    blank = bank.open_weights(block).detach()
     for task in tiny.WORDS:
         model.add_task(task)
         tiny.perturb(model)
         model.finish_task()
-        finished.append(block.rows[-1].clone())
         if task == "taxi":
             model.delete_task("hotel")
     block.hyper_weight.data.zero_()
     model.add_task("bus")
-    torch.testing.assert_close(bank.open_weights(block), (blank + sum(finished)) / 4)
+    torch.testing.assert_close(bank.open_weights(block), (blank + block.rows.sum(0)) / 3)

@@ -43,7 +43,7 @@ def test_adapter_computes_the_documented_formula(norm, hypernetwork):
     block, shared = bank.blocks[1], bank.shared
     theta = block.delta + block.start
     if hypernetwork == "affine":
-        theta = block.delta + block.hyper_bias + block.hyper_weight @ shared.embedding
+        theta = block.start + block.delta + block.hyper_bias + block.hyper_weight @ shared.embedding
     elif hypernetwork == "linear":
         theta = block.delta + shared.hyper_weight @ shared.embedding
     down, down_bias, up, up_bias, scale, shift = theta.split([8 * 32, 8, 32 * 8, 32, 32, 32])

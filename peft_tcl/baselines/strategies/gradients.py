@@ -11,13 +11,13 @@ from accelerate.utils import send_to_device
 
 from ...training.examples import collate
 from ...training.memory import Row
-from ...training.passes import seeded
+from ...training.passes import differentiable, seeded
 
 
 def loss_gradient(trainer: Any, rows: Sequence[Row], weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The gradient of the training loss, summed over the tokens of one batch, on this process."""
     batch = send_to_device(collate(rows), trainer.args.device)
-    with torch.enable_grad():
+    with torch.enable_grad(), differentiable(trainer.model):
         prompt, _, completion, _ = trainer.loss_sums(trainer.model, batch, False)[0].sum(0)
         loss = completion + trainer.args.prompt_loss_weight * prompt
     return list(torch.autograd.grad(loss, weights, materialize_grads=True))

@@ -7,10 +7,11 @@ While a task is open, a block's weights are the flat vector
 `H`, `E` and `delta` (zero at first) train together. A pure initialiser, as the paper words it, would get no
 gradient, and a generator that old tasks still read would overwrite them. So `finish_task` stores `theta`, and only
 the next task reads `H`. `start` is a random adapter when there is no hypernetwork, the stored row when a task is
-updated (`H` is then left out), and otherwise zero.
+updated (`H` is then left out), and zero under the paper's linear `H`.
 
-The bias of the affine `H(E) = B + W·E` is fitted and not trained: it is the running mean of the first, blank adapter
-and every finished task. A trained `B` ends as a copy of the last task, quirks included; in the mean those cancel.
+The bias of the affine `H(E) = B + W·E` is fitted and not trained: it is the mean of a blank adapter and the finished
+tasks. A trained `B` ends as a copy of the last task, quirks included; in the mean those cancel. `hyper_bias` is that
+blank adapter, and `start` is the rest of `B`. It is fitted anew for each task, so a deleted task leaves no share in it.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from ..state import SharedState, State
 from .config import TWAConfig
 
 AFFINE_EMBEDDING_STD = 0.1
+AVERAGED_TASKS = 32  # the latest, so that opening a task costs the same in any bank
 
 
 def _identity(config: TWAConfig, width: int) -> torch.Tensor:
@@ -99,6 +101,9 @@ class TWABank(Bank):
                 block.start.copy_(block.rows[row])
             elif hypernetwork == "none":
                 block.start.copy_(_identity(self.config, self.base.hidden_size))
+            elif hypernetwork == "affine":
+                recent = block.rows[-AVERAGED_TASKS:]
+                block.start.copy_((recent - block.hyper_bias).sum(0) / (len(recent) + 1))
             else:
                 block.start.zero_()
         if row is None and hypernetwork != "none":
@@ -107,18 +112,10 @@ class TWABank(Bank):
 
     @torch.no_grad()
     def store_weights(self, row: int) -> None:
-        is_new = row == len(self.manifest.tasks)
-        is_fitted = is_new and self.config.hypernetwork == "affine"
-        averaged = self.manifest.info.get("averaged", 1)  # not the rows, which imports and deletions change
-        if is_new:
+        if row == len(self.manifest.tasks):
             self.shared.put_row("task_embeddings", row, self.shared.embedding)
         for block in self.blocks:
-            theta = self.open_weights(block)
-            block.put_row("rows", row, theta)
-            if is_fitted:
-                block.hyper_bias.lerp_(theta, 1 / (averaged + 1))
-        if is_fitted:
-            self.update(info={**self.manifest.info, "averaged": averaged + 1})
+            block.put_row("rows", row, self.open_weights(block))
 
     @torch.no_grad()
     def clear_open_weights(self) -> None:

@@ -1,0 +1,48 @@
+"""`--config`: a YAML file of flags."""
+
+from __future__ import annotations
+
+import os
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+_SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_OVERRIDES = {"--epochs": "--max-steps"}  # the second would win, wherever each was given
+
+
+def flags_in(path: str, parser: ArgumentParser, command_line: Sequence[str]) -> list[str]:
+    """The file's settings as flags of `parser`, to go before those of the command line."""
+    try:
+        # Nodes leave values as typed, so a task called `no` or `007` stays one, and they keep repeated keys.
+        document = yaml.compose(Path(path).read_bytes(), Loader=yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(document, yaml.MappingNode):
+        raise ValueError(f"{path} must map flags to values, as in `epochs: 3`.")
+    actions = {flag: action for action in parser._actions for flag in action.option_strings}
+    overridden = {_OVERRIDES.get(word.partition("=")[0]) for word in command_line}
+    flags, seen = [], set()
+    for key, value in document.value:
+        flag = "--" + str(key.value).replace("_", "-")
+        where = f"{path}, line {key.start_mark.line + 1}: {key.value!r}"
+        items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        if flag not in actions or flag in ("--config", "--help"):
+            raise ValueError(f"{where} is no setting of `{parser.prog}`. See its --help for the names.")
+        if flag in seen:
+            raise ValueError(f"{where} is given twice. Keep one.")
+        if not items or not all(isinstance(item, yaml.ScalarNode) and item.value for item in items):
+            raise ValueError(f"{where} needs a value or a list of values. Give it one, or remove it.")
+        seen.add(flag)
+        words, nargs = [os.path.expanduser(item.value) for item in items], actions[flag].nargs
+        if nargs == 0:
+            if (is_on := _SWITCH.get(" ".join(words).lower())) is None:
+                raise ValueError(f"{where} is a switch. Write true or false.")
+            flags += [flag] * is_on
+        elif len(words) > 1 and nargs is None:
+            raise ValueError(f"{where} takes one value, and has {len(words)}.")
+        elif flag not in overridden:
+            flags += [flag, *words] if len(words) > 1 else [f"{flag}={words[0]}"]
+    return flags
