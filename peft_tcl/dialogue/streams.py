@@ -64,7 +64,7 @@ def load_stream(
     tasks: Sequence[str] | None = None,
     order: int | None = None,
     max_examples: int | Mapping[str, int | None] | None = None,
-    seed: int = 0,
+    seed: int = 42,
 ) -> "dict[str, DatasetDict]":
     """Load a stream of tasks: task name -> its `train`, `validation` and `test` examples.
 
