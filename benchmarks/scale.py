@@ -2,7 +2,9 @@
 
     python benchmarks/scale.py --output scale.json
 
-The base model is small and random, so the figures are the bank's own costs. Sketches have their default size.
+The base model is small and random, so the figures are the bank's own costs. Sketches have a quarter of their
+default size, which keeps the run within a few GB; `--sketch-size 65536` takes about 9.
+
 `growth` is the exponent from each size to the next: 0 is constant, 1 is linear. Memory is the peak of tensors
 beyond what was held before the step; a file that is mapped does not count.
 """
@@ -54,7 +56,8 @@ def prompts_of(task: int, count: int) -> list[str]:
 class GrowingBank:
     def __init__(self, folder: Path, args: argparse.Namespace) -> None:
         method, self.folder, self.repeats = METHODS[args.method], folder, args.repeats
-        self.model, self.tokenizer = new_bank(save_base(folder / "base", args), method.make_config(), args.method)
+        config = method.make_config(sketch_size=args.sketch_size)
+        self.model, self.tokenizer = new_bank(save_base(folder / "base", args), config, args.method)
         self.bank, self.count = require_bank(self.model), 0
         quiet = {"max_steps": 1, "meta_steps": 0, "bf16": False, "use_cpu": True, "disable_tqdm": True}
         arguments = method.make_arguments(str(folder / "run"), False, **quiet)
@@ -124,6 +127,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
     parser.add_argument("--sizes", type=int, nargs="+", default=[37, 370, 3700], help="numbers of tasks, rising")
     parser.add_argument("--method", choices=("tcl", "metaltds"), default="tcl")
+    parser.add_argument("--sketch-size", type=int, default=16384)
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
