@@ -13,6 +13,7 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
+import torch
 from common import report
 from datasets import Dataset
 from peft import get_peft_model
@@ -55,6 +56,8 @@ def learn(args, items_by_task, measure, train):
             arguments = ContinualTrainingArguments(output_dir=folder, **options)
             run = train(ContinualTrainer(model=model, args=arguments, processing_class=tokenizer), {task: sample})[task]
         spent[task] = {"training_tokens": sum(lengths), "examples": len(sample), "steps": run.global_step}
+    if arguments.bf16:  # both formats then generate in the precision that they trained in, and far sooner on a CPU
+        model.to(torch.bfloat16)
     return model, tokenizer, spent
 
 
