@@ -61,7 +61,7 @@ class Assistant:
             a result such as `{"OFFER": {"fare": "$5"}}`, or None to let the model ask for more.
         constrained: Hold calls to the task's schema.
         switch_cost: The evidence, in nats, that it takes to leave the current task.
-        threshold: A turn whose best score is above this starts no task. By default 1, or none in a bank with no
+        threshold: A turn whose best score is above this starts no task. By default 0.5, or none in a bank with no
             dialogue task.
         max_new_tokens: The longest call or reply.
         no_match_reply: The reply if no task matches.

@@ -16,7 +16,7 @@ from .state import Exchange
 
 # Chosen on SGD's validation dialogues, with benchmarks/assistant.py.
 SWITCH_COST = 16.0  # nats
-NO_MATCH = 1.0  # nats for each token, above what all tasks pooled spend
+NO_MATCH = 0.5  # nats for each token, above what all tasks pooled spend
 # How often a sketch counts each. An opening is how a user brings a task up, at the start or on changing topic.
 OPENING_WEIGHT, TURN_WEIGHT, REPLY_WEIGHT = 8, 2, 1
 
