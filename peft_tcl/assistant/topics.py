@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -76,29 +78,40 @@ class TopicFilter:
         self.dialogue_tasks = set(dialogue_tasks)
 
     def step(self, topic: Topic, text: str) -> Topic:
-        tokens = _words(self.tokenizer, [text])
-        return self._step(topic, self.sketches.costs(self.tokenizer, tokens)[0], len(tokens[0]))
+        return self._step(topic, self.sketches.costs(self.tokenizer, _words(self.tokenizer, [text]))[0], text)
 
     def follow(self, conversations: Sequence[Sequence[str]]) -> list[list[str | None]]:
         """The task of each turn of each conversation, as `step` gives it."""
         tokens = _words(self.tokenizer, [text for texts in conversations for text in texts])
-        turns = zip(self.sketches.costs(self.tokenizer, tokens), map(len, tokens), strict=True)
+        costs = iter(self.sketches.costs(self.tokenizer, tokens))
         followed = []
         for texts in conversations:
             topic = Topic()
-            followed.append([(topic := self._step(topic, *next(turns))).task for _ in texts])
+            followed.append([(topic := self._step(topic, next(costs), text)).task for text in texts])
         return followed
 
-    def _step(self, topic: Topic, costs: torch.Tensor, tokens: int) -> Topic:
+    def _step(self, topic: Topic, costs: torch.Tensor, text: str) -> Topic:
         current = None if topic.behind is None else int(topic.behind.argmin())
         totals = costs if topic.behind is None else costs + topic.behind.clamp(max=self.switch_cost)
         best = int(totals.argmin())
         behind = totals - totals[best]
         margin = float(behind.topk(2, largest=False).values[1]) if len(behind) > 1 else math.inf
         # Not for the current task: a bare name, as the answer to its question, looks like no task at all.
-        if best != current and costs[best] > self.threshold * tokens:
+        if best != current and self._score(text, best) > self.threshold:
             return Topic(None, margin, topic.behind)
         return Topic(self.names[best], margin, behind if self.names[best] in self.dialogue_tasks else None)
+
+    def _score(self, text: str, task: int) -> float:
+        """A turn's mean cost for a token, with each word counting once: a rare name has many tokens, all unknown."""
+        words = [word for word in _words(self.tokenizer, text.split()) if word]
+        ids = [token for word in words for token in word]
+        if not ids:
+            return math.inf
+        # A token's cost is that of its pair, less that of the pair's first token alone.
+        pairs, firsts = [ids[:1], *map(list, pairwise(ids))], [[token] for token in ids[:-1]]
+        costs = self.sketches.costs(self.tokenizer, pairs + firsts)[:, task]
+        costs[1 : len(ids)] -= costs[len(ids) :]
+        return fmean(float(word.mean()) for word in costs[: len(ids)].split([len(word) for word in words]))
 
 
 def _words(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:

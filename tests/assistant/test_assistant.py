@@ -55,6 +55,7 @@ def test_a_request_that_matches_no_task_changes_nothing(learned):
     reply = assistant.say("Qwx zzk", pieces.append)
     assert (reply.task, reply.state, reply.text, pieces, assistant.states) == (None, None, "Pardon?", ["Pardon?"], {})
     assert [assistant.say(text).task for text in (CAB, "Qwx zzk")] == ["taxi", "taxi"]
+    assert Assistant(*learned).say(talk.opening("taxi", "Qwxzzkqwxzzkqwxzzk")).task == "taxi"
 
 
 @pytest.mark.parametrize(
