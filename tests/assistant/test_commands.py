@@ -1,5 +1,8 @@
 import io
 import json
+import re
+import runpy
+from pathlib import Path
 
 import pytest
 import talk
@@ -84,3 +87,12 @@ def test_a_stopped_run_resumes_to_the_same_schemas_and_sketches(run, talk_base, 
         patch.setattr("peft_tcl.assistant.training.add_dialogues_to_sketch", stop_at_hotel)
         assert len(train("stopped", status=130)[0]) == 1
     assert train("stopped") == train("unbroken")
+
+
+def test_the_example_runs_and_serves_as_a_backend(run, tmp_path, monkeypatch, capsys):
+    example = Path(__file__).parents[2] / "examples" / "assistant.py"
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(example))["main"](talk.save_base(tmp_path / "base", hidden_size=16, max_position_embeddings=256))
+    tasks = re.findall(r"^  \[(\w+)\]", capsys.readouterr().out, re.MULTILINE)
+    assert tasks == ["train"] * 2 + ["weather"] * 3 + ["hotel"] * 2
+    assert "[hotel, margin" in run("chat", "runs/assistant", "--backend", example, typed="I need a hotel room in Rome")
