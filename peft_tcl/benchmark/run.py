@@ -17,10 +17,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from peft.utils import CONFIG_NAME
 from transformers import set_seed
 
-from ..folders import save_bank
+from ..folders import holds_adapter, save_bank
 from ..prompts import context_length
 from ..storage import load_bank, new_bank
 from ..training import ContinualTrainingArguments
@@ -126,8 +125,7 @@ class Run:
 
     def _model(self) -> tuple[Any, Any]:
         set_seed(self.seed)
-        # The config is the last file that a bank's first save writes.
-        if (self.folder / "bank" / CONFIG_NAME).exists():
+        if holds_adapter(self.folder / "bank"):
             model, tokenizer = load_bank(self.folder / "bank", self.benchmark.model)
             learned = model.task_names
         else:

@@ -10,6 +10,9 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+import torch
+from accelerate import Accelerator
+
 from ..dialogue.names import SPLITS, STREAMS
 from ..routing import route_by_loss
 from ..routing.router import Router
@@ -31,16 +34,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Result:
-    prompts = _prompts(args)
+    accelerator = Accelerator(cpu=not torch.accelerator.is_available())
+    prompts = _prompts(args, accelerator)
     model, tokenizer = load_bank(args.bank, args.model)
-    options, progress = flags.generation_options(args, model), len(prompts) > 32
+    options = flags.generation_options(args, model)
+    shared: dict[str, Any] = {"accelerator": accelerator, "progress": len(prompts) > 32}
     rows: list[dict[str, Any]]
     if args.task is not None:
         require_bank(model).index_of(args.task)
-        texts = Router(model, tokenizer, progress=progress).answer(prompts, [args.task] * len(prompts), **options)
+        texts = Router(model, tokenizer, **shared).answer(prompts, [args.task] * len(prompts), **options)
         rows = [{"task": args.task, "text": text} for text in texts]
     else:
-        outputs = route_by_loss(model, tokenizer, prompts, progress=progress, **flags.routing_options(args), **options)
+        outputs = route_by_loss(model, tokenizer, prompts, **shared, **flags.routing_options(args), **options)
         rows = [{key: getattr(out, key) for key in ("task", "text", "margin", "scores", "losses")} for out in outputs]
     unrouted = [row["text"] if row.get("scores") == {} else "(no match)" for row in rows]
     lines = [
@@ -50,7 +55,9 @@ def run(args: Namespace) -> Result:
     return Result([{"prompt": prompt, **row} for prompt, row in zip(prompts, rows, strict=True)], lines)
 
 
-def _prompts(args: Namespace) -> list[str]:
+def _prompts(args: Namespace, accelerator: Accelerator) -> list[str]:
+    if accelerator.num_processes > 1 and (args.data == "-" or not (args.data or args.prompts)):
+        raise ValueError("Several processes cannot share standard input. Pass the prompts, or a file as --data.")
     if args.data and args.prompts:
         raise ValueError("There are prompts both on the command line and in --data. Pass one of the two.")
     if args.data and (args.data in STREAMS or args.tasks or args.max_examples):

@@ -23,6 +23,7 @@ DISCOUNT = 0.75  # taken off every count, and shared out by the background
 UNIFORM_SHARE = 0.3  # of the background, for what no task has seen
 PAIR_WEIGHT = 0.5  # against 1 for single tokens
 CELLS_AT_A_TIME = 1 << 21  # tasks times tokens
+TASKS_AT_A_TIME = 32  # so that their rows are transposed within the cache
 _PRIME = 2**31 - 1
 _MULTIPLIER = 1_103_515_245
 
@@ -72,11 +73,17 @@ class Sketches:
             tasks = stored.any(dim=1).nonzero().flatten()
             if not len(tasks):
                 return None
-            counts = stored[tasks].T.float().contiguous()
-            half = len(counts) // 2
-            totals = counts[:half].sum(0)
-            unseen = DISCOUNT * counts.view(2, half, -1).count_nonzero(dim=1)[:, None] / totals
-            background = (1 - UNIFORM_SHARE) * (counts / totals).mean(1) + UNIFORM_SHARE / half
+            size, half = stored.shape[1], stored.shape[1] // 2
+            pooled = stored.new_zeros(size, dtype=torch.float32)
+            counts, (totals, *distinct) = pooled.new_empty(size, len(tasks)), pooled.new_empty(3, len(tasks))
+            for first in range(0, len(tasks), TASKS_AT_A_TIME):
+                part = slice(first, first + TASKS_AT_A_TIME)
+                rows = stored[tasks[part]].float()
+                counts[:, part], totals[part] = rows.T, rows[:, :half].sum(1)
+                distinct[0][part], distinct[1][part] = rows.view(-1, 2, half).count_nonzero(dim=2).T
+                pooled += (rows / totals[part, None]).sum(0)
+            unseen = DISCOUNT * torch.stack(distinct)[:, None] / totals
+            background = (1 - UNIFORM_SHARE) * pooled / len(tasks) + UNIFORM_SHARE / half
             cached = _cache[bank] = cls(bank.manifest, tasks, counts, totals, unseen, background)
         return cached
 

@@ -86,7 +86,8 @@ class ContinualTrainer(InputTrainer, CheckpointTrainer):
         if not isinstance(args, ContinualTrainingArguments):
             fields = dataclasses.fields(TrainingArguments) if args is not None else ()
             args = ContinualTrainingArguments(**{item.name: getattr(args, item.name) for item in fields if item.init})
-        if args.prompt_loss_weight != 1 and (args.label_smoothing_factor or kwargs.get("compute_loss_func")):
+        weighted = args.prompt_loss_weight not in (1, ContinualTrainingArguments.prompt_loss_weight)
+        if weighted and (args.label_smoothing_factor or kwargs.get("compute_loss_func")):
             raise ValueError(
                 "prompt_loss_weight has no effect with label smoothing or compute_loss_func. Set just one."
             )

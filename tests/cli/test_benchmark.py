@@ -301,8 +301,10 @@ def test_a_stream_is_scored_as_the_score_command_scores_it(command, real_data, t
 
 @pytest.mark.parametrize("preset", PRESETS, ids=lambda path: path.stem)
 def test_a_preset_opens_with_its_command_and_is_valid(preset, tmp_path):
-    assert preset.read_text().startswith(f"# peft-tcl benchmark --config benchmarks/presets/{preset.name}\n")
-    args = parse(["benchmark", "--config", str(preset)])
+    command = "train" if preset.stem == "stateful-sgd" else "benchmark"
+    assert preset.read_text().startswith(f"# peft-tcl {command} --config benchmarks/presets/{preset.name}\n")
+    args = parse([command, "--config", str(preset)])
+    args.method = [args.method or "tcl"] if command == "train" else args.method
     for entry in (_entry(text, args) for text in args.method):
         entry.method.make_config(**entry.config)
         assert entry.method.make_arguments(str(tmp_path), True, **entry.training).num_train_epochs in (1, 10)
