@@ -74,7 +74,7 @@ class Decoder:
                 said = [text for each in history[max(first - 1, 0) :] for text in (each.user, each.reply)]
                 # No token has that many characters, so what is cut here the model did not see.
                 recent = " ".join([*said, user])[-16 * len(ids) :]
-                grammars.append(change_grammar(self.schemas[task], recent))
+                grammars.append(change_grammar(self.schemas[task], recent, history[-1].state.slots if history else ()))
         tracked = []
         for (task, history, _), text, first in zip(turns, self._lines(prompts, grammars), dropped, strict=True):
             schema, before = self.schemas[task], history[-1].state if history else State(task)

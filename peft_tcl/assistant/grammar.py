@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -35,11 +35,15 @@ def vocabulary(tokenizer: Any) -> LLTokenizer:
         return _vocabularies[tokenizer]
 
 
-def change_grammar(schema: Schema, said: str) -> str:
-    """The rest of a `Call` line. It is one terminal, because llguidance's lexer would not give back a span's end."""
+def change_grammar(schema: Schema, said: str, held: Collection[str] = ()) -> str:
+    """The rest of a `Call` line. It is one terminal, because llguidance's lexer would not give back a span's end.
+
+    Any intent may remove the slots that are `held`, as the model learned to do when the intent changes.
+    """
     calls = []
     for intent, slots in schema.slots.items():
         items = [f"{_quoted(label(slot) + ':')} ({_values(schema.values[slot])})?" for slot in slots]
+        items += [_quoted(f"{label(slot)}:") for slot in held if slot not in slots]
         items += [_quoted(f"{label(slot)}?") for slot in schema.requested[intent]]
         calls.append(_quoted(f" {intent}") + (f' ("; " ({" | ".join(items)})){{0,{len(items)}}}' if items else ""))
     spans = json.dumps({"substring_chunks": [escaped(piece) for piece in pieces(said)]}, ensure_ascii=False)

@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 from peft_tcl.assistant import Schema, predict_dialogues, score_dialogues
 from peft_tcl.assistant.decoding import Decoder
 from peft_tcl.assistant.grammar import change_grammar, vocabulary
-from peft_tcl.assistant.state import Exchange
+from peft_tcl.assistant.state import Exchange, State, write_change
 from peft_tcl.dialogue import Call, read_dialogues
 from peft_tcl.tuners.bank import require_bank
 
@@ -96,3 +96,17 @@ def test_evaluation_scores_the_whole_state_and_never_reads_the_gold_one(learned,
     assert calls(others, "routed_prediction") == calls(rows, "routed_prediction")
     assert calls(others, "prediction")[4:] == calls(rows, "prediction")[4:]
     assert score_dialogues(others)["hotel"]["known"]["jga"] == 0
+
+
+def test_a_new_intent_can_remove_the_slots_of_the_last_as_in_training():
+    before = State("a", "Ride", {"date": "Monday", "people": "1", "to_city": "Ely"})
+    after = State("a", "Réserve/*", {"to_city": "Ely"})
+    change = write_change(before, after)
+    script = iter(TOKENIZER(f" {change}\n")["input_ids"])
+    model = untrained_model(talk.base_model(max_position_embeddings=256))
+    require_bank(model).update(task_info={"a": {"dialogue": asdict(replace(SCHEMA, max_length=256))}})
+    model.get_output_embeddings().register_forward_hook(
+        lambda head, inputs, logits: logits.index_fill(-1, torch.tensor(next(script)), 99.0)
+    )
+    (tracked,) = Decoder(model, TOKENIZER).track([("a", [Exchange("to Ely", before)], "book it")])
+    assert (tracked.change, tracked.state) == ("Réserve/*; date:; people:", after)
