@@ -75,7 +75,7 @@ class PromptFormat:
         start = end if source.bos_token_id is None else source.bos_token_id
         if tokenizer is None:
             return cls(start, end)
-        probe = _tokenize(tokenizer, [TOKENIZER_PROBE])[0]
+        probe = token_ids(tokenizer, [TOKENIZER_PROBE])[0]
         if not chat:
             return cls(start, end, separator, None, probe)
         if not tokenizer.chat_template:
@@ -90,7 +90,7 @@ class PromptFormat:
         if bank is None or bank.manifest.prompt_format is None:
             return None
         saved = cls(**bank.manifest.prompt_format)
-        if tokenizer is not None and saved.tokenizer_probe not in (None, _tokenize(tokenizer, [TOKENIZER_PROBE])[0]):
+        if tokenizer is not None and saved.tokenizer_probe not in (None, token_ids(tokenizer, [TOKENIZER_PROBE])[0]):
             raise ValueError(f"This bank was trained with another tokenizer. Pass that of {bank.manifest.base.name!r}.")
         return saved
 
@@ -103,9 +103,9 @@ class PromptFormat:
         """Tokenise strings or conversations. `places` names each of them for error messages."""
         templates = [self._template(tokenizer, prompt) for prompt in prompts]
         pieces = list(map(partial(self._pieces, tokenizer), map(_messages, prompts, places), templates))
-        own_tokens = iter(_tokenize(tokenizer, [text for row in pieces for text, own in row if own], self.is_bare))
+        own_tokens = iter(token_ids(tokenizer, [text for row in pieces for text, own in row if own], self.is_bare))
         added = list({text for row in pieces for text, own in row if not own})
-        added_tokens = dict(zip(added, _tokenize(tokenizer, added, special=True), strict=True))
+        added_tokens = dict(zip(added, token_ids(tokenizer, added, special=True), strict=True))
 
         encoded = []
         for row, template, where in zip(pieces, templates, places, strict=True):
@@ -127,7 +127,7 @@ class PromptFormat:
 
     def encode_completions(self, tokenizer: Any, completions: Sequence[str]) -> list[list[int]]:
         texts = [self._space + text for text in completions]
-        return [[*ids, self.end_token_id] for ids in _tokenize(tokenizer, texts, self.is_bare)]
+        return [[*ids, self.end_token_id] for ids in token_ids(tokenizer, texts, self.is_bare)]
 
     def decode_completion(self, tokenizer: Any, ids: list[int]) -> str:
         ids = ids[: ids.index(self.end_token_id)] if self.end_token_id in ids else ids
@@ -202,12 +202,13 @@ def _render(tokenizer: Any, template: str, messages: Messages, add_generation_pr
 def _end_of_turn(tokenizer: Any, template: str, default: int) -> int:
     """The special token with which a template closes the assistant's turn. It is not always the tokenizer's end."""
     closing = _SLOT.split(_render(tokenizer, template, [{"role": "user"}, {"role": "assistant"}], False))[-1]
-    ids = _tokenize(tokenizer, [closing.strip()], special=True)[0]
+    ids = token_ids(tokenizer, [closing.strip()], special=True)[0]
     is_special = ids and ids[0] in tokenizer.added_tokens_decoder and ids[0] != tokenizer.unk_token_id
     return ids[0] if is_special else default
 
 
-def _tokenize(tokenizer: Any, texts: list[str], special: bool = False) -> list[list[int]]:
+def token_ids(tokenizer: Any, texts: list[str], special: bool = False) -> list[list[int]]:
+    """Each text's tokens, with none added. Without `special`, text that spells a special token stays text."""
     if not texts:
         return []
     options = {"add_special_tokens": False, "split_special_tokens": not special, "return_attention_mask": False}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,10 +12,12 @@ from typing import Any
 
 import torch
 
-from ..prompts import _tokenize
+from ..prompts import token_ids
 from ..routing.sketch import Sketches, add_to_sketch
 from ..tuners.bank import Bank
 from .state import Exchange
+
+logger = logging.getLogger(__name__)
 
 # Chosen on SGD's validation dialogues, with benchmarks/assistant.py.
 SWITCH_COST = 16.0  # nats
@@ -76,6 +79,8 @@ class TopicFilter:
         self.threshold = NO_MATCH if threshold is None else threshold
         self.names = [bank.task_names[position] for position in sketches.tasks.tolist()]
         self.dialogue_tasks = set(dialogue_tasks)
+        if unsketched := sorted({*bank.task_names} - {*self.names}):
+            logger.warning(f"No turn will go to {unsketched}, which have no sketch. ContinualTrainer makes one.")
 
     def step(self, topic: Topic, text: str) -> Topic:
         return self._step(topic, self.sketches.costs(self.tokenizer, _words(self.tokenizer, [text]))[0], text)
@@ -116,4 +121,4 @@ class TopicFilter:
 
 def _words(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
     """With a space before it, a text's first word has the tokens that it would have anywhere else."""
-    return _tokenize(tokenizer, [f" {text}" for text in texts])
+    return token_ids(tokenizer, [f" {text}" for text in texts])

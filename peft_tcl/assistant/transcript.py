@@ -20,7 +20,7 @@ from itertools import chain
 from typing import Any
 
 from ..losses import IGNORE
-from ..prompts import _tokenize
+from ..prompts import token_ids
 from .state import Exchange, State, write_change, write_result
 
 USER, CALL, RESULT, REPLY = TAGS = ("User", "Call", "API", "Bot")
@@ -56,7 +56,7 @@ class Transcript:
         self.tokenizer, self.max_length = tokenizer, max_length
         self.line_tokens = (max_length - 1) // LINES_THAT_FIT
         self._start = Tokens([start_token_id], [IGNORE])
-        self._tags = dict(zip(TAGS, _tokenize(tokenizer, list(TAGS)), strict=True))
+        self._tags = dict(zip(TAGS, token_ids(tokenizer, list(TAGS)), strict=True))
 
     def training_sequences(self, exchanges: Sequence[Exchange], replies: bool) -> Iterator[Tokens]:
         """One sequence for the states and, with `replies`, one for the results; more where they do not fit."""
@@ -110,7 +110,7 @@ class Transcript:
     def _encode(self, lines: Sequence[Line]) -> Tokens:
         texts = [f"{tag} {text}\n" if text else f"{tag}\n" for tag, text, _ in lines]
         tokens = Tokens([], [])
-        for (tag, _, learned), ids in zip(lines, _tokenize(self.tokenizer, texts), strict=True):
+        for (tag, _, learned), ids in zip(lines, token_ids(self.tokenizer, texts), strict=True):
             head = self._tags[tag]
             body = ids[len(head) :][-(self.line_tokens - len(head)) :]
             shortened = len(ids) > self.line_tokens

@@ -133,6 +133,14 @@ def test_plain_tasks_can_join_dialogue_tasks(learned, tmp_path):
     ]
 
 
+def test_a_task_that_no_turn_can_reach_is_named(learned, caplog):
+    model = copy.deepcopy(learned[0])
+    model.add_task("train")
+    model.finish_task()
+    Assistant(model, learned[1])
+    assert "No turn will go to ['train']" in caplog.text
+
+
 def test_schema_and_sketch_are_stored_before_after_task_and_grow_with_updates(dialogues_file, tmp_path):
     model, tasks, seen = tiny.fresh_model(talk.base_model()), read_dialogues(dialogues_file), []
     bank = require_bank(model)
