@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 from ..dialogue.calls import check_name
 from ..tuners.bank import Bank
+from ..tuners.manifest import DIALOGUE
 from .state import Exchange, State
 
-INFO_KEY = "dialogue"
 OPEN_SHARE = 0.1  # of a slot's values being unsaid and seen once, above which more such are to be expected
 
 
@@ -37,7 +37,7 @@ class Schema:
     @classmethod
     def of(cls, bank: Bank | None, task: str) -> Schema | None:
         """None for a task of plain prompts and completions."""
-        saved = bank.task_info(task).get(INFO_KEY) if bank is not None else None
+        saved = bank.task_info(task).get(DIALOGUE) if bank is not None else None
         return None if saved is None else cls(**saved)
 
     @classmethod

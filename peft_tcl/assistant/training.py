@@ -12,7 +12,8 @@ from ..dialogue.records import Dialogue
 from ..losses import IGNORE
 from ..prompts import DEFAULT_SEPARATOR, PromptFormat, context_length
 from ..tuners.bank import require_bank
-from .schema import INFO_KEY, Schema
+from ..tuners.manifest import DIALOGUE
+from .schema import Schema
 from .state import Exchange, annotated_exchanges
 from .topics import add_dialogues_to_sketch
 from .transcript import Transcript
@@ -50,7 +51,8 @@ def train_dialogues(
         raise ValueError("Dialogues are text, and the trainer has no tokenizer. Pass processing_class=tokenizer.")
     if not bank.config.sketch_size:
         raise ValueError(
-            "Turns are routed by sketches, and this bank keeps none. Train one with a sketch_size above 0."
+            "Turns are routed by sketches, and this bank keeps none. Train one with a sketch_size above 0, as "
+            "--method tcl and metaltds have."
         )
     limits = [limit for limit in (trainer.args.max_length, context_length(trainer.model)) if limit]
     start = PromptFormat.of(trainer.model, tokenizer).start_token_id
@@ -74,7 +76,7 @@ def train_dialogues(
         schema, train = learned[name]
         add_dialogues_to_sketch(bank, name, tokenizer, train)
         earlier = Schema.of(bank, name)
-        info = bank.task_info(name) | {INFO_KEY: asdict(schema.merged(earlier) if earlier else schema)}
+        info = bank.task_info(name) | {DIALOGUE: asdict(schema.merged(earlier) if earlier else schema)}
         bank.update(task_info={**bank.manifest.task_info, name: info})
 
     args = trainer.args

@@ -16,7 +16,7 @@ from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from tabulate import tabulate
 
 from .files import read_weights, write_whole
-from .manifest import MEMORY_EXAMPLES, Manifest
+from .manifest import DIALOGUE, MEMORY_EXAMPLES, Manifest
 
 CARD_NAME = "README.md"
 START = "<!-- peft_tcl: every save rewrites the text from here to the end mark. Write your own outside it. -->"
@@ -33,9 +33,14 @@ from transformers import AutoTokenizer
 
 model = AutoPeftModelForCausalLM.from_pretrained({place}){remark}
 tokenizer = AutoTokenizer.from_pretrained({tokenizer})
-for out in peft_tcl.route_by_loss(model, tokenizer, ["Your request"], max_new_tokens=20):
-    print(out.task, out.text)
+{use}
 ```"""
+_ROUTE = """\
+for out in peft_tcl.route_by_loss(model, tokenizer, ["Your request"], max_new_tokens=20):
+    print(out.task, out.text)"""
+_CONVERSE = """\
+reply = peft_tcl.Assistant(model, tokenizer).say("Your request")
+print(reply.task, reply.text)"""
 
 
 def write_card(folder: str | Path, repo_id: str | None = None, revision: str | None = None) -> None:
@@ -59,6 +64,7 @@ def write_card(folder: str | Path, repo_id: str | None = None, revision: str | N
     has_tokenizer = Path(folder, "tokenizer_config.json").is_file()
     snippet = _SNIPPET.format(
         place=place,
+        use=_CONVERSE if _schemas(manifest) else _ROUTE,
         remark="" if repo_id else "  # this folder, or its id on the Hub",
         tokenizer=place if has_tokenizer else "model.active_peft_config.base_model_name_or_path",
     )
@@ -89,6 +95,16 @@ def _sections(base: str | None, manifest: Manifest, weights: Mapping[str, torch.
         "It holds no text, but anyone with the file can test whether a word, a name or a number was likely in those "
         "prompts and how often, and can chain pairs into phrases."
     )
+    if schemas := _schemas(manifest):
+        sketch_note += " A dialogue task's sketch counts the user's turns, and the replies too."
+    notes = []
+    if values := {value for schema in schemas for own in schema["values"].values() for value in own or ()}:
+        notes.append(f"**It holds {len(values)} slot value(s) as plain text**, from its training dialogues.")
+    if manifest.structure.get("pseudo_prompts"):
+        notes.append(
+            "It holds the pooled embeddings of prompts that the model generated in imitation of each task's training "
+            "prompts. Anyone with the base model can tell from them some of the tokens that those prompts had."
+        )
     return [
         "# A bank of tasks",
         "Tasks that one language model learned one after another, with `peft_tcl`.",
@@ -102,9 +118,14 @@ def _sections(base: str | None, manifest: Manifest, weights: Mapping[str, torch.
         f"**It holds {remembered} training examples**, as token ids that anyone can decode."
         if remembered
         else "It holds no training examples.",
+        *notes,
         "What else it records of each task, such as an assistant's intents, slots and slot values, is printed by "
         "`peft-tcl info --json`. Like any trained weights, it may reproduce text that it was trained on.",
     ]
+
+
+def _schemas(manifest: Manifest) -> list[dict[str, Any]]:
+    return [info[DIALOGUE] for info in manifest.task_info.values() if DIALOGUE in info]
 
 
 def _as_text(rows: list[list[Any]], **options: Any) -> str:

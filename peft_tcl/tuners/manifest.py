@@ -13,6 +13,7 @@ from torch import nn
 FORMAT_VERSION = 1
 # The keys of a task's info that start so refer to, or hold, examples of its training data.
 MEMORY_PREFIX, MEMORY_EXAMPLES = "memory_", "memory_examples"
+DIALOGUE = "dialogue"  # the key of a task's info that has the schema of a stateful task
 PROBE_ROWS = 64
 PROBE_TOLERANCE = 0.01  # bf16 rounds a value by at most 0.4%
 

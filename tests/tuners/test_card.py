@@ -4,9 +4,11 @@ import pytest
 import tiny
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
+from peft import get_peft_model
 from transformers import AutoModelForCausalLM
 
 from peft_tcl import MaskedAdapterConfig
+from peft_tcl.baselines import SAPTConfig
 from peft_tcl.tuners.bank import require_bank
 from peft_tcl.tuners.card import END, START
 
@@ -46,6 +48,12 @@ def test_the_card_says_when_the_bank_holds_examples(tmp_path):
     text = (tmp_path / "README.md").read_text()
     assert "It holds 3 training examples" in text
     assert "It holds no sketches" in text
+    assert "pooled embeddings" not in text and "plain text" not in text
+
+
+def test_the_card_says_what_sapt_keeps_of_generated_prompts(tmp_path):
+    get_peft_model(tiny.base_model(), SAPTConfig(task_type="CAUSAL_LM")).save_pretrained(tmp_path)
+    assert "pooled embeddings of prompts that the model generated" in (tmp_path / "README.md").read_text()
 
 
 def test_task_names_stay_text(tmp_path):

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from peft import PeftModel
+from peft import PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from peft_tcl import route_by_loss, score_tasks
+from peft_tcl.baselines import FullWeightsConfig, SAPTConfig
 from peft_tcl.storage import read_bank
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -26,3 +27,11 @@ def test_a_released_bank_opens_whole_and_learns_on(folder, tmp_path):
     tiny.trainer(model, tmp_path, meta_steps=0).train_task("train", tiny.dataset("train"))
     losses = score_tasks(model, tokenizer, expected["prompts"])
     torch.testing.assert_close(losses[:, :-1], torch.tensor(expected["losses"]), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("config", [FullWeightsConfig, SAPTConfig])
+def test_transformers_own_loader_refuses_the_banks_that_it_would_load_in_part(config, base_dir, tmp_path):
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base_dir), config(task_type="CAUSAL_LM"))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="shared state"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
