@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="TASK", help="the tasks (export and import default to all)")
     parser.add_argument("--from", dest="source", metavar="BANK", help="the bank to import from")
     parser.add_argument("--output-dir", metavar="DIR", help="save the result as a new bank, and leave BANK as it is")
-    parser.add_argument("--memory", action="store_true", help="also take the examples that a method remembers")
+    parser.add_argument("--memory", action="store_true", help="also take kept examples, or their hash if stored apart")
 
 
 def run(args: Namespace) -> Result:
@@ -55,8 +55,10 @@ def _check(args: Namespace) -> None:
         raise ValueError(f"`rename` takes the old name and the new one; got {args.names}.")
     if args.action == "delete" and not args.names:
         raise ValueError("`delete` takes the names of the tasks to delete, and got none.")
-    if not args.output_dir and (args.action == "export" or is_hub_id(args.bank)):
+    if not args.output_dir and args.action == "export":
         raise ValueError("There is no folder to save the result in. Pass --output-dir.")
+    if not args.output_dir and is_hub_id(args.bank):
+        raise ValueError(f"{args.bank} is no folder to change in place. Pass --output-dir if it is a Hub id.")
 
 
 def _changed(saved: DetachedBank, args: Namespace) -> DetachedBank:

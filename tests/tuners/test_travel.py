@@ -262,6 +262,7 @@ def test_the_command_edits_banks_without_their_base_model(config, tmp_path):
         (["rename", bank, "taxi", "x", "--memory"], "no effect"),
         (["import", bank], "--from"),
         (["export", bank], "Pass --output-dir"),
+        (["delete", "runs/mistyped", "taxi"], "no folder to change in place"),
         (["export", theirs, "--output-dir", bank], "holds a bank"),
     ]:
         with pytest.raises(ValueError, match=message):
