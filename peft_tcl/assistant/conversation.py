@@ -31,13 +31,14 @@ class Reply:
 
     Attributes:
         text: What to tell the user.
-        task: The turn's task, or None if none matches.
+        task: The turn's task. None if none matches, and where all tasks share one model.
         margin: How far the next best task is behind: in nats over the conversation, or as `RoutedOutput.margin` in
             a bank with no dialogue task.
         state: The task's state after the turn. None without a task, and for a task of prompts and completions.
         result: What the backend returned.
         error: What the backend raised.
         dropped_turns: How many of the task's oldest turns no longer fit in the model's context. Their slots hold.
+        matched: False if no task matches, so that `text` is the `no_match_reply`.
     """
 
     text: str
@@ -47,6 +48,7 @@ class Reply:
     result: tuple[Call, ...] = ()
     error: Exception | None = None
     dropped_turns: int = 0
+    matched: bool = True
 
 
 class Assistant:
@@ -86,6 +88,8 @@ class Assistant:
         error_reply: str = "Sorry, something went wrong. Please try again.",
     ) -> None:
         self._decoder = Decoder(model, tokenizer, constrained, max_new_tokens)
+        if threshold is not None and self._decoder.router.tasks.single_model:
+            raise ValueError("All tasks of this bank share one model, so no turn has a score. Leave the threshold out.")
         schemas = self._decoder.schemas
         self._topics = TopicFilter(require_bank(model), tokenizer, schemas, switch_cost, threshold) if schemas else None
         self._backend, self._threshold = dict(backend or {}), threshold
@@ -122,8 +126,10 @@ class Assistant:
         text = text.encode(errors="replace").decode()
         with self._lock:
             topic = self._route(text)
-            if topic.task is None:
-                reply = Reply(_send(self.no_match_reply, on_text), None, topic.margin)
+            if (tasks := self._decoder.router.tasks).single_model:
+                reply = Reply(self._complete(tasks.names[-1], text, on_text), None, topic.margin)
+            elif topic.task is None:
+                reply = Reply(_send(self.no_match_reply, on_text), None, topic.margin, matched=False)
             elif topic.task in self._decoder.schemas:
                 reply = self._converse(topic.task, topic.margin, one_line(text), on_text)
             else:

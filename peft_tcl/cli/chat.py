@@ -4,16 +4,19 @@ peft-tcl chat bank
 peft-tcl chat bank --backend examples/assistant.py
 
 Type /state for the state of every task, /reset to start again, and /quit or Ctrl-D to leave.
+Ctrl-C during a reply takes that turn back.
 """
 
 from __future__ import annotations
 
+import re
 import runpy
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..dialogue.calls import format_calls
@@ -53,6 +56,7 @@ def run(args: Namespace) -> Result:
 
 
 def _backend(path: str) -> Mapping[str, Any]:
+    sys.path.insert(0, str(Path(path).resolve().parent))  # as `python FILE` does, for the modules beside it
     backend = runpy.run_path(path).get("BACKEND")
     if not isinstance(backend, Mapping):
         raise ValueError(f"{path} has no BACKEND. Define it there, as a dict from each intent to its function.")
@@ -72,13 +76,25 @@ def _session(assistant: Assistant, as_rows: bool) -> Iterator[str]:
         elif text == "/state":
             lines = [printable(f"  [{task}] {_state(state)}") for task, state in assistant.states.items()]
             yield from lines or ["  [no state yet]"]
-        elif as_rows:
-            yield as_json({"user": text, **_row(assistant.say(text))}, indent=None)
+        elif sys.stdin.isatty() and re.fullmatch(r"/\w+", text):
+            print(f"  [the commands are {COMMANDS}]", file=sys.stderr)
         else:
-            _write("bot> ")
-            reply = assistant.say(text, _write)
-            yield ""
-            yield from map(printable, _notes(reply))
+            try:
+                lines = _turn(assistant, text, as_rows)
+            except (KeyboardInterrupt, ValueError) as error:
+                if not sys.stdin.isatty():
+                    raise
+                print("\n  [turn taken back]", printable(str(error)), file=sys.stderr)
+            else:
+                yield from lines
+
+
+def _turn(assistant: Assistant, text: str, as_rows: bool) -> list[str]:
+    if as_rows:
+        with redirect_stdout(sys.stderr):  # a backend may print
+            return [as_json({"user": text, **_row(assistant.say(text))}, indent=None)]
+    _write("bot> ")
+    return ["", *map(printable, _notes(assistant.say(text, _write)))]
 
 
 def _messages() -> Iterator[str]:
@@ -113,7 +129,7 @@ def _row(reply: Reply) -> dict[str, Any]:
 
 def _notes(reply: Reply) -> Iterator[str]:
     if reply.task is None:
-        yield "  [no match]"
+        yield "  [one model for all tasks]" if reply.matched else "  [no match]"
         return
     yield f"  [{reply.task}, margin {reply.margin:.1f}] {_state(reply.state) if reply.state else ''}".rstrip()
     if reply.result:

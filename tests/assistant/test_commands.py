@@ -2,23 +2,34 @@ import io
 import json
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 import talk
+import tiny
 
+from peft_tcl import Assistant, route_by_loss
 from peft_tcl.assistant.topics import add_dialogues_to_sketch
 from peft_tcl.cli import main
-from peft_tcl.storage import read_bank
+from peft_tcl.methods import METHODS
+from peft_tcl.storage import load_bank, new_bank, read_bank
 
 CAB = talk.opening("taxi", "Ely")
 
 
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
 @pytest.fixture
 def run(capsys, monkeypatch):
-    def run(*arguments, typed="", status=0):
+    monkeypatch.setattr("sys.path", [*sys.path])
+
+    def run(*arguments, typed="", status=0, terminal=False):
         capsys.readouterr()
-        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        monkeypatch.setattr("sys.stdin", (Terminal if terminal else io.StringIO)(typed))
         assert main([str(argument) for argument in arguments]) == status
         return capsys.readouterr()[bool(status)]
 
@@ -45,6 +56,51 @@ def test_chat_shows_the_reply_the_task_and_the_state(run, talk_bank, tmp_path):
     assert states == {"states": [turn["state"]]}
     backend.write_text("")
     assert "has no BACKEND" in run("chat", talk_bank, "--backend", backend, status=1)
+
+
+def test_a_backend_can_import_its_neighbours_and_print(run, talk_bank, tmp_path):
+    (tmp_path / "cab_fares.py").write_text("RESULT = {'INFORM': {'fare': 'five'}}")
+    backend = tmp_path / "backend.py"
+    backend.write_text("import cab_fares\nBACKEND = {'Ride': lambda state: print('asking') or cab_fares.RESULT}")
+    turn = json.loads(run("chat", talk_bank, "--backend", backend, "--json", typed=CAB))
+    assert turn["result"] == {"INFORM": {"fare": "five"}}
+
+
+def test_a_terminal_keeps_the_conversation_through_a_bad_turn(run, talk_bank, tmp_path):
+    backend = tmp_path / "backend.py"
+    backend.write_text("def stop(state):\n    raise KeyboardInterrupt\nBACKEND = {'Stay': stop}")
+    chat, room = ("chat", talk_bank, "--backend", backend, "--json"), talk.opening("hotel", "Diss")
+    too_long = "a" * 1_000_001
+    printed = run(*chat, typed="\n".join([CAB, room, too_long, "/help", "yes please"]), terminal=True)
+    _, last = map(json.loads, printed.splitlines())
+    assert last["state"]["slots"] == {"to_city": "Ely", "people": "1"}
+    run(*chat, typed=room, status=130)
+    assert "Shorten it" in run(*chat, typed=too_long, status=1)
+
+
+@pytest.mark.parametrize("method", ["finetune", "olora", "sapt"])
+def test_a_bank_of_one_model_chats_with_no_task(method, run, tmp_path):
+    model, _ = new_bank(tiny.save_base(tmp_path / "base"), METHODS[method].make_config(), method)
+    for task in ("hotel", "taxi"):
+        model.add_task(task)
+        tiny.perturb(model)
+        model.finish_task()
+    model.save_pretrained(bank := tmp_path / "bank")
+    (routed,) = route_by_loss(*load_bank(bank), "cab ride", max_new_tokens=8)
+    turn = json.loads(run("chat", bank, "--max-new-tokens", 8, "--json", typed="cab ride"))
+    assert routed.text and (turn["text"], turn["task"], turn["matched"]) == (routed.text, None, True)
+    assert run("chat", bank, typed="cab ride").endswith("\n  [one model for all tasks]\n")
+    with pytest.raises(ValueError, match="Leave the threshold out"):
+        Assistant(*load_bank(bank), threshold=1)
+
+
+def test_the_card_of_a_dialogue_bank_has_a_snippet_that_converses(talk_bank, monkeypatch, capsys):
+    card = (talk_bank / "README.md").read_text()
+    assert "the replies too" in card and "It holds 1 slot value(s) as plain text" in card
+    monkeypatch.chdir(talk_bank)
+    capsys.readouterr()
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1].replace("Your request", CAB), {})
+    assert capsys.readouterr().out == "taxi Just you?\n"
 
 
 def test_evaluate_writes_predictions_that_score_reads(run, talk_bank, dialogues_file, tmp_path):
