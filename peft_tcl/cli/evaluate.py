@@ -42,6 +42,7 @@ def run(args: Namespace) -> Result:
     tasks = load_tasks(args.data, args, {args.split: args.max_examples})
     accelerator = Accelerator(cpu=not torch.accelerator.is_available())
     model, tokenizer = load_bank(args.bank, args.model)
+    stateful.check_mode(model, tasks, args)
     rows = [row for task in _learned(tasks, model, args) for row in tasks[task][args.split]]
     if not rows:
         raise ValueError(f"{args.data} has no {args.split} examples of the bank's tasks. Pass another --split.")

@@ -18,7 +18,7 @@ from ..routing import route_by_loss
 from ..routing.router import Router
 from ..storage import load_bank
 from ..tuners.bank import require_bank
-from . import flags
+from . import flags, stateful
 from .output import Result, printable
 from .sources import load_tasks, read_rows
 
@@ -47,6 +47,7 @@ def run(args: Namespace) -> Result:
     else:
         outputs = route_by_loss(model, tokenizer, prompts, **shared, **flags.routing_options(args), **options)
         rows = [{key: getattr(out, key) for key in ("task", "text", "margin", "scores", "losses")} for out in outputs]
+    stateful.check_mode(model, [row["task"] for row in rows if row["text"]], args, "Talk to it with `peft-tcl chat`.")
     unrouted = [row["text"] if row.get("scores") == {} else "(no match)" for row in rows]
     lines = [
         printable(f"[{row['task']}] {row['text']}" if row["task"] else line)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from ..dialogue.names import STATEFUL
+from ..tuners.bank import require_bank
+from ..tuners.manifest import DIALOGUE
 
 
 def add_unconstrained(parser: ArgumentParser) -> None:
@@ -37,3 +39,10 @@ def evaluation(args: Namespace) -> tuple[Callable[..., Any], Callable[..., Any]]
         return predict_dialogues(*data, constrained=not args.unconstrained, threshold=args.threshold, **options)
 
     return predict, score_dialogues
+
+
+def check_mode(model: Any, tasks: Iterable[str], args: Namespace, fix: str = "Pass --mode stateful.") -> None:
+    """Raise if plain prompts are about to reach tasks that know only the stateful format."""
+    task_info = require_bank(model).manifest.task_info
+    if args.mode != STATEFUL and (found := [task for task in tasks if DIALOGUE in task_info.get(task, {})]):
+        raise ValueError(f"Task {found[0]!r} was learned from whole dialogues, and not from prompts. {fix}")

@@ -68,6 +68,7 @@ def run(args: Namespace) -> Result:
             check_new_folder(output)
         tasks = _tasks(args)
         model, tokenizer, method = _model(args, str(output) if resumes else args.bank)
+        stateful.check_mode(model, tasks if args.update else (), args)
         validated = all(len(splits.get("validation", ())) for splits in tasks.values())
         overrides = {"seed": args.seed, "memory_in_bank": args.memory_in_bank, **flags.given(args, flags.TRAINING)}
         saving = {"save_steps": args.save_steps, "save_total_limit": 2, "save_only_model": False}

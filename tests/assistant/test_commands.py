@@ -152,3 +152,11 @@ def test_the_example_runs_and_serves_as_a_backend(run, tmp_path, monkeypatch, ca
     tasks = re.findall(r"^  \[(\w+)\]", capsys.readouterr().out, re.MULTILINE)
     assert tasks == ["train"] * 2 + ["weather"] * 3 + ["hotel"] * 2
     assert "[hotel, margin" in run("chat", "runs/assistant", "--backend", example, typed="I need a hotel room in Rome")
+
+
+@pytest.mark.parametrize("command", ["train", "evaluate", "generate"])
+def test_plain_prompts_do_not_reach_a_task_learned_from_dialogues(run, talk_bank, tmp_path, command):
+    data = tmp_path / "plain.jsonl"
+    data.write_text(json.dumps({"task": "taxi", "prompt": CAB, "completion": "Ride"}))
+    bank = ["--from", talk_bank, "--update", "--output-dir", tmp_path / "new"] if command == "train" else [talk_bank]
+    assert "learned from whole dialogues" in run(command, *bank, "--data", data, status=1)

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from peft_tcl import route_by_loss, score_tasks
 from peft_tcl.baselines import FullWeightsConfig, SAPTConfig
+from peft_tcl.methods import METHODS
 from peft_tcl.storage import read_bank
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -27,6 +28,18 @@ def test_a_released_bank_opens_whole_and_learns_on(folder, tmp_path):
     tiny.trainer(model, tmp_path, meta_steps=0).train_task("train", tiny.dataset("train"))
     losses = score_tasks(model, tokenizer, expected["prompts"])
     torch.testing.assert_close(losses[:, :-1], torch.tensor(expected["losses"]), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["lora", "olora", "sapt", "ewc"])
+def test_a_released_baselines_bank_opens_whole(name, tmp_path):
+    folder, method, tokenizer = FIXTURES / f"{name}-v1", METHODS[name], tiny.tokenizer()
+    expected = json.loads((folder / "expected.json").read_text())
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(FIXTURES / "base"), folder)
+    outputs = route_by_loss(model, tokenizer, expected["prompts"], max_new_tokens=4)
+    assert [[out.task, out.text] for out in outputs] == expected["answers"]
+    trainer = method.make_trainer(model, method.make_arguments(str(tmp_path), False, bf16=False), tokenizer)
+    losses = [trainer.evaluate_task(task, tiny.dataset(task))["loss"] for task in expected["tasks"]]
+    assert losses == pytest.approx(expected["losses"], rel=1e-4)
 
 
 @pytest.mark.parametrize("config", [FullWeightsConfig, SAPTConfig])
