@@ -55,6 +55,7 @@ def profile(step: Callable[[], Any]) -> dict[str, float]:
         step()
     times = {event.key: event.self_cpu_time_total / 1000 for event in recording.key_averages()}
     products = sum(times.pop(f"aten::{name}", 0) for name in ("mm", "addmm", "addmm_", "bmm", "baddbmm"))
+    products += times.pop("mkldnn::_linear_pointwise", 0)
     largest = {name: times.pop(name) for name in sorted(times, key=times.__getitem__, reverse=True)[:5]}
     parts = {"matrix products": products, **largest, "other": sum(times.values())}
     return {name: round(ms, 1) for name, ms in parts.items()}

@@ -67,10 +67,11 @@ def _is_emulated(hidden: torch.Tensor) -> bool:
 
 
 def _prefers_onednn(hidden: torch.Tensor) -> bool:
-    """PyTorch multiplies fp32 with MKL, which on AMD's processors runs at half the speed of its oneDNN."""
+    """PyTorch multiplies fp32 with MKL, which leaves AVX-512 unused on AMD's processors. Elsewhere MKL is faster."""
     if not (hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
         return False
-    return bool(torch.backends.mkldnn.enabled) and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    cpu = torch.cpu.get_capabilities()
+    return bool(torch.backends.mkldnn.enabled and "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f"))
 
 
 def _onednn_linear(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
