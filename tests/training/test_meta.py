@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import tiny
 import torch
@@ -127,12 +129,11 @@ def test_only_claimed_weights_move(tmp_path, options):
         assert torch.equal(block.masks, mask)
 
 
-def test_a_stage_that_raises_the_held_out_loss_is_undone(tmp_path):
+def test_a_stage_that_raises_the_held_out_loss_is_undone(tmp_path, monkeypatch):
     meta = stage(tmp_path, meta_learning_rate=3e-3)
-    meta.run(10)
     before = [block.adapters.clone() for block in require_bank(meta.trainer.model).blocks]
-    meta.args.meta_learning_rate = 10.0
-    metrics = meta.run(1)
+    monkeypatch.setattr(torch.optim, "Adam", partial(torch.optim.Adam, maximize=True))  # its steps go uphill
+    metrics = meta.run(2)
     assert metrics["meta_kept"] == 0
     assert metrics["meta_after_loss"] > metrics["meta_before_loss"]
     assert all(torch.equal(block.adapters, old) for block, old in zip(meta.bank.blocks, before, strict=True))
