@@ -113,6 +113,13 @@ assert "triton" not in sys.modules
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.fixture
+def plain_products(monkeypatch):
+    """Products by PyTorch's own operators on every processor, so that they can be watched."""
+    monkeypatch.setattr(chunked, "_prefers_onednn", lambda hidden: False)
+
+
+@pytest.mark.usefixtures("plain_products")
 @pytest.mark.parametrize(("training", "products"), [(False, 1), (True, 2)])
 def test_only_counted_tokens_cost_and_training_takes_two_products(training, products):
     inputs = make_inputs(100, 5000, 8)
@@ -140,6 +147,7 @@ def test_nothing_as_large_as_the_logits_or_the_weight_is_allocated(tokens, vocab
     assert max(sizes) <= max(min(tokens, chunked.TOKEN_CHUNK), width) * chunked.VOCAB_CHUNK
 
 
+@pytest.mark.usefixtures("plain_products")
 def test_no_denormal_reaches_a_product():
     inputs = make_inputs(40, 500, 8)
     inputs["hidden"].mul_(20).requires_grad_()
