@@ -40,7 +40,8 @@ def main() -> None:
     prompts, gold = [row["prompt"] for row in rows], torch.tensor([names.index(row["task"]) for row in rows])
 
     ids = tokenizer(prompts, add_special_tokens=False)["input_ids"]
-    costs = Sketches.of(require_bank(model)).costs(tokenizer, ids)
+    sketches = Sketches.of(require_bank(model))
+    costs, unseen = sketches.costs(tokenizer, ids), sketches.unseen_tokens
     per_token = costs / torch.tensor([len(row) for row in ids])[:, None]
     widest = {"shortlist_margin": max(MARGINS), "max_candidates": max(CANDIDATES)}
     outputs = route_by_loss(model, tokenizer, prompts, max_new_tokens=0, progress=True, **widest)
@@ -53,7 +54,7 @@ def main() -> None:
     for margin, candidates in product(MARGINS, CANDIDATES):
         wanted = shortlist(costs, margin, candidates)
         known = losses.masked_fill(~wanted, torch.nan)
-        by_weight = {weight: accuracy(combine(per_token, known, weight)) for weight in MODEL_WEIGHTS}
+        by_weight = {weight: accuracy(combine(per_token, known, unseen, weight)) for weight in MODEL_WEIGHTS}
         passes = round(wanted.sum().item() / len(prompts), 3)
         grid.append({"margin": margin, "max_candidates": candidates, "passes": passes, "accuracy": by_weight})
     report(__file__, args.output, {"prompts": len(prompts), "sketch_alone": accuracy(costs), "grid": grid})

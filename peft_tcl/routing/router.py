@@ -142,8 +142,11 @@ class Router:
         losses = self.losses(prompts, wanted & known.isnan()).where(known.isnan(), known)
         if not losses[wanted].isfinite().all():
             raise FloatingPointError("The model's loss on a prompt is not finite. If it is in fp16, use bf16 or fp32.")
-        lengths = torch.tensor([len(ids) for ids in own])[:, None]
-        scores = losses if sketches is None else combine(costs / lengths, losses)
+        scores = losses
+        if sketches is not None:
+            lengths = torch.tensor([len(ids) for ids in own])[:, None]
+            unseen = nothing[0].index_copy(0, sketches.tasks, sketches.unseen_tokens)
+            scores = combine(costs / lengths, losses, unseen)
         return _outputs(self.tasks.names, scores, losses, threshold)
 
     def _check_routes(self) -> None:

@@ -87,6 +87,11 @@ class Sketches:
             cached = _cache[bank] = cls(bank.manifest, tasks, counts, totals, unseen, background)
         return cached
 
+    @property
+    def unseen_tokens(self) -> torch.Tensor:
+        """`(tasks,)`: the share of a new prompt's tokens that its own task is expected not to have seen."""
+        return self.unseen[0, 0]
+
     def costs(self, tokenizer: Any, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
         """`(prompts, tasks)`: nats that a task's sketch spends on the whole prompt, less what the background does."""
         index, rows = counters(tokenizer, prompts, len(self.counts))

@@ -87,7 +87,15 @@ def test_shortlist_and_combination_on_a_worked_example():
     costs = torch.tensor([[1.0, 3.0, 9.0], [5.0, 0.0, 9.0], [2.0, 1.0, 0.0]])
     assert shortlist(costs, 2.5, 2).int().tolist() == [[1, 1, 0], [0, 0, 0], [0, 1, 1]]
     losses = torch.tensor([[8.0, 2.0, nan], [nan, nan, nan], [nan, 9.0, 7.0]])
-    assert combine(costs, losses, 0.5).tolist() == [[1.0, 0.0, 9.0], [5.0, 0.0, 9.0], [2.0, 2.0, 0.0]]
+    assert combine(costs, losses, torch.full((3,), 0.1), 0.5).tolist() == [[1, 0, 9], [5, 0, 9], [2, 2, 0]]
+
+
+def test_a_small_task_is_forgiven_the_loss_of_the_tokens_that_it_never_saw():
+    unseen = torch.tensor([0.05, 0.35, torch.nan, 0.35])  # large, small, without a sketch, and small but not run
+    costs = torch.tensor([[-1.0, -0.75, torch.nan, 2.0], [-0.75, -1.0, torch.nan, 2.0]])
+    losses = torch.tensor([[4.0, 6.0, 7.0, torch.nan]] * 2)
+    expected = torch.tensor([[-1.0, -0.75 + 2 - 3, -1.0 + 3, 2.0], [-0.75 - 2 + 3, -1.0, -1.0 + 1, 2.0]])
+    torch.testing.assert_close(combine(costs, losses, unseen), expected)
 
 
 def test_sketch_costs_follow_the_documented_formula(monkeypatch):
