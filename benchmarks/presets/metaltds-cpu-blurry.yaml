@@ -1,6 +1,6 @@
 # peft-tcl benchmark --config benchmarks/presets/metaltds-cpu-blurry.yaml
 #
-# MetaLTDS and AdapterCL on the API calls of the first five pairs of blurry16, with the settings of metaltds-cpu-disjoint.
+# MetaLTDS and AdapterCL on the API calls of the first four pairs of blurry16, with the settings of metaltds-cpu-disjoint.
 data: blurry16
 mode: dst
 tasks:
@@ -8,7 +8,6 @@ tasks:
   - sgd_events+sgd_rentalcars
   - sgd_homes+sgd_rentalcars
   - sgd_calendar+sgd_events
-  - sgd_rentalcars+sgd_travel
 method:
   - metaltds
   - adaptercl:bottleneck-size=100,learning-rate=1.25e-2

@@ -1,10 +1,10 @@
 # peft-tcl benchmark --config benchmarks/presets/metaltds-cpu-disjoint.yaml
 #
-# MetaLTDS, its three ablations and AdapterCL on the API calls of five SGD domains, cut down for a CPU.
+# MetaLTDS, its three ablations and AdapterCL on the API calls of four SGD domains, cut down for a CPU.
 # Such short runs need a higher rate than the papers'. Both methods' rates were chosen on validation examples.
 data: sgd
 mode: dst
-tasks: [sgd_alarm, sgd_banks, sgd_media, sgd_music, sgd_weather]
+tasks: [sgd_alarm, sgd_banks, sgd_media, sgd_weather]
 method:
   - metaltds
   - metaltds:memory-sampling=random

@@ -8,7 +8,7 @@ tasks: [sgd_banks, sgd_media, sgd_music, sgd_ridesharing]
 method: [tcl, warmstart, "adaptercl:learning-rate=1.25e-2"]
 orders: 3
 max-examples: 192
-max-test-examples: 64
+max-test-examples: 48
 max-eval-examples: 0
 epochs: 1
 batch-size: 4
