@@ -1,4 +1,5 @@
 import json
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -81,6 +82,16 @@ def test_a_call_with_its_slots_in_another_order_is_no_error():
     reordered, wrong = ({**row, "routed_prediction": text} for text in ('Go(y="2",x="1")', 'Go(x="1")'))
     lost = {**reordered, "routed_task": None}
     assert sample_errors([reordered, wrong, lost]) == {"misrouted": [lost], "misanswered": [wrong]}
+
+
+def test_the_sentences_of_a_note_stand_apart(results):
+    for method in results["methods"].values():
+        method["known"]["completion_loss"] = method["known"]["exact_match"]
+    for run in results["runs"]:
+        run["scores"]["known"]["completion_loss"] = run["scores"]["known"]["exact_match"]
+    notes = re.findall(r'<p class="note">(.*?)</p>', render_report(results), re.DOTALL)
+    assert any("The loss is" in note for note in notes)
+    assert not [note for note in notes if re.search(r"[a-z]\.[A-Z]", note)]
 
 
 def test_data_stays_text_and_nothing_is_fetched(results):
