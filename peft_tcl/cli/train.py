@@ -34,6 +34,8 @@ logger = logging.getLogger(__name__)
 
 CHECKPOINTS = ".checkpoints"
 SAVE_STEPS = 200
+# It learns far more from few examples. The streams keep the model that their documented scores come from.
+OWN_DATA_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -44,7 +46,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--output-dir", metavar="DIR", help="where to save the bank (default: that of --from)")
     parser.add_argument("--from", dest="bank", metavar="BANK", help="add the tasks to this bank (a folder or Hub id)")
     parser.add_argument("--update", action="store_true", help="train known tasks further, and do not skip them")
-    parser.add_argument("--model", help=f"the base model's folder or Hub id (default: {DEFAULT_BASE_MODEL})")
+    models = f"{OWN_DATA_MODEL}, or {DEFAULT_BASE_MODEL} for a stream"
+    parser.add_argument("--model", help=f"the base model's folder or Hub id (default: {models})")
     parser.add_argument("--method", choices=METHODS, help=f"{methods} (default: tcl)")
     group = parser.add_argument_group("checkpoints and kept examples")
     steps, where = f"steps between checkpoints (default: {SAVE_STEPS})", f"BANK/{CHECKPOINTS} and BANK.memory"
@@ -190,7 +193,8 @@ def _model(args: Namespace, source: str | None) -> tuple[Any, Any, str]:
     set_seed(args.seed)
     if not source:
         method = args.method or "tcl"
-        return *new_bank(args.model or DEFAULT_BASE_MODEL, METHODS[method].make_config(**shape), method), method
+        base = args.model or (DEFAULT_BASE_MODEL if args.data in STREAMS else OWN_DATA_MODEL)
+        return *new_bank(base, METHODS[method].make_config(**shape), method), method
 
     model, tokenizer = load_bank(source, args.model)
     manifest = require_bank(model).manifest

@@ -5,11 +5,12 @@ import shutil
 import pytest
 import tiny
 import torch
+from datasets import Dataset
 
 from peft_tcl.cli import main
 from peft_tcl.cli.output import table
 from peft_tcl.dialogue.synthetic import synthetic_tasks
-from peft_tcl.storage import load_bank, read_bank
+from peft_tcl.storage import load_bank, new_bank, read_bank
 
 RECIPE = ["--epochs", "60", "--learning-rate", "0.01", "--bottleneck-size", "16"]
 
@@ -64,6 +65,27 @@ def test_train_from_adds_tasks_in_place_and_leaves_the_old_ones(run, bank, tmp_p
     run("train", "--from", bank, "--data", data, "--update", "--max-steps", 2, "--output-dir", tmp_path / "new")
     assert contents(bank) == files
     assert read_bank(tmp_path / "new")[1].task_info["taxi"]["examples"] == 32
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--data", "mine.jsonl"], "HuggingFaceTB/SmolLM2-135M"),
+        (["--data", "clinc150"], "distilbert/distilgpt2"),
+        (["--data", "mine.jsonl", "--model", "my/model"], "my/model"),
+    ],
+)
+def test_the_default_base_model_follows_the_source(run, base_dir, tmp_path, monkeypatch, flags, expected):
+    asked = []
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "mine.jsonl", "hotel")
+    stream = {"hotel": dict.fromkeys(("train", "validation"), Dataset.from_list(tiny.rows("hotel")))}
+    monkeypatch.setattr("peft_tcl.dialogue.load_stream", lambda *_, **__: stream)
+    monkeypatch.setattr(
+        "peft_tcl.cli.train.new_bank", lambda name, *rest: asked.append(name) or new_bank(base_dir, *rest)
+    )
+    run("train", *flags, "--output-dir", "bank", "--max-steps", 1)
+    assert asked == [expected]
 
 
 @pytest.mark.parametrize(
