@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 CHECKPOINTS = ".checkpoints"
 SAVE_STEPS = 200
-# It learns far more from few examples. The streams keep the model that their documented scores come from.
+# It reaches a lower loss from few examples. The streams keep the model that their documented scores come from.
 OWN_DATA_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
