@@ -47,7 +47,7 @@ def test_gradients_equal_those_of_the_stock_loss(tmp_path):
     expected = first_gradients(tmp_path, options={"compute_loss_func": stock})
     assert all(gradient.any() for gradient in expected)
     for settings in ({}, {"fused_loss": False}, {"activation_checkpointing": True}):
-        torch.testing.assert_close(first_gradients(tmp_path, **settings), expected)
+        torch.testing.assert_close(first_gradients(tmp_path, prompt_loss_weight=1, **settings), expected)
 
 
 def test_prompt_tokens_count_by_their_weight(tmp_path):
