@@ -55,6 +55,9 @@ class Strategy(TrainerCallback):
         """Make the task's weights trainable. The optimiser is built after this."""
         trainer.model.add_task(name, update=update)
 
+    def read_task(self, trainer: Learner, name: str, dataset: Dataset) -> None:
+        """See the open task's own examples before its first step."""
+
     def training_data(self, trainer: Learner, name: str, dataset: Dataset) -> Dataset:
         """The examples to train on: the task's own, unless the method adds some. With none, no step is taken."""
         return dataset

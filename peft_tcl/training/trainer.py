@@ -169,6 +169,7 @@ class ContinualTrainer(Trainer):
             bank.update(prompt_format=dataclasses.asdict(task.prompt_format))
             self._seeds.begin_task(name, self.args)
             self.strategy.begin_task(self, name, task.update)
+            self.strategy.read_task(self, name, task.train)
             folder = self.progress.begin(bank.task_names)
             with self._fresh_run(folder, self.strategy.training_data(self, name, task.train), task.validation):
                 output = self._take_steps(resume)
