@@ -17,6 +17,7 @@ class Tiling(NamedTuple):
     width: int
     warps: int
     stages: int
+    tma: bool = False
 
 
 def choose_tiling(

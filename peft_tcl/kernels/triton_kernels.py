@@ -1,6 +1,10 @@
 """The Triton programs. `triton_loss.py` launches them.
 
 As in the PyTorch backend, the target is kept apart from its *rivals*, the rest of the vocabulary.
+
+The gradient needs the rivals' softmax, whose divisor is known only after the last tile. To spare a second product,
+a tile writes `exp(logit - the target's logit)`, and the divisor is applied afterwards, once for each token. A token
+whose rivals lie beyond the `REACH` of the dtype's exponent has its tiles built again, with the divisor.
 """
 
 # Triton reads annotations as argument types, so only compile-time constants carry one.
@@ -17,6 +21,9 @@ IGNORE = tl.constexpr(IGNORE_INDEX)
 LOWEST = tl.constexpr(-1e30)
 # Lifts a flat softmax over a large vocabulary out of fp16's subnormal range. A power of two, so it rounds nothing.
 GRAD_GAIN = tl.constexpr(256.0)
+# In nats. bf16 and fp32 hold up to 88, which leaves room for the gain, the weights and the weaker rivals.
+REACH = tl.constexpr(50.0)
+DONE = tl.constexpr(float("inf"))
 
 
 @triton.jit
@@ -68,22 +75,31 @@ def _locate_tile(tokens, vocab_size, BLOCK_TOKENS: tl.constexpr, BLOCK_VOCAB: tl
     return band_start + place % band_height, place // band_height
 
 
-@triton.jit(do_not_specialize=["tokens", "vocab_size", "first_id"])
+@triton.jit
+def _slope(logits, softcap):
+    """`GRAD_GAIN`, times the cap's slope at these capped logits."""
+    slope = GRAD_GAIN
+    if softcap is not None:
+        ratio = logits * (1 / softcap)
+        slope = GRAD_GAIN * (1 - ratio * ratio)
+    return slope
+
+
+@triton.jit(do_not_specialize=["tokens", "vocab_size"])
 def tile_kernel(
     hidden,  # (tokens, WIDTH)
     weight,  # (vocab_size, WIDTH)
     bias,  # (vocab_size,), or None
     targets,  # (tokens,)
-    rivals,  # (tokens,) for the backward pass, None for the forward pass
-    out,
+    partials,  # (tokens, vocabulary blocks), written; None when tiles are built again
+    shifts,  # (tokens,), or None where no gradient is wanted
+    grads,  # (tokens, vocab_size rounded up to a block), written; or None
     tokens,
     vocab_size,
-    first_id,  # the token id of `weight`'s first row
     hidden_stride,
     hidden_step,
     weight_stride,
     weight_step,
-    out_stride,
     logit_scale,
     softcap,  # or None
     WIDTH: tl.constexpr,
@@ -91,27 +107,33 @@ def tile_kernel(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_VOCAB: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
+    TMA: tl.constexpr,
 ):
     """Build one tile of logits in registers and reduce it.
 
-    Forward, `out` is `(tokens, vocabulary blocks)` and receives the log-sum-exp of the tile's rivals. Backward, `out`
-    is `(tokens, vocab_size rounded up to a block)` and receives the logits' gradient up to a factor per token: the
-    rivals' softmax, -1 at the target, times the cap's slope and `GRAD_GAIN`. Ignored rows are left undefined.
+    `partials` receives the log-sum-exp of the tile's rivals. `grads` receives the logits' gradient up to a factor for
+    each token: `exp(logit - shift)` times `_slope`. Rows that are ignored, or whose shift is `DONE`, are left alone.
     """
     token_block, vocab_block = _locate_tile(tokens, vocab_size, BLOCK_TOKENS, BLOCK_VOCAB)
     rows = token_block.to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     columns = vocab_block * BLOCK_VOCAB + tl.arange(0, BLOCK_VOCAB)
     target = tl.load(targets + rows, rows < tokens, IGNORE)
     counted, in_vocab = target != IGNORE, columns < vocab_size
+    if partials is None:
+        counted &= tl.load(shifts + rows, rows < tokens, DONE) != DONE
     if tl.max(counted.to(tl.int32), 0) == 0:
         return
 
     lanes = tl.arange(0, BLOCK_WIDTH).to(tl.int64)
-    hidden += rows[:, None] * hidden_stride + lanes[None, :] * hidden_step
-    weight += columns.to(tl.int64)[None, :] * weight_stride + lanes[:, None] * weight_step
+    if not TMA:
+        hidden += rows[:, None] * hidden_stride + lanes[None, :] * hidden_step
+        weight += columns.to(tl.int64)[None, :] * weight_stride + lanes[:, None] * weight_step
     logits = tl.full((BLOCK_TOKENS, BLOCK_VOCAB), 0, tl.float32)
     for start in range(0, WIDTH, BLOCK_WIDTH):
-        if WIDTH % BLOCK_WIDTH == 0:
+        if TMA:
+            left = hidden.load([token_block * BLOCK_TOKENS, start])
+            right = weight.load([vocab_block * BLOCK_VOCAB, start]).T
+        elif WIDTH % BLOCK_WIDTH == 0:
             left = tl.load(hidden, counted[:, None], 0.0)
             right = tl.load(weight, in_vocab[None, :], 0.0)
         else:
@@ -122,24 +144,30 @@ def tile_kernel(
         if INTERPRETED:  # The interpreter of Triton 3.9 multiplies bf16 bit patterns as integers.
             left, right = left.to(tl.float32), right.to(tl.float32)
         logits = tl.dot(left, right, logits, input_precision=PRECISION)
-        hidden += BLOCK_WIDTH * tl.cast(hidden_step, tl.int64)
-        weight += BLOCK_WIDTH * tl.cast(weight_step, tl.int64)
+        if not TMA:
+            hidden += BLOCK_WIDTH * tl.cast(hidden_step, tl.int64)
+            weight += BLOCK_WIDTH * tl.cast(weight_step, tl.int64)
 
     if bias is not None:
         logits += tl.load(bias + columns, in_vocab, 0.0).to(tl.float32)[None, :]
     logits = _scale_and_cap(logits, logit_scale, softcap)
-    is_target = (target - first_id).to(tl.int32)[:, None] == columns[None, :]
+    is_target = target.to(tl.int32)[:, None] == columns[None, :]
     rival_logits = tl.where(in_vocab[None, :] & ~is_target, logits, float("-inf"))
-    if rivals is None:
-        tl.store(out + rows * out_stride + vocab_block, _log_sum_exp(rival_logits, 1), counted)
+    vocab_blocks = tl.cdiv(vocab_size, BLOCK_VOCAB)
+    if partials is None:
+        shift = tl.load(shifts + rows, counted, 0.0)
+        terms = tl.where(is_target, -1.0, tl.exp(rival_logits - shift[:, None])) * _slope(logits, softcap)
     else:
-        normalizer = tl.load(rivals + rows, counted, -LOWEST)
-        grads = tl.where(is_target, -GRAD_GAIN, GRAD_GAIN * tl.exp(rival_logits - normalizer[:, None]))
-        if softcap is not None:
-            ratio = logits * (1 / softcap)
-            grads *= 1 - ratio * ratio
-        grads = _round(grads, out.dtype.element_ty)
-        tl.store(out + rows[:, None] * out_stride + columns[None, :], grads, counted[:, None])
+        peak = tl.maximum(tl.max(rival_logits, 1), LOWEST)
+        terms = tl.exp(rival_logits - peak[:, None])
+        total = tl.sum(terms, 1)
+        tl.store(partials + rows * vocab_blocks + vocab_block, peak + tl.log(tl.where(total == 0, 1.0, total)), counted)
+        if grads is not None:
+            lift = tl.exp(tl.minimum(peak - tl.load(shifts + rows, counted, 0.0), REACH))
+            terms *= lift[:, None] * _slope(logits, softcap)
+    if grads is not None:
+        places = grads + rows[:, None] * (vocab_blocks * BLOCK_VOCAB) + columns[None, :]
+        tl.store(places, _round(terms, grads.dtype.element_ty), counted[:, None])
 
 
 @triton.jit
@@ -153,17 +181,34 @@ def _round(values, DTYPE: tl.constexpr):
     return values.to(DTYPE)
 
 
+@triton.jit
+def _target_logit(left, right, bias, target, left_step, right_step, WIDTH: tl.constexpr, BLOCK_WIDTH: tl.constexpr):
+    products = tl.full((BLOCK_WIDTH,), 0, tl.float32)
+    for start in range(0, WIDTH, BLOCK_WIDTH):
+        lanes = start + tl.arange(0, BLOCK_WIDTH).to(tl.int64)
+        state = tl.load(left + lanes * left_step, lanes < WIDTH, 0.0)
+        row = tl.load(right + lanes * right_step, lanes < WIDTH, 0.0)
+        products += state.to(tl.float32) * _round(row, state.dtype).to(tl.float32)
+    logit = tl.sum(products, 0)
+    if bias is not None:
+        logit += tl.load(bias + target).to(tl.float32)
+    return logit
+
+
 @triton.jit(do_not_specialize=["vocab_size", "vocab_blocks"])
 def token_kernel(
     hidden,
     weight,
     bias,
     targets,
-    partials,  # (tokens, vocab_blocks), from `tile_kernel`
-    losses,  # (tokens,), written
-    rivals,  # (tokens,), written
+    partials,  # (tokens, vocab_blocks), from `tile_kernel`; None before it has run
+    losses,  # (tokens,), written; None with `partials`
+    shifts,  # (tokens,), written; or None
+    grads,  # from `tile_kernel`, or None
+    factors,  # (tokens,), written; None with `grads`
     vocab_size,
     vocab_blocks,
+    grads_stride,
     hidden_stride,
     hidden_step,
     weight_stride,
@@ -174,26 +219,37 @@ def token_kernel(
     BLOCK_PARTIALS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ):
-    """Finish one token: merge its tiles' sums, compute its target's logit and write its loss."""
+    """Compute one token's target logit. Before the tiles, it becomes the shift. After them, it gives the loss.
+
+    The token's row of `grads` is then either completed, or given the shift with which to build it again. Its factor
+    turns that row into the loss's gradient.
+    """
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(targets + row)
     if (target < 0) | (target >= vocab_size):
-        tl.store(losses + row, tl.where(target == IGNORE, 0.0, float("nan")))
-        tl.store(rivals + row, -LOWEST)
+        if losses is not None:
+            tl.store(losses + row, tl.where(target == IGNORE, 0.0, float("nan")))
+        if shifts is not None:
+            tl.store(shifts + row, DONE)
+        if factors is not None:
+            tl.store(factors + row, float("nan"))
         return
 
-    blocks = tl.arange(0, BLOCK_PARTIALS)
-    rival = _log_sum_exp(tl.load(partials + row * vocab_blocks + blocks, blocks < vocab_blocks, float("-inf")), 0)
-
-    products = tl.full((BLOCK_WIDTH,), 0, tl.float32)
-    for start in range(0, WIDTH, BLOCK_WIDTH):
-        lanes = start + tl.arange(0, BLOCK_WIDTH).to(tl.int64)
-        left = tl.load(hidden + row * hidden_stride + lanes * hidden_step, lanes < WIDTH, 0.0)
-        right = tl.load(weight + target * weight_stride + lanes * weight_step, lanes < WIDTH, 0.0)
-        products += left.to(tl.float32) * _round(right, left.dtype).to(tl.float32)
-    logit = tl.sum(products, 0)
-    if bias is not None:
-        logit += tl.load(bias + target).to(tl.float32)
-
-    tl.store(losses + row, _softplus(rival - _scale_and_cap(logit, logit_scale, softcap)))
-    tl.store(rivals + row, rival)
+    left, right = hidden + row * hidden_stride, weight + target * weight_stride
+    logit = _target_logit(left, right, bias, target, hidden_step, weight_step, WIDTH, BLOCK_WIDTH)
+    logit = _scale_and_cap(logit, logit_scale, softcap)
+    if partials is None:
+        tl.store(shifts + row, logit)
+    else:
+        blocks = tl.arange(0, BLOCK_PARTIALS)
+        rival = _log_sum_exp(tl.load(partials + row * vocab_blocks + blocks, blocks < vocab_blocks, float("-inf")), 0)
+        tl.store(losses + row, _softplus(rival - logit))
+        if grads is not None:
+            is_whole = tl.abs(rival - logit) < (0.0 if grads.dtype.element_ty == tl.float16 else REACH)
+            divisor = tl.exp(tl.where(is_whole, rival - logit, 0.0))
+            miss = tl.exp(-_softplus(logit - rival))  # 1 - p(target)
+            tl.store(shifts + row, tl.where(is_whole, DONE, rival))
+            tl.store(
+                grads + row * grads_stride + target, _round(-divisor * _slope(logit, softcap), grads.dtype.element_ty)
+            )
+            tl.store(factors + row, miss / divisor * (logit_scale / GRAD_GAIN))

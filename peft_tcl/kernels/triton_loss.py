@@ -1,19 +1,19 @@
 """The Triton backend: allocate, launch and differentiate. Nothing here waits for the device."""
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .head import IGNORE_INDEX, Context, Head, refuse_second_order
 from .tiling import Tiling, choose_tiling
-from .triton_kernels import GRAD_GAIN, INTERPRETED, tile_kernel, token_kernel
+from .triton_kernels import INTERPRETED, tile_kernel, token_kernel
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-# The backward pass holds the logits' gradient for one chunk: at most 4096 x 8192 values, 64 MiB in bf16.
-BACKWARD_TOKENS = 4096
-BACKWARD_VOCAB = 8192
+# The logits' gradient is held for one run of tokens at a time: 256 MiB in bf16.
+CHUNK_VALUES = 2**27
+ALIGNMENT = 64  # cuBLAS is slow along a vocabulary that this does not divide
 
 
 def find_obstacle(hidden: torch.Tensor) -> str | None:
@@ -32,80 +32,82 @@ def find_obstacle(hidden: torch.Tensor) -> str | None:
 def triton_loss(hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> torch.Tensor:
     """Return the fp32 loss `(tokens,)` of hidden states `(tokens, width)`, computed in their dtype."""
     bias = None if head.bias is None else head.bias.contiguous()
-    return _TritonLoss.apply(hidden, head._replace(bias=bias), targets.contiguous())
+    head, targets = head._replace(bias=bias), targets.contiguous()
+    with torch.cuda.device_of(hidden):
+        if hidden.requires_grad and torch.is_grad_enabled():
+            return _TritonLoss.apply(hidden, head, targets)
+        return _losses(hidden, head, targets)
+
+
+class _Gradient(NamedTuple):
+    """What the kernels write of a gradient. `triton_kernels.py` describes each."""
+
+    shifts: torch.Tensor | None = None
+    grads: torch.Tensor | None = None
+    factors: torch.Tensor | None = None
 
 
 class _TritonLoss(torch.autograd.Function):
+    """A token's gradient is a direction times a number, so the forward pass can find it while it has the logits."""
+
     @staticmethod
     def forward(ctx: Context, hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> torch.Tensor:
-        with torch.cuda.device_of(hidden):
-            losses, rivals = _forward(hidden, head, targets)
-        # 1 - p(target), taken now so that the caller may change the losses in place.
-        misses = losses.neg().expm1_().neg_() if ctx.needs_input_grad[0] else None
-        ctx.save_for_backward(hidden, head.weight, head.bias, targets, rivals, misses)
-        ctx.logit_scale, ctx.softcap = head.logit_scale, head.softcap
+        losses, directions, factors = _losses_and_gradient(hidden, head, targets)
+        ctx.save_for_backward(targets, directions, factors)
         return losses
 
     @staticmethod
     def backward(ctx: Context, grad_losses: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         refuse_second_order()
-        hidden, weight, bias, targets, rivals, misses = ctx.saved_tensors
-        head = Head(weight, bias, ctx.logit_scale, ctx.softcap)
-        factors = grad_losses * misses * (head.logit_scale / GRAD_GAIN.value)
-        grads = hidden.new_empty(hidden.shape)
-        with torch.cuda.device_of(hidden), torch.autocast(hidden.device.type, enabled=False):
-            for start in range(0, len(hidden), BACKWARD_TOKENS):
-                rows = slice(start, start + BACKWARD_TOKENS)
-                grads[rows] = _directions(hidden[rows], head, targets[rows], rivals[rows]).mul_(factors[rows, None])
+        targets, directions, factors = ctx.saved_tensors
+        grads = torch.mul(directions, (grad_losses * factors)[:, None], out=torch.empty_like(directions))
         return grads.masked_fill_(targets[:, None] == IGNORE_INDEX, 0), None, None
 
 
-def _forward(hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return each token's loss and the log-sum-exp of its target's rivals."""
-    tokens, width = hidden.shape
-    losses = hidden.new_empty(tokens, dtype=torch.float32)
-    rivals = torch.empty_like(losses)
-    if tokens == 0:
-        return losses, rivals
-    tiling = _tiling(hidden, head, backward=False)
-    vocab_blocks = triton.cdiv(len(head.weight), tiling.vocab)
-    partials = losses.new_empty(tokens, vocab_blocks)
-    _launch_tiles(hidden, head, targets, None, partials, 0, tiling)
-    token_kernel[(tokens,)](
-        hidden,
-        head.weight,
-        head.bias,
-        targets,
-        partials,
-        losses,
-        rivals,
-        len(head.weight),
-        vocab_blocks,
-        *hidden.stride(),
-        *head.weight.stride(),
-        head.logit_scale,
-        head.softcap,
-        WIDTH=width,
-        BLOCK_PARTIALS=triton.next_power_of_2(vocab_blocks),
-        BLOCK_WIDTH=min(triton.next_power_of_2(width), 1024),
-        enable_fp_fusion=True,
-    )
-    return losses, rivals
+def _losses(hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> torch.Tensor:
+    losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+    if len(hidden):
+        tiling = _tiling(hidden, head, backward=False)
+        partials = losses.new_empty(len(hidden), -(-len(head.weight) // tiling.vocab))
+        _launch_tiles(hidden, head, targets, partials, _Gradient(), tiling)
+        _launch_tokens(hidden, head, targets, partials, losses, _Gradient())
+    return losses
 
 
-def _directions(hidden: torch.Tensor, head: Head, targets: torch.Tensor, rivals: torch.Tensor) -> torch.Tensor:
-    """Return the fp32 gradient of each token's loss, up to a factor per token. Ignored rows are undefined."""
+def _losses_and_gradient(
+    hidden: torch.Tensor, head: Head, targets: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each token's loss, and its gradient as a direction and a factor. Those of ignored tokens are undefined."""
+    tokens, vocab_size = len(hidden), len(head.weight)
+    losses, shifts, factors = (hidden.new_empty(tokens, dtype=torch.float32) for _ in range(3))
+    directions = hidden.new_empty(hidden.shape)
+    if not tokens:
+        return losses, directions, factors
+    head = head._replace(weight=head.weight.to(hidden.dtype))
     tiling = _tiling(hidden, head, backward=True)
-    # Whole blocks keep every row aligned, which both the kernel's stores and cuBLAS need to be fast.
-    columns = triton.cdiv(min(BACKWARD_VOCAB, len(head.weight)), tiling.vocab) * tiling.vocab
-    logit_grads = hidden.new_empty(len(hidden), columns)
-    directions = hidden.new_zeros(hidden.shape, dtype=torch.float32)
-    for start in range(0, len(head.weight), BACKWARD_VOCAB):
-        stop = min(start + BACKWARD_VOCAB, len(head.weight))
-        part = head._replace(weight=head.weight[start:stop], bias=None if head.bias is None else head.bias[start:stop])
-        _launch_tiles(hidden, part, targets, rivals, logit_grads, start, tiling)
-        directions += logit_grads[:, : stop - start] @ part.weight.to(hidden.dtype)
-    return directions
+    vocab_blocks = -(-vocab_size // tiling.vocab)
+    size = _chunk_tokens(tokens, vocab_blocks * tiling.vocab, tiling.tokens)
+    partials, grads = losses.new_empty(size, vocab_blocks), hidden.new_empty(size, vocab_blocks * tiling.vocab)
+    aligned = vocab_size - vocab_size % ALIGNMENT or vocab_size
+    _launch_tokens(hidden, head, targets, None, None, _Gradient(shifts))
+    for start in range(0, tokens, size):
+        rows = slice(start, start + size)
+        part, wanted, out = hidden[rows], targets[rows], directions[rows]
+        gradient = _Gradient(shifts[rows], grads, factors[rows])
+        _launch_tiles(part, head, wanted, partials, gradient, tiling)
+        _launch_tokens(part, head, wanted, partials, losses[rows], gradient)
+        _launch_tiles(part, head, wanted, None, gradient, tiling)
+        torch.mm(grads[: len(part), :aligned], head.weight[:aligned], out=out)
+        if aligned < vocab_size:
+            out.addmm_(grads[: len(part), aligned:vocab_size], head.weight[aligned:])
+    return losses, directions, factors
+
+
+def _chunk_tokens(tokens: int, columns: int, block: int) -> int:
+    """Whole blocks, in runs of about one length."""
+    blocks = -(-tokens // block)
+    chunks = -(-blocks // max(1, CHUNK_VALUES // (columns * block)))
+    return min(tokens, -(-blocks // chunks) * block)
 
 
 def _shared_bytes(device: torch.device) -> int:
@@ -126,34 +128,65 @@ def _launch_tiles(
     hidden: torch.Tensor,
     head: Head,
     targets: torch.Tensor,
-    rivals: torch.Tensor | None,
-    out: torch.Tensor,
-    first_id: int,
+    partials: torch.Tensor | None,
+    gradient: _Gradient,
     tiling: Tiling,
 ) -> None:
-    tokens, vocab_size = len(hidden), len(head.weight)
+    (tokens, width), vocab_size = hidden.shape, len(head.weight)
     tf32 = hidden.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    tile_kernel[(triton.cdiv(tokens, tiling.tokens) * triton.cdiv(vocab_size, tiling.vocab),)](
-        hidden,
-        head.weight,
+    tma = tiling.tma and partials is not None
+    tile_kernel[(-(-tokens // tiling.tokens) * -(-vocab_size // tiling.vocab),)](
+        TensorDescriptor.from_tensor(hidden, [tiling.tokens, tiling.width]) if tma else hidden,
+        TensorDescriptor.from_tensor(head.weight, [tiling.vocab, tiling.width]) if tma else head.weight,
         head.bias,
         targets,
-        rivals,
-        out,
+        partials,
+        gradient.shifts,
+        gradient.grads,
         tokens,
         vocab_size,
-        first_id,
         *hidden.stride(),
         *head.weight.stride(),
-        out.stride(0),
         head.logit_scale,
         head.softcap,
-        WIDTH=hidden.shape[1],
+        WIDTH=width,
         PRECISION="tf32" if tf32 else "ieee",
         BLOCK_TOKENS=tiling.tokens,
         BLOCK_VOCAB=tiling.vocab,
         BLOCK_WIDTH=tiling.width,
+        TMA=tma,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        enable_fp_fusion=True,
+    )
+
+
+def _launch_tokens(
+    hidden: torch.Tensor,
+    head: Head,
+    targets: torch.Tensor,
+    partials: torch.Tensor | None,
+    losses: torch.Tensor | None,
+    gradient: _Gradient,
+) -> None:
+    (tokens, width), vocab_blocks = hidden.shape, 1 if partials is None else partials.shape[1]
+    token_kernel[(tokens,)](
+        hidden,
+        head.weight,
+        head.bias,
+        targets,
+        partials,
+        losses,
+        *gradient,
+        len(head.weight),
+        vocab_blocks,
+        0 if gradient.grads is None else gradient.grads.stride(0),
+        *hidden.stride(),
+        *head.weight.stride(),
+        head.logit_scale,
+        head.softcap,
+        WIDTH=width,
+        BLOCK_PARTIALS=1 << (vocab_blocks - 1).bit_length(),
+        BLOCK_WIDTH=min(1 << (width - 1).bit_length(), 1024),
         enable_fp_fusion=True,
     )

@@ -66,7 +66,7 @@ def compile_for(monkeypatch):
             weight = torch.empty(vocab_size, width, dtype=weight_dtype)
             head = Head(weight, torch.empty(vocab_size), 0.5, 30.0) if capped else Head(weight, None, 1.0, None)
             if backward:
-                triton_loss._directions(hidden, head, targets, torch.empty(tokens))
+                triton_loss._losses_and_gradient(hidden, head, targets)
             else:
                 triton_loss.triton_loss(hidden, head, targets)
         return compiled[0]

@@ -127,8 +127,7 @@ def test_several_chunks_on_both_axes(backend, monkeypatch):
         monkeypatch.setattr(chunked, "TOKEN_CHUNK", 40)
         monkeypatch.setattr(chunked, "VOCAB_CHUNK", 64)
     else:
-        monkeypatch.setattr("peft_tcl.kernels.triton_loss.BACKWARD_TOKENS", 40)
-        monkeypatch.setattr("peft_tcl.kernels.triton_loss.BACKWARD_VOCAB", 64)
+        monkeypatch.setattr("peft_tcl.kernels.triton_loss.CHUNK_VALUES", 1)
     hidden, weight, targets = make_inputs(75, 129, 16)  # the last chunk holds only the last token's target
     targets[1:5] = torch.tensor([63, 64, 127, IGNORE_INDEX])
     if backend.name == "triton":  # The interpreter is slow, and here ignored tokens still fill the chunks.
@@ -197,6 +196,16 @@ def test_confident_tokens_keep_their_small_loss_and_gradient(backend, dtype):
     rival = math.exp(-25)
     torch.testing.assert_close(losses, torch.full((4,), 15 * rival), rtol=1e-5, atol=0)
     torch.testing.assert_close(grads, rival * (1 - 16 * weight[:4]), rtol=max(torch.finfo(dtype).eps, 1e-5), atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_rivals_far_above_and_below_the_target_in_one_batch(backend, dtype):
+    weight, gaps = torch.eye(16, dtype=dtype), torch.tensor([-200.0, -56, -44, 0, 44, 56, 200])
+    hidden, targets = (gaps[:, None] * weight[:7] + torch.randn(7, 16)).to(dtype), torch.arange(7)
+    exact = run(reference_loss, hidden.double(), weight.double(), targets, torch.ones(7))
+    losses, grads = run(backend, hidden, weight, targets, torch.ones(7))
+    rtol = max(2 * torch.finfo(dtype).eps, 1e-4)
+    torch.testing.assert_close((losses, grads), exact, rtol=rtol, atol=1e-15, check_dtype=False)
 
 
 def test_fp16_loss_scaling_rescues_tiny_gradients(backend):
