@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 from accelerate.utils import send_to_device
@@ -16,7 +17,9 @@ from ..routing.batching import run_batches
 from ..tuners.selection import use_task
 from ..utils.seeds import seeded
 from .examples import Row, collate
-from .strategy import Learner
+
+if TYPE_CHECKING:
+    from .strategy import Learner
 
 Example = tuple[str, Row]  # with its task
 

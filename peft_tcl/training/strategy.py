@@ -16,6 +16,7 @@ from transformers.utils import ModelOutput
 from .arguments import ContinualTrainingArguments
 from .examples import Batch
 from .memory import Memory
+from .starts import start_from_data
 
 
 class Learner(Protocol):
@@ -56,7 +57,8 @@ class Strategy(TrainerCallback):
         trainer.model.add_task(name, update=update)
 
     def read_task(self, trainer: Learner, name: str, dataset: Dataset) -> None:
-        """See the open task's own examples before its first step."""
+        """See the open task's own examples before its first step. The hypernetwork reads its start from them."""
+        start_from_data(trainer, name, dataset)
 
     def training_data(self, trainer: Learner, name: str, dataset: Dataset) -> Dataset:
         """The examples to train on: the task's own, unless the method adds some. With none, no step is taken."""

@@ -23,8 +23,8 @@ class TWAConfig(BankConfig):
     """Task-wrapped adapters: a bottleneck after each block, for each task, started by a shared hypernetwork.
 
     `norm="pre"` is `x + up(act(down(LN(x))))`, and `"post"` is the paper's Eq. 1, `x + LN(up(act(down(x))))`.
-    `hypernetwork="affine"` is `B + W·E` with its own `B` and `W` for each block, where `B` is the mean of the finished
-    tasks. `"linear"` is the paper's Eq. 3 and 4, one `W·E` for all blocks. `"none"` starts each task independently.
+    `hypernetwork="affine"` starts a task from a mix of the finished ones, which the trainer reads from its data.
+    `"linear"` is the paper's Eq. 3 and 4, one `W·E` for all blocks. `"none"` starts each task independently.
 
     With `adapter_type="lora"` a task is a LoRA, by default on all linear layers, which vLLM and llama.cpp can load.
     `target_shapes` are then those layers' input and output widths, filled in for readers that do not load the model.

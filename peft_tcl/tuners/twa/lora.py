@@ -21,7 +21,7 @@ from ..layer import Output
 from ..selection import Selection, current_selection
 from .config import TWAConfig
 from .layer import TWALayer
-from .weights import AVERAGED_TASKS, HyperBank, HyperWeights
+from .weights import HyperBank, HyperWeights
 
 Factors = tuple[torch.Tensor, torch.Tensor]  # `down` and `up`: (rank, inputs) and (rank, outputs)
 
@@ -97,11 +97,10 @@ class LoraTasks(HyperBank[LoraWeights]):
     def stored(self, block: LoraWeights, position: int) -> torch.Tensor:
         return torch.cat([each.flatten() for each in self.stored_factors(block, position)])
 
-    def recent(self, block: LoraWeights) -> torch.Tensor:
+    def own_tasks(self) -> list[int]:
         """A stock LoRA did not start from the bank's blank adapter, so its units do not line up with the others'."""
-        tasks, info = self.manifest.tasks, self.manifest.task_info
-        own = [row for row, task in enumerate(tasks) if STOCK_LORA not in info.get(task, {})][-AVERAGED_TASKS:]
-        return torch.stack([self.stored(block, row) for row in own]) if own else block.start[None][:0]
+        infos = [self.manifest.task_info.get(task, {}) for task in self.manifest.tasks]
+        return [position for position, info in enumerate(infos) if STOCK_LORA not in info and EXPORTED not in info]
 
     def store(self, block: LoraWeights, position: int, theta: torch.Tensor) -> None:
         block.splice(self._rows(position), block.factors(theta))

@@ -9,16 +9,16 @@ gradient, and a generator that old tasks still read would overwrite them. So `fi
 the next task reads `H`. `start` is a random adapter when there is no hypernetwork, the stored row when a task is
 updated (`H` is then left out), and zero under the paper's linear `H`.
 
-The bias of the affine `H(E) = B + W·E` is fitted and not trained: it is the mean of a blank adapter and the finished
-tasks. A trained `B` ends as a copy of the last task, quirks included; in the mean those cancel. `hyper_bias` is that
-blank adapter, and `start` is the rest of `B`. It is fitted anew for each task, so a deleted task leaves no share in it.
-On validation data, a learned mix of the finished tasks for each block did no better than the mean.
+The affine hypernetwork reads the task. `hyper_bias` is a blank adapter, and `start` is a weighted sum of the finished
+tasks' differences from it. The trainer finds those shares from the new task's data (`training/starts.py`); without
+data they are equal. Its `W` starts at zero for each task, so all that passes from one task to the next is in the
+stored rows, and a poor or deleted task can be left out.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -33,10 +33,18 @@ from .config import TWAConfig
 
 AFFINE_EMBEDDING_STD = 0.1
 AVERAGED_TASKS = 32  # the latest, so that opening a task costs the same in any bank
+RUINED = 1.0  # a root mean square distance from the blank adapter. Training at a sound rate stays far below it.
+
+Shares = Mapping[int, float]  # by a finished task's position. The blank adapter has what is left of 1.
 
 
 def _identity(config: TWAConfig, width: int) -> torch.Tensor:
     return identity_adapter(width, config.bottleneck_size, config.norm)
+
+
+def _linear_start(config: TWAConfig, width: int) -> torch.Tensor:
+    columns = [_identity(config, width) for _ in range(config.task_embedding_dim)]
+    return torch.stack(columns, dim=1) * len(columns) ** -0.5
 
 
 class TWAShared(SharedState):
@@ -54,8 +62,7 @@ class TWAShared(SharedState):
         else:
             self.embedding = nn.Parameter(embedding)
         if config.hypernetwork == "linear":
-            columns = [_identity(config, width) for _ in range(dim)]
-            self.hyper_weight = nn.Parameter(torch.stack(columns, dim=1) * dim**-0.5)
+            self.hyper_weight = nn.Parameter(_linear_start(config, width))
 
 
 class HyperWeights(State):
@@ -91,9 +98,28 @@ class HyperBank(Bank, Generic[Block]):
         """A finished task's `theta`."""
         raise NotImplementedError
 
-    def recent(self, block: Block) -> torch.Tensor:
-        """The `theta`s, as rows, of which `B` is the mean."""
-        raise NotImplementedError
+    def own_tasks(self) -> list[int]:
+        """The positions of the finished tasks whose weights line up with the blank adapter's."""
+        return list(range(len(self.manifest.tasks)))
+
+    def sources(self) -> list[int]:
+        """The positions of the tasks that a new one may start from, the latest last."""
+        if not (recent := self.own_tasks()[-AVERAGED_TASKS:]):
+            return []
+        squares = [(self._thetas(block, recent) - block.hyper_bias).square().mean(1).cpu() for block in self.blocks]
+        distances = torch.stack(squares).mean(0).sqrt().tolist()
+        return [position for position, distance in zip(recent, distances, strict=True) if distance < RUINED]
+
+    def _thetas(self, block: Block, positions: list[int]) -> torch.Tensor:
+        return torch.stack([self.stored(block, position) for position in positions])
+
+    @torch.no_grad()
+    def start_from(self, shares: Shares) -> None:
+        """Set the start of a new task under the affine hypernetwork."""
+        for block in self.blocks:
+            block.start.zero_()
+            for position, share in shares.items():
+                block.start.add_(self.stored(block, position) - block.hyper_bias, alpha=share)
 
     def store(self, block: Block, position: int, theta: torch.Tensor) -> None:
         raise NotImplementedError
@@ -125,10 +151,12 @@ class HyperBank(Bank, Generic[Block]):
             elif hypernetwork == "none":
                 block.start.copy_(block.blank())
             elif hypernetwork == "affine":
-                recent = self.recent(block)
-                block.start.copy_((recent - block.hyper_bias).sum(0) / (len(recent) + 1))
+                block.hyper_weight.zero_()
             else:
                 block.start.zero_()
+        if row is None and hypernetwork == "affine":
+            sources = self.sources()
+            self.start_from(dict.fromkeys(sources, 1 / (len(sources) + 1)))
         if row is None and hypernetwork != "none":
             std = AFFINE_EMBEDDING_STD if hypernetwork == "affine" else 1.0
             self.shared.embedding.copy_(torch.randn(self.config.task_embedding_dim, device="cpu") * std)
@@ -145,6 +173,18 @@ class HyperBank(Bank, Generic[Block]):
         for block in self.blocks:
             block.start.zero_()
             block.delta.zero_()
+            if self.config.hypernetwork == "affine":
+                block.hyper_weight.zero_()
+        self.shared.embedding.zero_()
+
+    @torch.no_grad()
+    def delete_task(self, name: str) -> None:
+        """The paper's `W` has learned from every task, so it starts afresh unless an open task is reading it."""
+        super().delete_task(name)
+        if self.manifest.open_task is None:
+            self.clear_open_weights()
+            if self.config.hypernetwork == "linear":
+                self.shared.hyper_weight.copy_(_linear_start(self.config, self.base.hidden_size))
 
     def open_task_is_trained(self) -> bool:
         return any(bool(block.delta.any()) for block in self.blocks)
@@ -171,9 +211,6 @@ class TWABank(HyperBank[TWAWeights]):
 
     def stored(self, block: TWAWeights, position: int) -> torch.Tensor:
         return block.rows[position]
-
-    def recent(self, block: TWAWeights) -> torch.Tensor:
-        return block.rows[-AVERAGED_TASKS:]
 
     def store(self, block: TWAWeights, position: int, theta: torch.Tensor) -> None:
         block.put_row("rows", position, theta)
