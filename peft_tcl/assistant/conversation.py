@@ -23,6 +23,7 @@ from ..routing.turns import user_turns
 from .cache import PrefixCache
 from .decoding import MAX_NEW_TOKENS, Decoder, OnText, Streamer
 from .functions import CallMade, Function, by_name
+from .rereading import contenders, missed_turns
 from .state import Exchange, State, one_line
 from .topics import NO_MATCH, SWITCH_COST, Topic, TopicFilter
 from .turn import Responder
@@ -143,6 +144,7 @@ class Assistant:
             self._responder.cache = PrefixCache(self._decoder.router)
             self._topic = Topic()
             self._histories: dict[str, list[Exchange]] = {}
+            self._turns: list[tuple[Topic, str, str]] = []  # with the user's text and the reply
 
     @property
     def messages(self) -> list[dict[str, object]]:
@@ -197,6 +199,7 @@ class Assistant:
                 reply = self._complete(topic.task, topic, text, on_text)
             self._messages += added if len(added) > 1 else [*added, {"role": "assistant", "content": reply.text}]
             self._topic = topic
+            self._turns.append((topic, one_line(text), one_line(reply.text)))
             return reply
 
     def _route(self, text: str) -> Topic:
@@ -207,7 +210,7 @@ class Assistant:
         follows = router.toolsets or Evidence.of(router.tasks.bank)
         encoded = router.encode([history], quietly=True) if follows else router.encode([text])
         (routed,) = router.choose(encoded, threshold=self._threshold, switch_cost=self._switch_cost)
-        return Topic(routed.task, routed.margin, chance=routed.confidence)
+        return Topic(routed.task, routed.margin, None, routed.confidence, contenders(routed.scores, self._switch_cost))
 
     def _chat(self, task: str, topic: Topic, added: list[dict[str, object]], on_text: OnText | None) -> Reply:
         turn = self._responder.take_turn(task, [*self._messages, *added], self.error_reply, on_text)
@@ -223,8 +226,17 @@ class Assistant:
         (response,) = router.respond([prompt], [task], max_new_tokens=tokens, streamer=streamer)
         return Reply(response.text, topic.task, topic.margin, confidence=confidence(topic.chance, response.likelihood))
 
+    def _caught_up(self, task: str) -> list[Exchange]:
+        """The task's exchanges, with those that went elsewhere while it was close. No backend runs for them."""
+        history, topics = list(self._histories.get(task, [])), [topic for topic, _, _ in self._turns]
+        unread = max((index + 1 for index, topic in enumerate(topics) if topic.task == task), default=0)
+        for index in missed_turns(task, [topic.contenders for topic in topics], unread):
+            _, text, reply = self._turns[index]
+            history.append(Exchange(text, self._decoder.track([(task, history, text)])[0].state, reply=reply))
+        return history
+
     def _converse(self, task: str, margin: float, text: str, on_text: OnText | None) -> Reply:
-        history = self._histories.get(task, [])
+        history = self._caught_up(task)
         (tracked,) = self._decoder.track([(task, history, text)])
         exchange, error = Exchange(text, tracked.state), None
         if function := self._backend.get(tracked.state.intent or ""):

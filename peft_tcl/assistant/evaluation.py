@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from torch import nn
 from tqdm.auto import trange
@@ -17,12 +18,15 @@ from ..dialogue.calls import Call, format_calls
 from ..dialogue.examples import RESULT_MARKER
 from ..dialogue.grouping import grouped
 from ..dialogue.records import Dialogue
-from ..dialogue.scoring import TaskScores, score_column
-from ..routing.choice import Rule, tasks_along
+from ..dialogue.scoring import TaskScores, score_column, score_states
+from ..routing.choice import Rule, scores_along, steps_of
 from ..routing.evidence import Evidence
+from ..routing.scoring import loss_sums, scoring_batches
+from ..routing.tasks import without_dropout
 from ..routing.turns import Turn
 from .decoding import MAX_NEW_TOKENS, Decoder, Tracked
-from .state import Exchange, one_line
+from .rereading import contenders, missed_turns
+from .state import Exchange, annotated_exchanges, one_line
 from .topics import NO_MATCH, SWITCH_COST, TopicFilter
 
 # A task, and the turns that went to it: the user's text, then the corpus's result and reply. No state is among them.
@@ -49,7 +53,8 @@ def predict_dialogues(
 
     These are the turns of the windowed format. `completion` is the gold call or reply, and `prediction` the model's
     with the task known; `routed` adds `routed_task` and `routed_prediction`. An `api` row also has the `change` that
-    the model wrote, whether it is `valid`, and whether it was `cut_short`.
+    the model wrote, whether it is `valid`, and whether it was `cut_short`. Where a stream lists its states, as `sgd15`
+    does, every turn also has a `state` row, whose `completion` and predictions map slots to values.
 
     The model reads the corpus's utterances, since those are what the user answered, and its own earlier states.
     """
@@ -66,9 +71,10 @@ def predict_dialogues(
     choices: dict[str, Sequence[Sequence[str | None]]] = {
         "prediction": [[dialogue.task] * len(turns) for dialogue, turns in zip(dialogues, spoken, strict=True)]
     }
+    close: list[list[frozenset[str]]] = [[frozenset()] * len(turns) for turns in spoken]
     if routed and (evidence := Evidence.of(require_bank(model))):
         rule = Rule(threshold=NO_MATCH if threshold is None else threshold, switch_cost=switch_cost)
-        choices["routed_prediction"] = tasks_along(decoder.router, evidence, list(map(_turns, spoken)), rule)
+        choices["routed_prediction"], close = _route(decoder, evidence, list(map(_turns, spoken)), rule)
     elif routed:
         topics = TopicFilter(require_bank(model), tokenizer, decoder.schemas, switch_cost, threshold)
         choices["routed_prediction"] = topics.follow([[user for user, _, _ in turns] for turns in spoken])
@@ -76,10 +82,10 @@ def predict_dialogues(
     places: dict[tuple[str, int, int], Place] = {}  # by column, dialogue and turn
     for column, chosen in choices.items():
         for number, (tasks, turns) in enumerate(zip(chosen, spoken, strict=True)):
-            by_task = grouped((task, index) for index, task in enumerate(tasks) if task in decoder.schemas)
-            for task, indexes in by_task.items():
-                thread = (str(task), tuple(turns[index] for index in indexes))
-                places.update({(column, number, index): (thread, step) for step, index in enumerate(indexes)})
+            for task, indexes in _turns_read(tasks, close[number], decoder.schemas).items():
+                thread = (task, tuple(turns[index] for index in indexes))
+                own = [(step, index) for step, index in enumerate(indexes) if tasks[index] == task]
+                places.update({(column, number, index): (thread, step) for step, index in own})
     outputs = _run(decoder, list(dict.fromkeys(thread for thread, _ in places.values())), replies, progress)
 
     rows = []
@@ -89,16 +95,47 @@ def predict_dialogues(
             api = {**common, "kind": "api", "prompt": user.text, "completion": format_calls(user.calls)}
             prompt = f"{RESULT_MARKER} {format_calls(system.calls)}".rstrip()
             response = {**common, "kind": "response", "prompt": prompt, "completion": system.text.strip()}
+            state = {**api, "kind": "state", "completion": {slot: list(values) for slot, values in user.listed or ()}}
             for column in choices:
                 tracked, reply = outputs[place] if (place := places.get((column, number, index))) else (None, "")
                 api[column], response[column] = format_calls(tracked.state.calls if tracked else ()), reply
+                state[column] = tracked.state.slots if tracked else {}
                 if tracked and column == "prediction":
                     api.update(change=tracked.change, valid=tracked.valid, cut_short=tracked.cut_short)
             if routed:
-                api["routed_task"] = response["routed_task"] = choices["routed_prediction"][number][index]
+                for row in (api, response, state):
+                    row["routed_task"] = choices["routed_prediction"][number][index]
+            rows += [state] if user.listed is not None else []
             rows += [api] if user.calls else []
             rows += [response] if replies and decoder.schemas[dialogue.task].replies and system.text.strip() else []
     return rows
+
+
+def _route(
+    decoder: Decoder, evidence: Evidence, conversations: list[list[Turn]], rule: Rule
+) -> tuple[list[list[str | None]], list[list[frozenset[str]]]]:
+    """The task of every turn, and its contenders."""
+    names = decoder.router.tasks.names
+    unknown = torch.full((len(conversations), len(names)), torch.nan)
+    steps, _ = steps_of(decoder.router, evidence, conversations, rule, unknown)
+    scores = [
+        [dict(zip(names, row.tolist(), strict=True)) for row in scores_along(evidence, each, rule)] for each in steps
+    ]
+    limit = torch.inf if rule.threshold is None else rule.threshold
+    tasks = [[None if min(row.values()) > limit else min(row, key=row.__getitem__) for row in each] for each in scores]
+    return tasks, [[contenders(row, rule.switch_cost) for row in each] for each in scores]
+
+
+def _turns_read(
+    tasks: Sequence[str | None], close: Sequence[frozenset[str]], known: Collection[str]
+) -> dict[str, list[int]]:
+    """For each of the `known` tasks that a conversation reaches, the turns that it reads."""
+    read: dict[str, list[int]] = {}
+    for index, task in enumerate(tasks):
+        if task is not None and task in known:
+            own = read.setdefault(task, [])
+            own += [*missed_turns(task, close[:index], own[-1] + 1 if own else 0), index]
+    return read
 
 
 def _turns(spoken: Sequence[tuple[str, tuple[Call, ...], str]]) -> list[Turn]:
@@ -127,14 +164,46 @@ def _run(decoder: Decoder, threads: list[Thread], replies: bool, progress: bool)
 
 
 def score_dialogues(rows: Sequence[Mapping[str, Any]], scorer: str = "strict") -> dict[str, TaskScores]:
-    """For each task of `predict_dialogues`' rows: `examples`, and the percentages under `known` and `routed`."""
+    """For each task of `predict_dialogues`' rows: `examples`, and the percentages under `known` and `routed`.
+
+    `jga` is that of the `state` rows if there are any, and else that of the calls.
+    """
     scores = {}
     for task, own in grouped((row["task"], row) for row in rows).items():
-        known, routed = score_column(own, "prediction", scorer), {}
+        states, others = ([row for row in own if (row["kind"] == "state") == wanted] for wanted in (True, False))
+        known, routed = _scores(states, others, "prediction", scorer), {}
         if valid := [row["valid"] for row in own if row["kind"] == "api"]:
             known["valid_calls"] = 100 * fmean(valid)
         if "routed_task" in own[0]:
-            routed = score_column(own, "routed_prediction", scorer)
-            routed["routing_accuracy"] = 100 * fmean(row["routed_task"] == task for row in own)
-        scores[task] = TaskScores(examples=len(own), known=known, routed=routed)
+            routed = _scores(states, others, "routed_prediction", scorer)
+            routed["routing_accuracy"] = 100 * fmean(row["routed_task"] == task for row in states or others)
+        scores[task] = TaskScores(examples=len(states or others), known=known, routed=routed)
     return scores
+
+
+def _scores(
+    states: Sequence[Mapping[str, Any]], others: Sequence[Mapping[str, Any]], column: str, scorer: str
+) -> dict[str, float]:
+    scores = score_column(others, column, scorer) if others else {}
+    if states:
+        scores |= score_states([row["completion"] for row in states], [row[column] for row in states])
+    return scores
+
+
+@torch.no_grad()
+def state_losses(
+    model: nn.Module, tokenizer: PreTrainedTokenizerBase, dialogues: Sequence[Dialogue]
+) -> dict[str, float]:
+    """Each task's loss for a token of its `Call` lines, when the lines before it are the gold ones."""
+    decoder, losses = Decoder(model, tokenizer, constrained=False), {}
+    router = decoder.router
+    for task, own in grouped((each.task, list(annotated_exchanges(each))) for each in dialogues).items():
+        sequences = [one for each in own for one in decoder.transcripts[task].training_sequences(each, replies=False)]
+        rows = [(torch.tensor(each.ids[:-1]), torch.tensor(each.labels[1:]), task) for each in sequences]
+        with without_dropout(router.model):
+            batches = ([rows[index] for index in batch] for batch in scoring_batches(rows, None, router.model.device))
+            nats, tokens = zip(
+                *(pair for batch in batches for pair in loss_sums(router.model, router.tasks, batch)), strict=True
+            )
+        losses[task] = sum(nats) / sum(tokens)
+    return losses

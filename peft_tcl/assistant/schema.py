@@ -20,7 +20,7 @@ class Schema:
     """The calls that a task can make.
 
     Attributes:
-        slots: For each intent, the slots that held a value.
+        slots: For each intent, the slots that held a value, and all of an intent whose slots it always took over.
         requested: For each intent, the slots that a user asked about.
         values: For each slot, the values that it took though nobody had said them, as `2` for "two". None if
             these are an open set, as dates in a standard form are.
@@ -46,20 +46,27 @@ class Schema:
         requested: dict[str, set[str]] = defaultdict(set)
         unsaid: dict[str, Counter[str]] = defaultdict(Counter)
         changes: Counter[str] = Counter()
+        follows: dict[tuple[str, str], bool] = {}  # for each change of intent, whether the slots always outlived it
         has_reply = False
         for exchanges in dialogues:
-            said, before = "", dict[str, str]()
+            said, before, intent = "", dict[str, str](), None
             for exchange in exchanges:
                 state = exchange.state
                 said += _marked(f"{exchange.user} ")
                 if state.intent is not None:
                     slots[state.intent].update(state.slots)
                     requested[state.intent].update(state.requested)
+                    if intent not in (None, state.intent) and before:
+                        step = str(intent), state.intent
+                        follows[step] = follows.get(step, True) and before.keys() <= state.slots.keys()
+                    intent = state.intent
                 for slot, value in state.slots.items() - before.items():
                     changes[slot] += 1
                     unsaid[slot][value] += _marked(value) not in said
                 said, before = said + _marked(f"{exchange.reply} "), state.slots
                 has_reply |= bool(exchange.reply)
+        for earlier, later in sorted(step for step, is_kept in follows.items() if is_kept):
+            slots[later] |= slots[earlier]
         for name in set(slots).union(*slots.values(), *requested.values()):
             check_name(name)
         values = {

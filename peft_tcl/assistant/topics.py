@@ -37,12 +37,14 @@ class Topic:
         margin: How many nats the next best task is behind.
         behind: That gap for every task. None until a turn has matched.
         chance: That the task is right.
+        contenders: The tasks that the turn may yet prove to belong to.
     """
 
     task: str | None = None
     margin: float = math.inf
     behind: torch.Tensor | None = None
     chance: float = 0.0
+    contenders: frozenset[str] = frozenset()
 
 
 def add_dialogues_to_sketch(

@@ -30,10 +30,12 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_LENGTH = 1024  # where neither the model nor the arguments set a limit
 
+TaskDialogues = Sequence[Dialogue] | Mapping[str, Sequence[Dialogue]]
+
 
 def train_dialogues(
     trainer: ContinualTrainer,
-    tasks: Mapping[str, Sequence[Dialogue] | Mapping[str, Sequence[Dialogue]]],
+    tasks: Mapping[str, TaskDialogues],
     *,
     replies: bool = True,
     **options: Any,
@@ -48,14 +50,21 @@ def train_dialogues(
         replies: Also learn to word replies. Without, a task only tracks the state.
         **options: Those of `train_tasks`. With `update`, a task adds to its schema.
     """
-    bank, tokenizer = require_bank(trainer.model), trainer.processing_class
-    if tokenizer is None:
-        raise ValueError("Dialogues are text, and the trainer has no tokenizer. Pass processing_class=tokenizer.")
-    if not bank.config.sketch_size:
+    if not require_bank(trainer.model).config.sketch_size:
         raise ValueError(
             "Turns are routed by sketches, and this bank keeps none. Train one with a sketch_size above 0, as "
             "--method tcl and metaltds have."
         )
+    return learn_dialogues(trainer, tasks, replies, **options)
+
+
+def learn_dialogues(
+    trainer: ContinualTrainer, tasks: Mapping[str, TaskDialogues], replies: bool, **options: Any
+) -> dict[str, TrainOutput]:
+    """`train_dialogues` for any bank. One without sketches can then be run only with the task known."""
+    bank, tokenizer = require_bank(trainer.model), trainer.processing_class
+    if tokenizer is None:
+        raise ValueError("Dialogues are text, and the trainer has no tokenizer. Pass processing_class=tokenizer.")
     limits = [limit for limit in (trainer.args.max_length, context_length(trainer.model)) if limit]
     start = PromptFormat.of(trainer.model, tokenizer).start_token_id
     transcript = Transcript(tokenizer, start, min(limits, default=DEFAULT_LENGTH))

@@ -7,13 +7,14 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..dialogue.corpora.splits import shuffled
 from ..dialogue.names import SPLITS
+from ..dialogue.records import Dialogue, turns_to_json
 from ..methods import Method
 
 if TYPE_CHECKING:
@@ -55,6 +56,8 @@ class Benchmark:
         split: The split that the `test` examples were taken from.
         final_only: Evaluate after the last task, and no other.
         routed: Evaluate with the task routed as well as known.
+        stateful: The examples are lists of dialogues, whose state is learned and tracked.
+        first_orders: Published orders, which stand for the first of the `"later"` ones.
     """
 
     tasks: dict[str, dict[str, Dataset]]
@@ -65,12 +68,14 @@ class Benchmark:
     shuffle: str
     seed: int
     scorer: str | None
-    routing: dict[str, object]
+    routing: dict[str, Any]
     generation: dict[str, int | None]
     resolve_generation: Callable[[PeftModel], dict[str, int]]
     split: str = "test"
     final_only: bool = False
     routed: bool = True
+    stateful: bool = False
+    first_orders: Sequence[list[str]] = ()
 
     def __post_init__(self) -> None:
         folders = [entry.folder for entry in self.entries]
@@ -94,11 +99,13 @@ class Benchmark:
         return all(len(splits.get("validation", ())) for splits in self.tasks.values())
 
 
-def task_orders(tasks: list[str], count: int, shuffle: str, seed: int) -> list[list[str]]:
+def task_orders(
+    tasks: list[str], count: int, shuffle: str, seed: int, first: Sequence[list[str]] = ()
+) -> list[list[str]]:
     """`count` orders. No shuffle comes twice before all have come once, and a larger count only adds to the list."""
     if shuffle == "none":
         return [tasks] * count
-    orders = [tasks] if shuffle == "later" else []
+    orders = list(first or [tasks])[:count] if shuffle == "later" else []
     draws = itertools.count(seed)
     while len(orders) < count:
         order = shuffled(tasks, f"order/{next(draws)}")
@@ -114,6 +121,9 @@ def data_hash(tasks: dict[str, dict[str, Dataset]]) -> str:
     for task, splits in tasks.items():
         for split in SPLITS:
             for row in splits.get(split, ()):
-                fields = [task, split, row["prompt"], row["completion"], row.get("kind", "")]
+                if isinstance(row, Dialogue):
+                    fields = [task, split, turns_to_json(row.turns)]
+                else:
+                    fields = [task, split, row["prompt"], row["completion"], row.get("kind", "")]
                 digest.update(json.dumps(fields).encode())
     return digest.hexdigest()

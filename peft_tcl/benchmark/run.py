@@ -11,19 +11,24 @@ import json
 import logging
 import shutil
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, set_seed
 
+from ..assistant.training import learn_dialogues
 from ..bank.files import holds_adapter
 from ..bank.loading import load_bank, new_bank
 from ..chat.prompts import context_length
+from ..dialogue.scoring import TaskScores
 from ..training import ContinualTrainingArguments
 from ..training.reporting import report_by_task
 from ..training.resume.fingerprints import essential
 from ..utils.files import write_whole
+from .dialogues import evaluate_dialogues
 from .evaluation import score_by_task
 from .files import read_record, write_record
 from .incremental import Evaluator
@@ -38,6 +43,8 @@ _LEAST_PROMPT_TOKENS = 3  # the start token, one of its own, and the separator
 _UNRECORDED = ("output_dir", "logging_dir", "run_name", "disable_tqdm", "local_rank")
 # Settings of a tuner that matter, and that its `structure` leaves out.
 _UNSAVED = ("capacity_limit", "pseudo_prompts", "target_modules", "layers_to_transform")
+
+Scored = tuple[list[dict[str, Any]], dict[str, TaskScores]]  # the predictions, and each task's scores
 
 
 class Run:
@@ -100,13 +107,17 @@ class Run:
         trainer = self.entry.method.make_trainer(model, arguments, tokenizer)
         trainer.memory.folder = self.folder / "memory"
         report_by_task(trainer, self.folder)
-        evaluator = self._evaluator(model, tokenizer)
+        if self.benchmark.stateful:
+            self.record.setdefault("generation", self.benchmark.resolve_generation(model))
+            learn, scorer = partial(learn_dialogues, trainer, replies=False), partial(self._track, model, tokenizer)
+        else:
+            learn, scorer = partial(trainer.train_tasks), partial(self._answer, self._evaluator(model, tokenizer))
         if (now := environment(model)) not in self.record["environments"]:
             if self.record["environments"]:
                 logger.warning(f"{self.folder} began on other versions or hardware, so may differ from a rerun.")
             self.record["environments"].append(now)
         if holds_adapter(self.folder / "bank") and self.scored < len(model.task_names):
-            self._evaluate(evaluator, memory)
+            self._evaluate(scorer, memory)
 
         def clock() -> float:
             return time.perf_counter() - trainer.progress.seconds_saving
@@ -124,13 +135,13 @@ class Run:
                 self.record["parameters"] = count_parameters(model)
                 self._save(memory)
                 trainer.progress.save_copy(model, self.folder / "bank")
-                self._evaluate(evaluator, memory)
+                self._evaluate(scorer, memory)
             start = clock()
 
         used = ("train", "validation") if arguments.eval_strategy != "no" or arguments.eval_on_start else ("train",)
         if self.scored < len(self.order):
             tasks = {task: {split: self.benchmark.tasks[task].get(split, ()) for split in used} for task in self.order}
-            trainer.train_tasks(tasks, after_task=after_task, resume_from_checkpoint=True)
+            learn(tasks, after_task=after_task, resume_from_checkpoint=True)
 
     def _model(self) -> tuple[PeftModel, PreTrainedTokenizerBase]:
         set_seed(self.seed)
@@ -163,27 +174,39 @@ class Run:
             evaluator.restore(read_record(path))
         return evaluator
 
-    def _evaluate(self, evaluator: Evaluator, memory: PeakMemory) -> None:
-        """Fill one row of the score matrix: the learned tasks and, for forward transfer, the next one."""
+    def _evaluate(self, scorer: Callable[[], Scored], memory: PeakMemory) -> None:
+        """Fill one row of the score matrix."""
         start, steps = time.perf_counter(), self.record["steps"]
         logger.info(f"{self.entry.label}, order {self.record['number']}: task {len(steps)} of {len(self.order)}.")
         if self.benchmark.final_only and len(steps) < len(self.order):
             steps[-1].update(evaluation_seconds=0.0, scores={})
             self._save(memory)
             return
-        tested = self.order[: len(steps) + 1]
+        rows, scores = scorer()
+        if len(steps) == len(self.order):
+            write_whole(self.folder / "predictions.jsonl", (json.dumps(row) + "\n" for row in rows))
+            shown = [row for row in rows if row.get("kind") != "state"]
+            self.record.update(confusion=confusion(shown), errors=sample_errors(shown))
+        steps[-1].update(evaluation_seconds=time.perf_counter() - start, scores=scores)
+        self._save(memory)
+
+    def _answer(self, evaluator: Evaluator) -> Scored:
+        """The learned tasks and, for forward transfer, the next one."""
+        learned = len(self.record["steps"])
+        tested = self.order[: learned + 1]
         rows, new = evaluator.predict([row for task in tested for row in self.benchmark.tasks[task]["test"].to_list()])
         scores = score_by_task(rows, self.benchmark.scorer)
-        if len(steps) < len(self.order):
+        if learned < len(self.order):
             scores[tested[-1]]["routed"].pop("routing_accuracy", None)  # no prompt can reach a task that is not learned
             if self.entry.method.strategy == "Multi":  # which has trained on the next task already
                 del scores[tested[-1]]
-            write_record(self._cache(len(steps)), new, indent=None)
-        else:
-            write_whole(self.folder / "predictions.jsonl", (json.dumps(row) + "\n" for row in rows))
-            self.record.update(confusion=confusion(rows), errors=sample_errors(rows))
-        steps[-1].update(evaluation_seconds=time.perf_counter() - start, scores=scores)
-        self._save(memory)
+            write_record(self._cache(learned), new, indent=None)
+        return rows, scores
+
+    def _track(self, model: PeftModel, tokenizer: PreTrainedTokenizerBase) -> Scored:
+        """The learned tasks only, since the next one has no schema yet."""
+        dialogues = [each for task in model.task_names for each in self.benchmark.tasks[task]["test"]]
+        return evaluate_dialogues(model, tokenizer, dialogues, self.benchmark)
 
     def _cache(self, step: int) -> Path:
         return self.folder / "cache" / f"{step}.json"

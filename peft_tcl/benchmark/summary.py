@@ -10,7 +10,16 @@ from ..dialogue.grouping import grouped
 from . import transfer
 
 SETTINGS = ("routed", "known")
-METRICS = ("intent_accuracy", "jga", "eer", "bleu", "exact_match", "routing_accuracy", "completion_loss")
+METRICS = (
+    "intent_accuracy",
+    "jga",
+    "jga_any_value",
+    "eer",
+    "bleu",
+    "exact_match",
+    "routing_accuracy",
+    "completion_loss",
+)
 LOWER_IS_BETTER = ("eer", "completion_loss")
 
 

@@ -10,6 +10,7 @@ from .summary import METRICS
 NAMES = {
     "intent_accuracy": "Intent",
     "jga": "JGA",
+    "jga_any_value": "JGA, any listed value",
     "eer": "EER",
     "bleu": "BLEU",
     "exact_match": "Exact match",

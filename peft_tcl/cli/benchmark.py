@@ -17,9 +17,10 @@ from ..bank.loading import DEFAULT_BASE_MODEL
 from ..benchmark import tables
 from ..benchmark.holdout import hold_out
 from ..benchmark.plan import SHUFFLES, Benchmark, Entry
-from ..dialogue.names import STREAMS
+from ..dialogue.names import STATEFUL, STREAMS
+from ..dialogue.streams import published_orders
 from ..methods import METHODS, Method
-from . import flags, options
+from . import flags, options, stateful
 from .output import Result, table
 from .sources import Tasks, load_tasks
 
@@ -48,6 +49,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         choices=SHUFFLES,
         default="later",
         help="which orders shuffle the tasks: all but the first (later, the default), all, or none",
+    )
+    parser.add_argument(
+        "--jobs", type=flags.count, default=1, metavar="N", help="runs at a time, each in its own process (default: 1)"
     )
     flags.add_scorer(parser)
     parser.add_argument("--final-only", action="store_true", help="evaluate after the last task only: no transfer")
@@ -83,6 +87,8 @@ def run(args: Namespace) -> Result:
             raise ValueError(f"None of the methods {args.method} has {name}. Leave {options.flag_of(name)} out.")
     options.warn_of_ignored([*training, *shape], [(entry.label, entry.method, entry.config) for entry in entries])
     tasks, test_source = _tasks(args)
+    if is_stateful := args.mode == STATEFUL:
+        stateful.check_flags(args)
     caps = {"train": args.max_examples, "validation": args.max_eval_examples, "test": _scored_cap(args)}
     benchmark = Benchmark(
         tasks=tasks,
@@ -92,18 +98,20 @@ def run(args: Namespace) -> Result:
         orders=args.orders,
         shuffle=args.shuffle,
         seed=args.seed,
-        scorer=flags.scorer_for(args, next(iter(tasks.values()))["test"][0]),
+        scorer=flags.scorer_for(args, {"kind": "api"} if is_stateful else next(iter(tasks.values()))["test"][0]),
         routing=flags.routing_options(args),
         generation={"max_new_tokens": args.max_new_tokens, "num_beams": args.num_beams},
         resolve_generation=partial(flags.generation_options, args),
         split=args.split,
         final_only=args.final_only,
         routed=not args.no_routing,
+        stateful=is_stateful,
+        first_orders=published_orders(args.data, list(tasks)),
     )
     for entry in entries:
         arguments = entry.method.make_arguments(args.output_dir, benchmark.has_validation, **entry.training)
         options.check_together(entry.method, arguments, entry.training)
-    results = run_benchmark(benchmark, args.output_dir)
+    results = run_benchmark(benchmark, args.output_dir, args.jobs)
 
     report = Path(args.output_dir, REPORT)
     lines = [tables.scale(results), ""]
@@ -157,7 +165,8 @@ def _scored_cap(args: Namespace) -> int | None:
 
 def _pairs(source: str, args: Namespace, caps: Mapping[str, int | None]) -> Tasks:
     tasks = load_tasks(source, args, caps)
-    if any("messages" in each.column_names for splits in tasks.values() for each in splits.values()):
+    examples = [each for splits in tasks.values() for each in splits.values()]
+    if args.mode != STATEFUL and any("messages" in each.column_names for each in examples):
         raise ValueError(
             f"{source} has chat logs, and `benchmark` takes prompts and completions. Use `train` and `evaluate`."
         )
@@ -177,6 +186,8 @@ def _tasks(args: Namespace) -> tuple[Tasks, str]:
         tasks = _pairs(args.data, args, {"train": args.max_examples})
         _add_split(tasks, "test", "--test-data", _pairs(args.test_data, args, {"test": args.max_test_examples}))
         test_source = args.test_data
+    elif args.mode == STATEFUL:
+        raise ValueError("Under --mode stateful, pass the dialogues to score as --test-data.")
     else:
         share = args.test_share or DEFAULT_TEST_SHARE
         caps = {"train": args.max_examples, "test": args.max_test_examples}
@@ -221,6 +232,8 @@ def _add_split(tasks: Tasks, split: str, flag: str, more: Tasks) -> None:
         )
     for task, splits in tasks.items():
         splits[split] = more[task][split]
+        if isinstance(splits[split], list):  # of dialogues
+            continue
         trained = set(splits["train"]["prompt"][:])
         if repeated := sum(prompt in trained for prompt in splits[split]["prompt"][:]):
             logger.warning(f"{repeated} of the {len(splits[split])} {split} prompts of {task!r} are also in --data.")

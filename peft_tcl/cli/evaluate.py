@@ -67,9 +67,8 @@ def run(args: Namespace) -> Result:
         rows = [{key: value for key, value in row.items() if key != "place"} for row in rows]
         answer = partial(predict, routing=flags.routing_options(args), num_beams=args.num_beams)
         score = partial(score_by_task, scorer=flags.scorer_for(args, rows[0]))
-    elif args.exact or args.max_candidates or args.num_beams != 1:
-        raise ValueError("--exact, --max-candidates and --num-beams do not apply to --mode stateful. Leave them out.")
     else:
+        stateful.check_flags(args)
         answer = partial(predict_dialogues, constrained=not args.unconstrained, threshold=args.threshold)
         score = partial(score_dialogues, scorer=args.scorer or "strict")
         judge = _dialogue_outcomes

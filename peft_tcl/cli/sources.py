@@ -13,7 +13,7 @@ from ..chat.messages import checked_messages
 from ..chat.notes import Notes
 from ..chat.prompts import Prompt
 from ..chat.records import conversation_of
-from ..dialogue.names import STATEFUL, STREAMS
+from ..dialogue.names import STATEFUL, STATEFUL_STREAMS, STREAMS
 from ..utils.seeds import sampled
 from .flags import COLUMNS
 
@@ -61,8 +61,10 @@ def load_tasks(
 
     Under `--mode stateful` the examples are lists of dialogues.
     """
+    if source in STATEFUL_STREAMS and args.mode is None:
+        args.mode = STATEFUL
     is_stateful = args.mode == STATEFUL
-    if is_stateful and args.command not in ("train", "evaluate", "data", "prototypes"):
+    if is_stateful and args.command not in ("train", "evaluate", "data", "prototypes", "benchmark"):
         raise ValueError(f"`{args.command}` has no --mode stateful. Use `train`, then `evaluate` or `chat`.")
     if source in STREAMS:
         load = dialogue.load_dialogues if is_stateful else partial(dialogue.load_stream, mode=args.mode)

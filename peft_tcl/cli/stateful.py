@@ -23,6 +23,11 @@ def add_unconstrained(parser: ArgumentParser) -> None:
     parser.add_argument("--unconstrained", action="store_true", help="do not hold calls to the task's schemas")
 
 
+def check_flags(args: Namespace) -> None:
+    if args.exact or args.max_candidates or args.num_beams != 1:
+        raise ValueError("--exact, --max-candidates and --num-beams do not apply to --mode stateful. Leave them out.")
+
+
 def stream_only_flags(args: Namespace) -> list[str]:
     """The options that do not carry over from `--data` to a file of validation examples."""
     return ["tasks", "data_dir", *([] if args.mode == STATEFUL else ["mode"])]

@@ -16,11 +16,13 @@ class Turn:
         speaker: `"USER"` or `"SYSTEM"`.
         text: What was said.
         calls: For the user, the API calls that follow the utterance. For the system, the API's result that precedes it.
+        listed: For the user, each slot of the state with all its accepted spellings, if the stream is scored on those.
     """
 
     speaker: Literal["USER", "SYSTEM"]
     text: str
     calls: tuple[Call, ...] = ()
+    listed: tuple[tuple[str, tuple[str, ...]], ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,11 +47,20 @@ class Dialogue:
 
 
 def turns_to_json(turns: tuple[Turn, ...]) -> str:
-    return json.dumps([[turn.speaker, turn.text, [[call.name, call.slots] for call in turn.calls]] for turn in turns])
+    def fields(turn: Turn) -> list[object]:
+        listed = [] if turn.listed is None else [turn.listed]
+        return [turn.speaker, turn.text, [[call.name, call.slots] for call in turn.calls], *listed]
+
+    return json.dumps(list(map(fields, turns)))
 
 
 def turns_from_json(text: str) -> tuple[Turn, ...]:
     return tuple(
-        Turn(speaker, said, tuple(Call(name, tuple(map(tuple, slots))) for name, slots in calls))
-        for speaker, said, calls in json.loads(text)
+        Turn(
+            speaker,
+            said,
+            tuple(Call(name, tuple(map(tuple, slots))) for name, slots in calls),
+            *(tuple((slot, tuple(values)) for slot, values in each) for each in listed),
+        )
+        for speaker, said, calls, *listed in json.loads(text)
     )

@@ -67,6 +67,27 @@ def score_column(rows: Iterable[Mapping[str, object]], column: str, scorer: str)
     return {name: value for name, value in scores.items() if value is not None}
 
 
+def score_states(
+    listed: Sequence[Mapping[str, Sequence[str]]], predicted: Sequence[Mapping[str, str]]
+) -> dict[str, float]:
+    """The percentage of turns whose whole state is right, in any case of letters.
+
+    `jga` accepts only each slot's first listed value, as Continual Prompt Tuning does. `jga_any_value` is SGD's rule.
+
+    >>> score_states([{"time": ["6 pm", "six pm"]}, {}], [{"time": "Six PM"}, {}])
+    {'jga': 50.0, 'jga_any_value': 100.0}
+    """
+
+    def is_right(gold: Mapping[str, Sequence[str]], state: Mapping[str, str], accepted: int | None) -> bool:
+        spellings = {slot: {" ".join(each.lower().split()) for each in gold[slot][:accepted]} for slot in gold}
+        return gold.keys() == state.keys() and all(value.lower() in spellings[slot] for slot, value in state.items())
+
+    return {
+        name: 100 * fmean(is_right(gold, state, accepted) for gold, state in zip(listed, predicted, strict=True))
+        for name, accepted in (("jga", 1), ("jga_any_value", None))
+    }
+
+
 def routing_accuracy(tasks: Sequence[str], routed: Sequence[str | None]) -> float:
     """The percentage of prompts sent to their own task, computed for each task and then averaged over tasks.
 

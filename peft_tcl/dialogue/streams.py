@@ -31,6 +31,7 @@ class _Stream:
     modes: tuple[str, ...] = WINDOWED_MODES  # `stateful` takes one annotated state that lasts the dialogue.
     default_mode: str = "e2e"
     caps: dict[str, int] = field(default_factory=dict)
+    orders: tuple[tuple[str, ...], ...] = ()  # The published ones. Tasks that they lack are loaded only by name.
 
 
 _STREAMS = {
@@ -52,7 +53,18 @@ _STREAMS = {
     ),
     "blurry16": _Stream({"sgd": sgd.read_pairs}, sgd.PAIR_TASKS),
     "clinc150": _Stream({"clinc150": None}, clinc150.TASKS, modes=("intent",), default_mode="intent"),
+    "sgd15": _Stream(
+        {"sgd": sgd.read_services}, sgd.SERVICE_ORDERS[0], (STATEFUL,), STATEFUL, orders=sgd.SERVICE_ORDERS
+    ),
 }
+
+
+def published_orders(name: str, tasks: Sequence[str]) -> list[list[str]]:
+    """The orders in which a stream's paper learns these tasks. None, unless they come in the first of those."""
+    orders = [
+        [task for task in order if task in tasks] for order in (_STREAMS[name].orders if name in _STREAMS else ())
+    ]
+    return orders if orders[:1] == [list(tasks)] else []
 
 
 def load_stream(
@@ -74,9 +86,10 @@ def load_stream(
     Args:
         name: One of `STREAMS`.
         data_dir: The corpus's folder, or a folder that holds several corpora. `None` downloads the official files.
-        mode: One of `MODES`. The default is `e2e` for dialogues; CLINC150 has only `intent`.
+        mode: One of `MODES`. The default is `e2e` for dialogues; CLINC150 has only `intent`, and `sgd15`
+            only `stateful`.
         tasks: The tasks to load, in the order wanted. The default is all of them, in the canonical order.
-        order: A seed that shuffles the tasks.
+        order: A seed that shuffles the tasks. For `sgd15`, 1 to 5 are the published orders.
         max_examples: The most examples in each split of each task, or a mapping from split to its cap. The sample
             keeps the corpus's order, does not depend on `tasks` or `order`, and is part of any larger cap's sample.
         seed: The seed of that sample.
@@ -92,7 +105,7 @@ def load_stream(
     stream = _STREAMS[name]
     mode = stream.default_mode if mode is None else mode
     if mode not in stream.modes:
-        stateful = " That mode is for sgd and multiwoz, which annotate the state." if mode == STATEFUL else ""
+        stateful = " That mode is for sgd, sgd15 and multiwoz, which annotate the state." if mode == STATEFUL else ""
         raise ValueError(f"The stream {name!r} has no mode {mode!r}. Pass one of {list(stream.modes)}.{stateful}")
     caps = _caps(max_examples, stream.caps)
 
@@ -107,7 +120,8 @@ def load_stream(
 
     chosen = _choose_tasks(name, list(tables), tasks)
     if order is not None:
-        chosen = shuffled(chosen, f"order/{order}")
+        published = dict(enumerate(published_orders(name, chosen), start=1))
+        chosen = published.get(order) or shuffled(chosen, f"order/{order}")
     if empty := [f"{task} ({split})" for task in chosen for split in SPLITS if not positions[task, split]]:
         logger.warning("The data has no %s examples for: %s.", mode, ", ".join(empty))
 
@@ -123,7 +137,7 @@ def load_stream(
 def load_dialogues(
     name: str, data_dir: str | os.PathLike[str] | None = None, **options: Any
 ) -> dict[str, dict[str, list[Dialogue]]]:
-    """Task -> split -> whole dialogues, of `sgd` or `multiwoz`. As `load_stream`; `max_examples` counts dialogues."""
+    """Task -> split -> whole dialogues, of a stream with that mode. As `load_stream`; `max_examples` counts those."""
     return {
         task: {
             split: [Dialogue(row["dialogue_id"], task, turns_from_json(row["turns"])) for row in rows.to_list()]
@@ -182,7 +196,7 @@ def _choose_tasks(name: str, found: list[str], wanted: Sequence[str] | None) -> 
     if wanted is None:
         if absent := [task for task in official if task not in found]:
             logger.warning("The data lacks %d of the tasks of %s: %s.", len(absent), name, ", ".join(absent))
-        return available
+        return [task for task in available if task in official] if _STREAMS[name].orders else available
     chosen = [wanted] if isinstance(wanted, str) else list(wanted)
     if not chosen or len(set(chosen)) < len(chosen):
         raise ValueError(f"tasks must name at least one task and none twice, got {chosen}. Omit it to load all.")

@@ -42,6 +42,22 @@ PAIR_TASKS = (
     "sgd_alarm+sgd_homes",
     "sgd_payment+sgd_restaurants",
 )
+# The five orders of Continual Prompt Tuning (Zhu et al., 2022).
+SERVICE_ORDERS = tuple(
+    tuple(order.split())
+    for order in (
+        "services_4 flights_1 services_3 flights_3 trains_1 homes_2 rentalcars_2 restaurants_1 "
+        "music_1 hotels_4 media_2 hotels_3 rentalcars_3 hotels_1 homes_1",
+        "hotels_4 flights_3 rentalcars_2 rentalcars_3 media_2 restaurants_1 music_1 trains_1 "
+        "services_3 homes_2 hotels_3 flights_1 services_4 homes_1 hotels_1",
+        "services_4 hotels_3 music_1 flights_1 hotels_1 hotels_4 media_2 flights_3 "
+        "trains_1 homes_1 restaurants_1 rentalcars_2 services_3 homes_2 rentalcars_3",
+        "hotels_1 media_2 homes_1 music_1 services_4 restaurants_1 flights_1 hotels_4 "
+        "services_3 homes_2 hotels_3 trains_1 flights_3 rentalcars_2 rentalcars_3",
+        "services_4 flights_3 homes_1 flights_1 music_1 services_3 rentalcars_3 media_2 "
+        "restaurants_1 hotels_1 rentalcars_2 hotels_4 hotels_3 homes_2 trains_1",
+    )
+)
 _RESULT_ACTS = frozenset({"INFORM", "CONFIRM", "OFFER", "NOTIFY_SUCCESS", "NOTIFY_FAILURE", "INFORM_COUNT"})
 
 
@@ -71,6 +87,12 @@ def read_pairs(files: Files) -> Splits:
     return drop_unseen_intents(cut_by_position(groups, 0.7, 0.8))
 
 
+def read_services(files: Files) -> Splits:
+    """The dialogues with one service, which is their task. Each is cut 7:1:2 after a shuffle that never changes."""
+    by_service = grouped(_read_files(files, lambda services: len(services) == 1, by_service=True))
+    return cut_by_position((shuffled(group, f"service/{name}") for name, group in by_service.items()), 0.7, 0.8)
+
+
 def read_topic_changes(files: Files, replies: bool = False) -> Iterator[tuple[str, list[tuple[str, ...]]]]:
     """The split of each dialogue with several services, and each user's turn: its text, task and perhaps reply."""
     for name, path in with_progress(files.paths.items(), "SGD"):
@@ -88,17 +110,21 @@ def _topics(dialogue_id: str, record: dict) -> list[tuple[str, str, str]]:
     ]
 
 
-def _read_files(files: Files, wanted: Callable[[list[str]], bool]) -> Iterator[tuple[str, Dialogue]]:
+def _read_files(
+    files: Files, wanted: Callable[[list[str]], bool], by_service: bool = False
+) -> Iterator[tuple[str, Dialogue]]:
     """Each dialogue whose services are `wanted`, after the first of those."""
     for path in with_progress(files.paths.values(), "SGD"):
-        yield from filter(None, read_dialogue_list(path, "dialogue_id", partial(_dialogue, wanted)))
+        yield from filter(None, read_dialogue_list(path, "dialogue_id", partial(_dialogue, wanted, by_service)))
 
 
 def _task(services: list[str]) -> str:
     return "+".join(sorted("sgd_" + re.sub(r"_\d+", "", service).lower() for service in services))
 
 
-def _dialogue(wanted: Callable[[list[str]], bool], dialogue_id: str, record: dict) -> tuple[str, Dialogue] | None:
+def _dialogue(
+    wanted: Callable[[list[str]], bool], by_service: bool, dialogue_id: str, record: dict
+) -> tuple[str, Dialogue] | None:
     services = strings(field(record, "services", list), "'services'")
     if not wanted(services):
         return None
@@ -107,10 +133,21 @@ def _dialogue(wanted: Callable[[list[str]], bool], dialogue_id: str, record: dic
         with within(f"turn {index}"):
             text, frames = field(turn, "utterance", str), field(turn, "frames", list)
             if speaker_is_user(turn, "SYSTEM"):
-                turns.append(Turn("USER", text, _calls(frames)))
+                turns.append(_listing_turn(text, frames) if by_service else Turn("USER", text, _calls(frames)))
             else:
                 turns.append(Turn("SYSTEM", text, _result(frames[0]) if frames else ()))
-    return services[0], Dialogue(dialogue_id, _task(services), tuple(turns))
+    return services[0], Dialogue(dialogue_id, services[0].lower() if by_service else _task(services), tuple(turns))
+
+
+def _listing_turn(text: str, frames: list) -> Turn:
+    """A user's turn with all spellings of its values. Its call has the first of each, brackets and all."""
+    slots = [each for frame in frames for each in field(field(frame, "state", dict), "slot_values", dict).items()]
+    listed = {slot: tuple(values) for slot, values in slots if strings(values, f"the values of {slot!r}")}
+    calls = tuple(
+        Call(call.name, tuple((slot, value if value == "?" else listed[slot][0]) for slot, value in call.slots))
+        for call in _calls(frames)
+    )
+    return Turn("USER", text, calls, tuple(listed.items()))
 
 
 def _calls(frames: list) -> tuple[Call, ...]:
