@@ -1,7 +1,9 @@
 """The public function: check the inputs, settle the dtype and pick a backend."""
 
 import contextlib
+import functools
 import math
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -10,6 +12,8 @@ from .chunked import chunked_loss
 from .head import Head
 
 BACKENDS = ("torch", "triton")
+
+Backend = Callable[[torch.Tensor, Head, torch.Tensor], torch.Tensor]
 
 
 def linear_cross_entropy(
@@ -59,9 +63,7 @@ def linear_cross_entropy(
         return compute(rows, head, targets.reshape(-1)).view(targets.shape)
 
 
-def _pick_backend(
-    backend: str | None, hidden: torch.Tensor
-) -> Callable[[torch.Tensor, Head, torch.Tensor], torch.Tensor]:
+def _pick_backend(backend: str | None, hidden: torch.Tensor) -> Backend:
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"Unknown backend {backend!r}. Pass one of {list(BACKENDS)}, or None to choose by device.")
     if backend == "torch" or (backend is None and not hidden.is_cuda):
@@ -72,11 +74,29 @@ def _pick_backend(
         obstacle: str | None = f"Triton cannot be imported ({error}); install it with `pip install triton`"
     else:
         obstacle = find_obstacle(hidden)
-        if obstacle is None:
+        if obstacle is None and (backend == "triton" or _works(triton_loss, hidden.device)):
             return triton_loss
     if backend is None:
         return chunked_loss
     raise RuntimeError(f"The Triton backend cannot run: {obstacle}. Pass backend=None to fall back to PyTorch.")
+
+
+@functools.cache
+def _works(kernel: Backend, device: torch.device) -> bool:
+    """Whether a kernel runs on this device and agrees with the PyTorch backend. Triton needs a C compiler, for one."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+            values = torch.arange(64 * 130, dtype=torch.float32, device=device).sin().view(130, 64)
+            hidden, head = values[:3].mul(0.1).requires_grad_(), Head(values, None, 1.0, None)
+            losses = [each(hidden, head, torch.tensor([0, 70, 129], device=device)) for each in (kernel, chunked_loss)]
+            found, expected = ((each, torch.autograd.grad(each.sum(), hidden)[0]) for each in losses)
+        torch.testing.assert_close(found, expected, rtol=2e-2, atol=2e-2)
+    except Exception as error:
+        warnings.warn(
+            f"The Triton kernel fails on {device}, so PyTorch computes the loss: {error!s:.300}", stacklevel=1
+        )
+        return False
+    return True
 
 
 def _product_dtype(hidden: torch.Tensor, weight: torch.Tensor, autocast: bool) -> torch.dtype:

@@ -102,10 +102,10 @@ def token_losses(
     if head is not None:
         checked = head.linear in _matches_model
         keep = torch.zeros(0 if checked else 1, dtype=torch.long, device=head.linear.weight.device)
-        output = model(**inputs, use_cache=False, output_hidden_states=True, logits_to_keep=keep)
+        output = model(**inputs, use_cache=False, output_hidden_states=[-1], logits_to_keep=keep)
         hidden = output.hidden_states[-1]
         if not checked and output.logits.isfinite().all():
-            _matches_model[head.linear] = head.reproduces(hidden[:, :1], output.logits)
+            _matches_model[head.linear] = hidden is not None and head.reproduces(hidden[:, :1], output.logits)
         if _matches_model.get(head.linear):
             return head.losses(hidden, targets).to(targets.device)
     return losses_from_logits(model(**inputs, use_cache=False).logits, targets)

@@ -4,27 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
+from accelerate import Accelerator
 from accelerate.utils import send_to_device
+from peft import PeftModel
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GradientCheckpointingLayer
+from transformers.utils import ModelOutput
 
 from .._compat import is_reentrant
 from ..routing.batching import run_batches
 from ..tuners.selection import use_task
 from ..utils.seeds import seeded
-from .examples import Row, collate
-
-if TYPE_CHECKING:
-    from .strategy import Learner
+from .arguments import ContinualTrainingArguments
+from .examples import Batch, Row, collate
 
 Example = tuple[str, Row]  # with its task
 
 
-def loss_sums(trainer: Learner, examples: Sequence[Example], with_logits: bool = False) -> torch.Tensor:
+class Runner(Protocol):
+    """What such a pass needs of the trainer."""
+
+    model: PeftModel
+    args: ContinualTrainingArguments
+    accelerator: Accelerator
+
+    def loss_sums(self, model: nn.Module, batch: Batch, with_outputs: bool) -> tuple[torch.Tensor, ModelOutput]: ...
+
+
+def loss_sums(trainer: Runner, examples: Sequence[Example], with_logits: bool = False) -> torch.Tensor:
     """`(examples, 4)`: the prompt's summed loss and its tokens, then the completion's. It can be differentiated."""
     tasks, rows = zip(*examples, strict=True)
     with use_task(trainer.model, tasks):
@@ -32,7 +43,7 @@ def loss_sums(trainer: Learner, examples: Sequence[Example], with_logits: bool =
 
 
 @torch.no_grad()
-def measure(trainer: Learner, task: str, rows: Sequence[Row], seed: int = 0) -> torch.Tensor:
+def measure(trainer: Runner, task: str, rows: Sequence[Row], seed: int = 0) -> torch.Tensor:
     """`loss_sums` of any number of rows. Processes share them, and get what one alone would, under dropout too."""
 
     def run(batch: list[int]) -> list[list[float]]:

@@ -10,7 +10,6 @@ import logging
 import math
 from collections.abc import Callable
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 from datasets import Dataset
 
@@ -19,10 +18,7 @@ from ..routing.tasks import without_dropout
 from ..tuners.twa.weights import HyperBank, Shares
 from ..utils.seeds import sampled
 from .examples import Row
-from .passes import measure
-
-if TYPE_CHECKING:
-    from .strategy import Learner
+from .passes import Runner, measure
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +27,7 @@ TOLERANCE = 1.25  # a partner may raise the nearest task's loss by this factor. 
 PARTNERS = 3  # of the latest tasks are tried
 
 
-def start_from_data(trainer: Learner, name: str, dataset: Dataset) -> None:
+def start_from_data(trainer: Runner, name: str, dataset: Dataset) -> None:
     """Give the open task its start, if it is new and the bank's hypernetwork is the affine one."""
     bank = require_bank(trainer.model)
     if not isinstance(bank, HyperBank) or bank.config.hypernetwork != "affine" or name in bank.manifest.tasks:

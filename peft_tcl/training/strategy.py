@@ -6,26 +6,18 @@ from collections.abc import Mapping
 from typing import Protocol
 
 import torch
-from accelerate import Accelerator
 from datasets import Dataset
-from peft import PeftModel
-from torch import nn
 from transformers import DataCollator, PreTrainedTokenizerBase, TrainerCallback, TrainerState
-from transformers.utils import ModelOutput
 
-from .arguments import ContinualTrainingArguments
-from .examples import Batch
 from .memory import Memory
+from .passes import Runner
 from .starts import start_from_data
 
 
-class Learner(Protocol):
+class Learner(Runner, Protocol):
     """What a strategy may use of the `ContinualTrainer` that calls it."""
 
-    model: PeftModel
-    args: ContinualTrainingArguments
     state: TrainerState
-    accelerator: Accelerator
     processing_class: PreTrainedTokenizerBase | None
     data_collator: DataCollator
     eval_dataset: Dataset | None
@@ -33,7 +25,6 @@ class Learner(Protocol):
     strategy: Strategy
 
     def evaluate(self) -> dict[str, float]: ...
-    def loss_sums(self, model: nn.Module, batch: Batch, with_outputs: bool) -> tuple[torch.Tensor, ModelOutput]: ...
 
 
 class Strategy(TrainerCallback):

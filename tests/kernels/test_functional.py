@@ -95,7 +95,8 @@ def test_triton_refuses_cpu_tensors():
 
 def test_missing_triton_gives_the_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.delitem(sys.modules, "peft_tcl.kernels.triton_loss", raising=False)
+    for name in ("triton_loss", "triton_kernels"):
+        monkeypatch.delitem(sys.modules, f"peft_tcl.kernels.{name}", raising=False)
     with pytest.raises(RuntimeError, match="pip install triton"):
         linear_cross_entropy(**make_inputs(), backend="triton")
 
@@ -184,3 +185,20 @@ def test_cuda_default_never_waits_and_keeps_under_two_percent_of_the_logits():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert scratch < 0.02 * 2048 * 50257 * 2
+
+
+def needs_a_compiler(hidden, head, targets):
+    raise RuntimeError("Failed to find C compiler")
+
+
+def wrong_gradient(hidden, head, targets):
+    return chunked.chunked_loss(2 * hidden - hidden.detach(), head, targets)
+
+
+@pytest.mark.parametrize("kernel", [needs_a_compiler, wrong_gradient])
+def test_a_kernel_that_fails_its_probe_is_set_aside_with_one_warning(kernel):
+    with pytest.warns(UserWarning, match="PyTorch computes the loss") as caught, torch.inference_mode():
+        assert not functional._works(kernel, torch.device("cpu"))
+        assert not functional._works(kernel, torch.device("cpu"))
+        assert functional._works(chunked.chunked_loss, torch.device("cpu"))
+    assert len(caught) == 1

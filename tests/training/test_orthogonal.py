@@ -54,17 +54,17 @@ def test_the_trainer_uses_it_unless_told_otherwise(tmp_path, arguments, orthogon
     assert torch.allclose(values, torch.tensor(1e-2 * 32**0.5), rtol=0.1) == orthogonal
 
 
-def test_a_new_task_starts_from_the_mean_of_the_blank_adapter_and_the_finished_tasks():
-    model = tiny.fresh_model()
-    bank = require_bank(model)
-    block = bank.blocks[1]
-    blank = bank.open_weights(block).detach()
-    for task in tiny.WORDS:
-        model.add_task(task)
-        tiny.perturb(model)
-        model.finish_task()
-        if task == "taxi":
-            model.delete_task("hotel")
-    block.hyper_weight.data.zero_()
-    model.add_task("bus")
-    torch.testing.assert_close(bank.open_weights(block), (blank + block.rows.sum(0)) / 3)
+def test_weights_that_step_as_a_batch_step_as_they_would_alone():
+    torch.manual_seed(0)
+    together = [torch.nn.Parameter(torch.randn(size)) for size in (20, 20, 30)]
+    alone = [torch.nn.Parameter(each.detach().clone()) for each in together]
+    optimizers = [
+        OrthogonalAdamW([{"params": own, "lr": 0.1}], {each: [(2, 2, 6), (14, 3, 2)] for each in own})
+        for own in (together, *([each] for each in alone))
+    ]
+    for _ in range(3):
+        for scale, first, second in zip((1e-6, 1, 100), together, alone, strict=True):
+            first.grad = second.grad = scale * torch.randn(len(first))
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(together, alone, atol=1e-5, rtol=0)

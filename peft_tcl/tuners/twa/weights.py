@@ -28,6 +28,7 @@ from torch import nn
 from ...bank.manifest import BaseModelInfo
 from ...bank.rows import SharedState, State
 from ...bank.tasks import Bank
+from ...utils.seeds import seeded
 from ..bottleneck import identity_adapter, part_sizes
 from .config import TWAConfig
 
@@ -184,7 +185,8 @@ class HyperBank(Bank, Generic[Block]):
         if self.manifest.open_task is None:
             self.clear_open_weights()
             if self.config.hypernetwork == "linear":
-                self.shared.hyper_weight.copy_(_linear_start(self.config, self.base.hidden_size))
+                with seeded(0):
+                    self.shared.hyper_weight.copy_(_linear_start(self.config, self.base.hidden_size))
 
     def open_task_is_trained(self) -> bool:
         return any(bool(block.delta.any()) for block in self.blocks)
