@@ -34,10 +34,10 @@ class Copy(Strategy):
 STARTS = {"blank": Blank, "copy": Copy, "ours": Strategy}
 
 
-def measure(model, tokenizer, start: str, rate: float, train: list, scored: list, generates: bool) -> dict:
+def measure(model, tokenizer, start: str, recipe: dict, train: list, scored: list, generates: bool) -> dict:
     service = train[0].task
     with tempfile.TemporaryDirectory() as folder:
-        arguments = ContinualTrainingArguments(folder, learning_rate=rate, disable_tqdm=True, logging_strategy="no")
+        arguments = ContinualTrainingArguments(folder, **recipe, disable_tqdm=True, logging_strategy="no")
         trainer = ContinualTrainer(model, arguments, processing_class=tokenizer, strategy=STARTS[start]())
         steps = train_dialogues(trainer, {service: train}, replies=False)[service].global_step
     scores = {"steps": steps, "loss": state_losses(model, tokenizer, scored)[service]}
@@ -57,14 +57,19 @@ def main(argv=None):
     parser.add_argument("--dialogues", type=int, nargs="+", default=[5, 20, 100])
     parser.add_argument("--starts", nargs="+", choices=STARTS, default=list(STARTS))
     parser.add_argument("--rates", type=float, nargs="+", default=[ContinualTrainingArguments.learning_rate])
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--epochs", type=float)
+    parser.add_argument("--min-steps", type=int)
     parser.add_argument("--split", choices=("validation", "test"), default="test")
     parser.add_argument("--loss-only", action="store_true")
     args = parser.parse_args(argv)
     model, tokenizer = load_bank(args.bank, router_encoder=None)
     data, results = load_dialogues("sgd15", args.data_dir, tasks=args.services), []
     for service, count, start, rate in product(args.services, args.dialogues, args.starts, args.rates):
+        recipe = {"learning_rate": rate, "per_device_train_batch_size": args.batch_size}
+        recipe |= {"num_train_epochs": args.epochs, "min_steps": args.min_steps}
         train = sampled(data[service]["train"], count, service)
-        scores = measure(model, tokenizer, start, rate, train, data[service][args.split], not args.loss_only)
+        scores = measure(model, tokenizer, start, recipe, train, data[service][args.split], not args.loss_only)
         results.append({"service": service, "dialogues": len(train), "start": start, "rate": rate, **scores})
         report(__file__, args.output, {"split": args.split, "runs": results}, model.device.type)
 
