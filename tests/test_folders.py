@@ -21,6 +21,10 @@ def names(folder):
     return {path.name for path in folder.iterdir()}
 
 
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
 @pytest.mark.parametrize("old", [[], ["hotel"]])
 def test_a_kill_at_any_moment_of_a_save_leaves_the_old_bank_or_the_new(old, tmp_path):
     model, found = tiny.bank_model(["hotel", "taxi"]), []
@@ -38,20 +42,18 @@ def test_a_kill_at_any_moment_of_a_save_leaves_the_old_bank_or_the_new(old, tmp_
         else:
             check_new_folder(folder)
         save_bank(model, folder)
-        assert names(folder) == BANK_FILES
+        assert names(folder) == BANK_FILES | {"versions"}
+        assert not [name for name in names(folder / "versions") if name.startswith(".")]
     assert [tasks for tasks, _ in itertools.groupby(found)] == [old, ["hotel", "taxi"]]
 
 
 @pytest.mark.parametrize("size", [0, 200, 20_000])
 def test_a_full_disk_leaves_the_folder_as_it_was(size, tmp_path):
     tiny.trainer(tiny.bank_model(["hotel"]), tmp_path).save_model()
-    before, trainer = (
-        {path: path.read_bytes() for path in tmp_path.iterdir()},
-        tiny.trainer(tiny.bank_model(), tmp_path),
-    )
+    before, trainer = contents(tmp_path), tiny.trainer(tiny.bank_model(), tmp_path)
     with crashes.files_limited_to(size), pytest.raises(OSError, match="nothing there is lost"):
         trainer.save_model()
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert contents(tmp_path) == before
 
 
 def test_the_trainer_saves_no_pickle_and_keeps_the_users_own_words_in_the_card(tmp_path):
@@ -60,7 +62,7 @@ def test_the_trainer_saves_no_pickle_and_keeps_the_users_own_words_in_the_card(t
     with (tmp_path / "README.md").open("a") as card:
         card.write("\nAsk Ana about this bank.\n")
     trainer.save_model()
-    assert names(tmp_path) == BANK_FILES | {"tokenizer.json", "tokenizer_config.json"}
+    assert names(tmp_path) == BANK_FILES | {"versions", "tokenizer.json", "tokenizer_config.json"}
     assert "Ask Ana about this bank." in (tmp_path / "README.md").read_text()
     assert ".saving" not in (tmp_path / "README.md").read_text()
 
@@ -69,7 +71,7 @@ def test_a_bank_of_another_shape_is_not_replaced(tmp_path):
     save_bank(tiny.bank_model(["hotel"]), tmp_path)
     with pytest.raises(ValueError, match=r"another bank, made with .'bottleneck_size': 8"):
         save_bank(tiny.bank_model(bottleneck_size=4), tmp_path)
-    assert (read_bank(tmp_path)[1].tasks, names(tmp_path)) == (["hotel"], BANK_FILES)
+    assert (read_bank(tmp_path)[1].tasks, names(tmp_path)) == (["hotel"], BANK_FILES | {"versions"})
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 
 from ..utils.files import flush, write_whole
 from ..utils.options import option
+from .archive import Archive
 from .card import write_card
 from .files import read_weights
 from .manifest import FORMAT_VERSION, BaseModelInfo, newer_format
@@ -26,6 +27,7 @@ from .rows import check_memory
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+ARCHIVE = "_archive"  # A loaded config carries its folder's versions to the bank, which no loader tells of the folder.
 
 
 class _Default(str):
@@ -129,6 +131,8 @@ class BankConfig(PeftConfig):
         config = super().from_pretrained(pretrained_model_name_or_path, subfolder, **kwargs)
         folder = Path(pretrained_model_name_or_path, subfolder or "")
         weights = folder / SAFETENSORS_WEIGHTS_NAME
+        if (folder / CONFIG_NAME).is_file() and isinstance(config, BankConfig):
+            setattr(config, ARCHIVE, Archive.of_folder(folder))
         if not (folder / CONFIG_NAME).is_file():
             options: dict[str, Any] = {key: kwargs[key] for key in HUB_OPTIONS if key in kwargs}
             with suppress(EntryNotFoundError):

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .config import BankConfig
+from .config import ARCHIVE, BankConfig
 from .manifest import BaseModelInfo, Manifest, damaged
 from .rows import State, check_tensors
 from .tasks import Bank
@@ -48,6 +48,7 @@ class DetachedBank:
                 saved = detached._others.pop(f"{path}.{name}")
                 setattr(state, name, nn.Parameter(saved, False) if isinstance(tensor, nn.Parameter) else saved)
         detached.bank.make_room(manifest)
+        detached.bank.archive = vars(detached.bank.config).get(ARCHIVE, detached.bank.archive)
         return detached
 
     def _modules(self) -> Iterator[tuple[str, nn.Module]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from pathlib import Path
 from types import EllipsisType
 
@@ -97,7 +96,7 @@ def load_bank(
     folder = locate(source)
     config = open_bank(folder).bank.config
     if router_encoder is not ...:
-        config = replace(config, router_encoder=encoder_name(router_encoder))
+        config.router_encoder = encoder_name(router_encoder)
     name = base_model or config.base_model_name_or_path
     if not name:
         raise ValueError(f"The bank in {source} does not name its base model. Pass --model.")

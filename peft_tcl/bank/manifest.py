@@ -12,10 +12,12 @@ from transformers import PreTrainedModel
 
 FORMAT_VERSION = 1
 # The keys of a task's info that start so refer to, or hold, examples of its training data.
-MEMORY_PREFIX, MEMORY_EXAMPLES = "memory_", "memory_examples"
+MEMORY_PREFIX, MEMORY_EXAMPLES, MEMORY_DIGEST = "memory_", "memory_examples", "memory_digest"
 DIALOGUE = "dialogue"  # the key of a task's info that has the schema of a stateful task
 TOOLS, CHAT = "tools", "chat"  # those of a task learned from conversations: its schemas, and how it calls them
 PROTOTYPES = "prototypes"  # the key of what a task keeps for routing by meaning
+ENDINGS = "endings"  # that of the counts of its prompts' last tokens
+PINS = "pins"  # that of the requests which corrections gave to the task, or took from it
 STOCK_LORA = "stock_lora"  # that of a task which was imported from a LoRA folder, with its rank
 EXPORTED = "exported"  # in an export's router, the name of the adapter that has the task's weights
 # In a saved chat template, what comes before this only adds tools to the template that follows.

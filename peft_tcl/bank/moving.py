@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from .detached import DetachedBank
-from .manifest import END_OF_TOOLS, MEMORY_PREFIX
+from .manifest import END_OF_TOOLS, MEMORY_PREFIX, Manifest
 from .prototypes import check_same_encoder
 from .tasks import DEFAULT_TASK, Bank, check_name
 
@@ -48,10 +49,7 @@ def copy_tasks(target: Bank, source: Bank, names: Names = None, memory: bool = F
         for name in () if memory else task_info.keys() & renamed.values():
             task_info[name] = {key: info for key, info in task_info[name].items() if not key.startswith(MEMORY_PREFIX)}
         formats = [source.manifest.prompt_format, *([target.manifest.prompt_format] if had_tasks else [])]
-        target.update(
-            task_info=task_info,
-            prompt_format=max(formats, key=lambda each: len((each or {}).get("chat_template") or "")),
-        )
+        target.update(task_info=task_info, prompt_format=widest_format(formats))
     return list(renamed.values())
 
 
@@ -80,17 +78,26 @@ def _check_compatible(target: Bank, source: Bank) -> None:
     if differing := _differences(source.config.structure(), target.config.structure()):
         raise ValueError(f"The banks' settings differ: {differing}. Tasks travel only between banks made alike.")
     source.base.check_same(target.base)
+    check_same_format(target.manifest, source.manifest)
+
+
+def widest_format(formats: Sequence[dict[str, Any] | None]) -> dict[str, Any] | None:
+    """Of formats that differ only in whether they render tools, one that does."""
+    return max(formats, key=lambda each: len((each or {}).get("chat_template") or ""))
+
+
+def check_same_format(target: Manifest, source: Manifest) -> None:
     theirs, ours = _without_tools(source), _without_tools(target)
-    if target.manifest.tasks and theirs != ours:
+    if target.tasks and theirs != ours:
         raise ValueError(
             f"The banks' prompt formats differ: {_differences(theirs, ours)}. A bank has one format, so "
             "train both with the same tokenizer, separator and chat template."
         )
 
 
-def _without_tools(bank: Bank) -> dict[str, object]:
+def _without_tools(manifest: Manifest) -> dict[str, object]:
     """The prompt format, less an addition to its template that changes no prompt without tools."""
-    saved = dict(bank.manifest.prompt_format or {})
+    saved = dict(manifest.prompt_format or {})
     return saved | ({"chat_template": text.rpartition(END_OF_TOOLS)[2]} if (text := saved.get("chat_template")) else {})
 
 

@@ -64,7 +64,11 @@ class TaskPrototypes:
 
     def is_from(self, probe: torch.Tensor) -> bool:
         """Whether the encoder that gives this probe made them."""
-        return probe.shape == self.probe.shape and bool((probe - self.probe).norm() <= PROBE_TOLERANCE * probe.norm())
+        return is_same_probe(self.probe, probe)
+
+
+def is_same_probe(kept: torch.Tensor, probe: torch.Tensor) -> bool:
+    return probe.shape == kept.shape and bool((probe - kept).norm() <= PROBE_TOLERANCE * probe.norm())
 
 
 def encoders_of(manifest: Manifest) -> dict[str, str]:

@@ -6,6 +6,7 @@ import json
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -17,38 +18,48 @@ from transformers import PreTrainedTokenizerBase
 
 from ..utils.files import flush, flush_names, move_in
 from ..utils.locks import locked
+from ..utils.options import overridden
 from .card import CARD_NAME, write_card
 from .detached import DetachedBank
 from .files import read_weights
 from .manifest import Manifest
+from .overwriting import overwriting
+from .tasks import require_bank
 
 BANK_FILES = (SAFETENSORS_WEIGHTS_NAME, CONFIG_NAME, CARD_NAME)
 STAGING = ".saving"
 
 
 def save_bank(
-    model: PeftModel | DetachedBank, folder: str | Path, tokenizer: PreTrainedTokenizerBase | None = None
+    model: PeftModel | DetachedBank,
+    folder: str | Path,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    *,
+    is_scratch: bool = False,
 ) -> list[str]:
     """`save_pretrained`, but a kill or a full disk leaves the old bank or the new one. Returns the files' names.
 
     The weights decide which. They replace an old bank's first, since they also load beside its config, and in a
-    first save they come last, so that a folder with weights is a whole bank.
+    first save they come last, so that a folder with weights is a whole bank. A checkpoint `is_scratch`: it
+    gets no versions, and replaces whatever is there.
     """
-    folder, staging = Path(folder), Path(folder, STAGING)
+    folder, staging, bank = Path(folder), Path(folder, STAGING), require_bank(model)
     with locked(folder):
         shutil.rmtree(staging, ignore_errors=True)  # of a save that was killed
         try:
             staging.mkdir()
             if (folder / CARD_NAME).is_file():
                 shutil.copyfile(folder / CARD_NAME, staging / CARD_NAME)  # to be updated, with the user's words kept
-            model.save_pretrained(staging, save_embedding_layers=False)
+            with overridden(bank.archive, is_staging=True):
+                model.save_pretrained(staging, save_embedding_layers=False)
             if tokenizer is not None:
                 tokenizer.save_pretrained(staging)
             if replaces := (folder / SAFETENSORS_WEIGHTS_NAME).exists():
                 _check_same_shape(folder, staging)
             others = [name for name in flush(staging) if name != SAFETENSORS_WEIGHTS_NAME]
-            for name in [SAFETENSORS_WEIGHTS_NAME, *others] if replaces else [*others, SAFETENSORS_WEIGHTS_NAME]:
-                move_in(staging / name, folder / name)
+            with nullcontext() if is_scratch else overwriting(bank, folder):
+                for name in [SAFETENSORS_WEIGHTS_NAME, *others] if replaces else [*others, SAFETENSORS_WEIGHTS_NAME]:
+                    move_in(staging / name, folder / name)
             flush_names(folder.parent)
         except (SafetensorError, OSError) as error:
             raise OSError(f"The bank cannot be saved in {folder}, and nothing there is lost: {error}") from error

@@ -6,11 +6,12 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import nn
 
+from .archive import Archive
 from .config import BankConfig
 from .manifest import BaseModelInfo, Manifest, damaged
 from .rows import SharedState, State, check_memory
@@ -25,7 +26,7 @@ class Bank(nn.Module):
     children of their own layers, so that they sit on their blocks' devices; the bank only refers to them.
     A tuner subclasses it with the methods that say how the open task's weights are made and stored.
     Tasks are exported, imported and deleted as their rows of the `per_task` buffers. A tuner whose tasks are more than
-    that extends `append_tasks` and `delete_task`, or gives the reason in `why_inseparable`.
+    that extends `append_tasks`, `take_task`, `insert_task` and `delete_task`, or gives the reason in `why_inseparable`.
     """
 
     def __init__(self, config: BankConfig, base: BaseModelInfo, shared: SharedState, blocks: Sequence[State]) -> None:
@@ -33,6 +34,7 @@ class Bank(nn.Module):
         self.config = config
         self.base = base
         self.states: list[State] = [shared, *blocks]
+        self.archive = Archive()
         self._awaited: list[tuple[State, str, torch.Tensor]] = []
         self._adopt(Manifest(config.structure(), base, open_task=DEFAULT_TASK))
 
@@ -164,6 +166,25 @@ class Bank(nn.Module):
         task_info = {new: source.task_info(old) for old, new in names.items() if old in source.manifest.task_info}
         self.update(tasks=[*self.manifest.tasks, *names.values()], task_info={**self.manifest.task_info, **task_info})
 
+    def take_task(self, name: str) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+        """A finished task's tensors and info, neither of which depends on its place or on the other tasks."""
+        row, states = self.index_of(name), enumerate(self.states)
+        tensors = {f"{number}.{key}": state.get_buffer(key)[row] for number, state in states for key in state.per_task}
+        return tensors, self.task_info(name)
+
+    def insert_task(self, name: str, row: int, tensors: Mapping[str, torch.Tensor], info: Mapping[str, Any]) -> None:
+        """Make a finished task of what `take_task` gave."""
+        for number, state in enumerate(self.states):
+            for key in state.per_task:
+                rows = state.get_buffer(key)
+                setattr(state, key, torch.cat([rows[:row], tensors[f"{number}.{key}"].to(rows)[None], rows[row:]]))
+        tasks, task_info = self.manifest.tasks, self.manifest.task_info | ({name: dict(info)} if info else {})
+        self.update(tasks=[*tasks[:row], name, *tasks[row:]], task_info=task_info)
+
+    def tasks_changed_by(self, name: str) -> list[str]:
+        """The tasks that learning this one may change."""
+        return [name]
+
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
         """Put the whole bank back as it is now, should the block raise."""
@@ -242,12 +263,18 @@ def check_name(name: str) -> None:
         raise ValueError(f"A task's name must be a string that is not blank; got {name!r}.")
 
 
-def find_bank(model: nn.Module) -> Bank | None:
+class HasModules(Protocol):
+    """A model, or a bank without one."""
+
+    def modules(self) -> Iterator[nn.Module]: ...
+
+
+def find_bank(model: HasModules) -> Bank | None:
     """The bank inside a model, however that was loaded or wrapped."""
     return next((module for module in model.modules() if isinstance(module, Bank)), None)
 
 
-def require_bank(model: nn.Module) -> Bank:
+def require_bank(model: HasModules) -> Bank:
     bank = find_bank(model)
     if bank is None:
         raise ValueError(

@@ -117,9 +117,13 @@ class Toolset:
 
 
 class ToolSurvey:
-    """Reads a task's conversations one at a time, and gives its `Toolset`."""
+    """Reads a task's conversations one at a time, and gives its `Toolset`.
 
-    def __init__(self) -> None:
+    Corrections `are_few`: their unsaid values are allowed, and say nothing of how often there are new ones.
+    """
+
+    def __init__(self, are_few: bool = False) -> None:
+        self.are_few = are_few
         self.given: dict[str, Tool] = {}
         self.arguments: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self.unsaid: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
@@ -173,7 +177,9 @@ class ToolSurvey:
                 calls, known = sum(key in arguments for arguments in self.arguments[name]), copied.pop(key, [])
                 new = sum(count == 1 for value, count in unsaid.items() if value not in known)
                 is_said = calls >= LEAST_CALLS and unsaid.total() <= (1 - SAID_SHARE) * calls
-                if (earlier is not None or is_said) and new <= OPEN_SHARE * calls:
+                if earlier is not None and self.are_few:
+                    copied[key] = sorted({*known, *(value for value, count in unsaid.items() if count)})
+                elif (earlier is not None or is_said) and new <= OPEN_SHARE * calls:
                     copied[key] = sorted({*known, *(value for value, count in unsaid.items() if count > 1)})
         return copied
 

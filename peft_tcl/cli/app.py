@@ -14,7 +14,23 @@ from types import ModuleType
 from transformers.utils.logging import set_tqdm_hook
 
 from .. import __version__
-from . import benchmark, chat, data, demo, evaluate, export, generate, info, prototypes, score, serve, tasks, train
+from . import (
+    benchmark,
+    chat,
+    check,
+    correct,
+    data,
+    demo,
+    evaluate,
+    export,
+    generate,
+    info,
+    prototypes,
+    score,
+    serve,
+    tasks,
+    train,
+)
 from .config_file import flags_in
 from .output import Result, as_json
 
@@ -22,6 +38,8 @@ from .output import Result, as_json
 COMMANDS: dict[str, ModuleType] = {
     "demo": demo,
     "train": train,
+    "check": check,
+    "correct": correct,
     "generate": generate,
     "chat": chat,
     "serve": serve,
@@ -95,10 +113,12 @@ def _progress_on_stderr() -> Iterator[None]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `peft-tcl` with these arguments, and return its exit status."""
+    status = 0
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         with _progress_on_stderr():
             result: Result = COMMANDS[args.command].run(args)
+        status = result.status
         if os.environ.get("RANK", "0") == "0":
             lines = [as_json(result.data)] if args.json and result.data is not None else result.lines
             sys.stdout.writelines(f"{line}\n" for line in lines)
@@ -110,4 +130,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status

@@ -35,6 +35,13 @@ def at_least(minimum: float | None, kind: type = int, exclusive: bool = False) -
     return number
 
 
+def share(text: str) -> float:
+    value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if not 0 <= value <= 1:
+        raise ArgumentTypeError(f"must be from 0 to 1, as 0.05, or a percentage, as 5%; got {text}")
+    return value
+
+
 def boolean(text: str) -> bool:
     if text.lower() not in SWITCH:
         raise ArgumentTypeError(f"must be true or false; got {text}")

@@ -16,6 +16,7 @@ class Result:
 
     data: object
     lines: Iterable[str]
+    status: int = 0
 
 
 def as_json(data: object, indent: int | None = 2) -> str:

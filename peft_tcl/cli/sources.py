@@ -23,16 +23,16 @@ if TYPE_CHECKING:
 Examples: TypeAlias = "Dataset | list[dialogue.Dialogue]"
 Tasks: TypeAlias = "dict[str, dict[str, Dataset]]"  # task, then split
 
+OPTIONAL = {"tasks": ("task",), "correct": ("task", "completion")}  # the columns that a command can do without
+
 
 def read_rows(source: str, args: Namespace, required: Sequence[str] = COLUMNS, split: str = "train") -> Dataset:
     """The rows of the user's file, folder or Hub dataset. `train` skips broken ones; it and `evaluate` get `place`."""
     from ..data import read_examples
 
-    columns = {
-        name: getattr(args, f"{name}_column", None)
-        for name in (*required, "messages", *["task"] * (args.command == "tasks"))
-    }
-    optional = ("dialogue_id", "kind") if "completion" in required else ("task",) * (args.command == "tasks")
+    wanted = [name for name in OPTIONAL.get(args.command, ()) if name not in required]
+    columns = {name: getattr(args, f"{name}_column", None) for name in (*required, "messages", *wanted)}
+    optional = ("dialogue_id", "kind") if "completion" in required else wanted
     return read_examples(
         source,
         split=split,
@@ -41,7 +41,7 @@ def read_rows(source: str, args: Namespace, required: Sequence[str] = COLUMNS, s
         optional=optional,
         encoding=args.encoding,
         skip_broken=args.command == "train",
-        places=args.command in ("train", "evaluate"),
+        places=args.command in ("train", "evaluate", "correct"),
     )
 
 
@@ -64,7 +64,7 @@ def load_tasks(
     if source in STATEFUL_STREAMS and args.mode is None:
         args.mode = STATEFUL
     is_stateful = args.mode == STATEFUL
-    if is_stateful and args.command not in ("train", "evaluate", "data", "prototypes", "benchmark"):
+    if is_stateful and args.command not in ("train", "evaluate", "data", "prototypes", "benchmark", "check"):
         raise ValueError(f"`{args.command}` has no --mode stateful. Use `train`, then `evaluate` or `chat`.")
     if source in STREAMS:
         load = dialogue.load_dialogues if is_stateful else partial(dialogue.load_stream, mode=args.mode)

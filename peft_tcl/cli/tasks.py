@@ -1,10 +1,13 @@
-"""Export, import, rename or delete tasks of a saved bank, without loading its base model.
+"""Export, import, rename, delete or roll back tasks of a saved bank, without loading its base model.
 
 peft-tcl tasks export bank hotel taxi --output-dir travel
 peft-tcl tasks import bank --from user/their-bank
 peft-tcl tasks import bank taxi --from loras/taxi --data taxi.jsonl   # a stock LoRA, with a sample of its prompts
 peft-tcl tasks rename bank hotel lodging
 peft-tcl tasks delete bank taxi
+peft-tcl tasks history bank
+peft-tcl tasks rollback bank taxi     # undo its last change, or its deletion
+peft-tcl tasks prune bank             # remove earlier versions and deleted tasks for good
 """
 
 from __future__ import annotations
@@ -12,7 +15,9 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
+from ..bank import history
 from ..bank.detached import DetachedBank
 from ..bank.files import check_new_folder, copy_tokenizer
 from ..bank.loading import is_hub_id, locate, open_bank
@@ -20,17 +25,20 @@ from ..bank.moving import copy_tasks, exported
 from ..bank.saving import save_bank
 from ..tuners.twa.stock import lora_config_in
 from ..utils.locks import locked
-from . import lora
+from . import flags, lora, versions
 from .output import Result, printable
+from .train import memory_folders
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("action", choices=("export", "import", "rename", "delete"))
+    parser.add_argument("action", choices=("export", "import", "rename", "delete", "history", "rollback", "prune"))
     parser.add_argument("bank", metavar="BANK", help="the folder or Hub id of a saved bank")
-    parser.add_argument("names", nargs="*", metavar="TASK", help="the tasks (export and import default to all)")
+    parser.add_argument("names", nargs="*", metavar="TASK", help="the tasks (by default all, where that can be)")
     parser.add_argument("--from", dest="source", metavar="BANK", help="the bank or stock LoRA to import from")
     parser.add_argument("--output-dir", metavar="DIR", help="save the result as a new bank, and leave BANK as it is")
     parser.add_argument("--memory", action="store_true", help="also take kept examples, or their hash if stored apart")
+    parser.add_argument("--to", type=flags.count, metavar="N", help="the version to roll back to, from `history`")
+    parser.add_argument("--keep", type=flags.at_least(0), metavar="N", help="earlier versions that `prune` leaves")
     lora.add_arguments(parser)
 
 
@@ -41,16 +49,27 @@ def run(args: Namespace) -> Result:
     if args.data or args.model or args.router_encoder:
         raise ValueError("--data, --model and --router-encoder are for importing a stock LoRA. Leave them out.")
     folder = locate(args.bank)
+    if args.action == "history":
+        return versions.history(open_bank(folder).bank, args.names)
     output = args.output_dir or args.bank
     with nullcontext() if args.output_dir else locked(folder):
-        changed = _changed(open_bank(folder), args)
+        changed, outcome = _changed(open_bank(folder), args)
         with locked(output):
             if args.output_dir:
                 check_new_folder(output)
                 copy_tokenizer(folder, Path(output))
             save_bank(changed, output)
+        if changed.bank.archive.deleted_memories and not args.output_dir:
+            from ..training.memory import Memory
+
+            Memory(changed.bank, folder).forget_deleted(memory_folders(folder))
     tasks = changed.bank.task_names
-    return Result({"bank": output, "tasks": tasks}, [printable(f"The bank in {output} has the tasks {tasks}.")])
+    lines = [f"Task {task!r} has version {number} again." for task, number in outcome.get("versions", {}).items()]
+    lines += [f"{outcome['removed']} version(s) are gone for good."] if "removed" in outcome else []
+    lines += [f"The bank in {output} has the tasks {tasks}."]
+    if args.action == "delete" and not args.output_dir:
+        lines += ["`tasks rollback` brings a deleted task back, until `tasks prune` removes it from the folder."]
+    return Result({"bank": output, "tasks": tasks, **outcome}, map(printable, lines))
 
 
 def _check(args: Namespace) -> None:
@@ -62,20 +81,34 @@ def _check(args: Namespace) -> None:
         raise ValueError(f"`rename` takes the old name and the new one; got {args.names}.")
     if args.action == "delete" and not args.names:
         raise ValueError("`delete` takes the names of the tasks to delete, and got none.")
+    if args.action == "rollback" and (not args.names or (args.to and len(args.names) > 1)):
+        raise ValueError(f"`rollback` takes the names of tasks, or of one with --to; got {args.names}.")
+    for flag, value, action in (("--to", args.to, "rollback"), ("--keep", args.keep, "prune")):
+        if value is not None and args.action != action:
+            raise ValueError(f"{flag} is for `{action}`, and has no effect on `{args.action}`. Leave it out.")
+    if args.output_dir and args.action == "history":
+        raise ValueError("`history` saves nothing. Leave --output-dir out.")
     if not args.output_dir and args.action == "export":
         raise ValueError("There is no folder to save the result in. Pass --output-dir.")
-    if not args.output_dir and is_hub_id(args.bank) and not args.data:
+    if not args.output_dir and is_hub_id(args.bank) and not args.data and args.action != "history":
         raise ValueError(f"{args.bank} is no folder to change in place. Pass --output-dir if it is a Hub id.")
 
 
-def _changed(saved: DetachedBank, args: Namespace) -> DetachedBank:
+def _changed(saved: DetachedBank, args: Namespace) -> tuple[DetachedBank, dict[str, Any]]:
+    """The bank to save, and what there is to report beside its tasks."""
+    bank, names = saved.bank, list(dict.fromkeys(args.names))
     if args.action == "export":
-        return exported(saved.bank, args.names or None, args.memory)
+        return exported(bank, args.names or None, args.memory), {}
+    if args.action == "rollback":
+        return saved, {"versions": {name: history.roll_back(bank, name, args.to).number for name in names}}
+    if args.action == "prune":
+        return saved, {"removed": history.prune(bank, names or None, args.keep or 0)}
     if args.action == "import":
-        copy_tasks(saved.bank, open_bank(args.source).bank, args.names or None, args.memory)
+        with history.changing(bank, (), history.Change("import")):
+            copy_tasks(bank, open_bank(args.source).bank, args.names or None, args.memory)
     elif args.action == "rename":
-        saved.bank.rename_task(*args.names)
+        history.rename(bank, *args.names)
     else:
-        for name in dict.fromkeys(args.names):
-            saved.bank.delete_task(name)
-    return saved
+        for name in names:
+            history.delete(bank, name)
+    return saved, {}

@@ -33,6 +33,7 @@ from ..methods import METHODS
 from ..utils.locks import locked_by_run
 from ..utils.options import overridden
 from . import flags, options, stateful
+from .check import warn_of_taking
 from .dry_run import dry_run
 from .output import Result, table
 from .sources import Tasks, load_tasks
@@ -63,6 +64,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--from", dest="bank", metavar="BANK", help="add the tasks to this bank (a folder or Hub id)")
     parser.add_argument("--update", action="store_true", help="train known tasks further, and do not skip them")
     parser.add_argument("--dry-run", action="store_true", help="show what would be learned, cut and skipped, and stop")
+    parser.add_argument("--no-check", action="store_true", help="do not estimate what new tasks take from old ones")
     models = f"{OWN_DATA_MODEL}, its Instruct version for chat logs, or {DEFAULT_BASE_MODEL} for a stream"
     parser.add_argument("--model", help=f"the base model's folder or Hub id (default: {models})")
     parser.add_argument("--method", choices=METHODS, metavar="METHOD", help=f"{methods} (default: tcl)")
@@ -96,7 +98,7 @@ def run(args: Namespace) -> Result:
         model, tokenizer, method = _model(args, str(output) if resumes else args.bank, tasks)
         stateful.check_mode(model, tasks if args.update else (), args)
         arguments = _arguments(args, method, vars(model.active_peft_config), tasks, output, checkpoints)
-        saves = []
+        saves, known = [], set(model.task_names if args.update else ())
 
         def save(task: str | None = None) -> None:
             saves.append(task)
@@ -118,6 +120,8 @@ def run(args: Namespace) -> Result:
             if arguments.push_to_hub and processes.is_main_process:
                 files = [*BANK_FILES, *TOKENIZER_FILES]
                 upload_bank(output, trainer.hub_model_id, "End of training", args.hub_token, args.hub_revision, files)
+    if processes.is_main_process and not args.no_check:
+        warn_of_taking(model, tokenizer, [task for task in runs if task not in known and task in model.task_names])
     return _result(output, method, model.task_names, tasks, runs)
 
 
@@ -217,8 +221,12 @@ def _place_memory(memory: Memory, args: Namespace, output: Path) -> None:
     place = "the bank, for all who have it to read" if args.memory_in_bank else f"{memory.folder}; keep it to learn on"
     logger.info(f"This method keeps some of your examples. They are in {place}.")
     if args.bank:
-        # A trainer in Python has its memory in its `output_dir`, which may be where the bank was saved.
-        memory.fetch([_memory_beside(Path(args.bank)), Path(args.bank, "memory")])
+        memory.fetch(memory_folders(Path(args.bank)))
+
+
+def memory_folders(bank: Path) -> list[Path]:
+    """A trainer in Python has its memory in its `output_dir`, which may be where the bank was saved."""
+    return [_memory_beside(bank), bank / "memory"]
 
 
 def _memory_beside(bank: Path) -> Path:

@@ -17,6 +17,7 @@ IDENTIFIERS = ("task", "kind", "dialogue_id")
 LOGS = ("messages", "conversations", "conversation")
 # A log with only these beside it is passed on as it is, for the trainer to check if it uses the row.
 BESIDE_LOG = ("tools", "functions", "parallel_tool_calls", "chat_template_kwargs")
+REQUEST = {"prompt", *BESIDE_LOG}
 LOG_START = r'^\[\s*\{\s*"'
 PYTHON_LITERAL = r"^\s*(\[\s*)*[\[{(]\s*'"  # How pandas writes a list into a cell.
 
@@ -42,7 +43,7 @@ class Layout:
         self.fields = fields = {name: index for name, index in positions.items() if name in laid_out}
         if "prompt" in fields and fold(header[fields["prompt"]]) == "instruction":
             fields["instruction"] = fields.pop("prompt")
-        is_alpaca = "instruction" in fields and not all(name in fields for name in PAIR if name in columns.required)
+        is_alpaca = "instruction" in fields and not all(name in fields for name in PAIR if name in columns.theirs)
         if is_alpaca and "completion" in fields:
             fields["output"] = fields.pop("completion")
         replies = ("output", "response", "chosen") if is_alpaca else ("completion", "chosen")
@@ -53,7 +54,7 @@ class Layout:
         self.pair = pair if all(name in fields for name in pair.values()) else {}
         self.inputs: list[str] = [name for name in ("input", "context") if is_alpaca and name in fields]
         self.context = [name for name in ("system", "history") if is_alpaca and name in fields]
-        self.learns = "completion" in columns.required
+        self.learns = "completion" in columns.theirs
         self.verdicts = [name for name in VERDICTS if self.learns and name in fields]
         used = {*self.pair.values(), *self.inputs, *self.context, *VERDICTS}
         self.unused = [name for name in fields if self.learns and name not in used]  # Until each has been noted.
@@ -96,7 +97,8 @@ class Layout:
 
     def _conversation(self, fields: dict[str, object], notes: Notes, where: str) -> Example:
         fields = {name: _parsed(cell) for name, cell in fields.items()}
-        if not self.learns and is_messages(fields.get("prompt")):  # A request to answer needs no reply.
+        is_request = not self.learns or ("completion" not in self.columns.required and fields.keys() <= REQUEST)
+        if is_request and is_messages(fields.get("prompt")):  # A request to answer needs no reply.
             fields = {name: fields[name] for name in BESIDE_LOG if name in fields} | {"messages": fields["prompt"]}
         log = next((name for name in LOGS if name in fields), None)
         if log and fields.keys() <= {log, *BESIDE_LOG} and re.match(LOG_START, text := _json(fields[log])):

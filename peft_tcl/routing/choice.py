@@ -15,11 +15,12 @@ from ..chat.tokens import token_ids
 from ..chat.tools import Toolset
 from .conversations import SWITCH_COST, conversation_costs
 from .evidence import Evidence
-from .following import Step, follow
+from .following import Step, as_pinned, follow
+from .pins import Pins
 from .shortlist import MARGIN, MAX_CANDIDATES, combine, shortlist
 from .sketch import Sketches
 from .tasks import Tasks
-from .turns import Turn, is_bare, is_short, turns_in
+from .turns import Turn, is_bare, is_short, turns_in, user_turns
 
 NATS_A_SCORE = 10.0  # about a request's tokens, so that scores by meaning are of the size of those by words
 LOSS_WEIGHT = 1.0  # of the model's mean loss against such a score. Chosen on CLINC150's validation data.
@@ -96,6 +97,18 @@ def by_words(
     return Scores(scores, losses, [_passes(best, rule) or task == held for best, task, held in rows])
 
 
+def with_pins(found: Scores, pins: Pins | None, prompts: Sequence[EncodedPrompt], rule: Rule) -> Scores:
+    """Scores by words, once corrections have had their say on each prompt's last turn."""
+    scores, matched = found.scores.clone(), list(found.matched)
+    limit = torch.inf if rule.threshold is None else rule.threshold * NATS_A_SCORE
+    for row, prompt in enumerate(prompts):
+        if pins and (turns := user_turns(prompt.messages)) and (task := pins.along(turns)[-1]) is not None:
+            costs = scores[row] * NATS_A_SCORE
+            totals, match = as_pinned(costs, task, float(costs.min()), limit)
+            scores[row], matched[row] = (totals - totals.min() + match) / NATS_A_SCORE, match <= limit
+    return Scores(scores, found.losses, matched)
+
+
 def by_meaning(
     judge: Judge, evidence: Evidence, prompts: Sequence[EncodedPrompt], rule: Rule, known: torch.Tensor
 ) -> Scores:
@@ -149,6 +162,10 @@ def steps_of(
         )
 
     steps = [[step(place, turn) for place, turn in enumerate(each)] for each in conversations]
+    if pins := Pins.of(judge.tasks.bank):
+        for own, each in zip(steps, conversations, strict=True):
+            pinned = pins.along([turn.text for turn in each])
+            own[:] = [replace(one, pinned=task) for one, task in zip(own, pinned, strict=True)]
     # A first turn is run by itself, so that neither system text nor the turns that follow can change its task.
     rows = [row for row, each in enumerate(conversations) if each]
     if not rows:

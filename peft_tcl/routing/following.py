@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from .pins import NO_TASK
+
 # Chosen on validation data with benchmarks/routing_scorers.py. These three are shares of the switch cost.
 LIGHT_HOLD = 0.2  # to leave a task of single requests, or a mere guess
 UNASKED = 0.85  # to leave a task that is not waiting for an answer
@@ -16,6 +18,7 @@ REPLY_WEIGHT = 0.4
 CLAIM = 7.0  # the most that a short turn, or an ending, may cost a new task, beyond any cost of the turn before
 SLACK, SLACK_AFTER_QUESTION = 5.0, 10.0  # how much worse than an opening a later turn may match
 LEAST_LEAD = 4.0  # of a task that stays whatever the costs
+PINNED_LEAD, NO_MATCH = 20.0, 1000.0  # of a task that a correction named, and the cost where it named none
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Step:
         is_follow_up: It is an answer that fits any task.
         was_asked: The words before it were a question.
         callers: The tasks that have the tool which was called in answer to it.
+        pinned: The task that a correction has given it to, or `NO_TASK`.
     """
 
     opening: torch.Tensor
@@ -42,6 +46,7 @@ class Step:
     is_follow_up: bool = False
     was_asked: bool = False
     callers: Sequence[int] = ()
+    pinned: int | None = None
 
 
 def follow(
@@ -61,6 +66,8 @@ def follow(
             share = (1 if step.was_asked else UNASKED) if is_firm or is_answer else LIGHT_HOLD
             holds = switch_cost * share * torch.where(visited, COMING_BACK, 1.0)
             totals, match = _next(step, behind, visited, holds, fit)
+        if step.pinned is not None:
+            totals, match = as_pinned(totals, step.pinned, match, limit)
         if step.callers:
             totals, match = _led_by(totals, min(step.callers, key=totals.__getitem__)), min(match, limit, 0.0)
         yield totals - totals.min() + match
@@ -104,7 +111,14 @@ def _entering(step: Step, visited: torch.Tensor) -> torch.Tensor:
     return step.opening if step.is_short else step.opening.minimum(step.later).where(visited, step.opening)
 
 
-def _led_by(totals: torch.Tensor, task: int) -> torch.Tensor:
-    led = (totals - totals[task]).clamp(min=LEAST_LEAD)
+def as_pinned(totals: torch.Tensor, task: int, match: float, limit: float) -> tuple[torch.Tensor, float]:
+    """The totals of a pinned turn, and how well it matches."""
+    if task == NO_TASK:
+        return totals, NO_MATCH
+    return _led_by(totals, task, PINNED_LEAD), min(match, limit - LEAST_LEAD, -LEAST_LEAD)
+
+
+def _led_by(totals: torch.Tensor, task: int, lead: float = LEAST_LEAD) -> torch.Tensor:
+    led = (totals - totals[task]).clamp(min=lead)
     led[task] = 0.0
     return led

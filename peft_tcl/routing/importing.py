@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from ..bank.files import has_tokenizer
+from ..bank.history import Change, changing
 from ..bank.loading import load_tokenizer, locate
 from ..bank.tasks import DEFAULT_TASK, require_bank
 from ..chat.prompts import Prompt, PromptFormat, prompt_messages
@@ -56,7 +57,7 @@ def import_lora(
         form = PromptFormat.create(model, tokenizer, chat=bool(tokenizer.chat_template))
 
     check_encoder(bank)
-    with bank.undone_on_error():
+    with changing(bank, (), Change("import")), bank.undone_on_error():
         if bank.manifest.open_task is not None:
             bank.delete_task(DEFAULT_TASK)
         bank.append_lora(name, factors)

@@ -13,6 +13,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..bank.config import DEFAULT_ENCODER, encoder_name
+from ..bank.history import Change, changing
 from ..bank.prototypes import TaskPrototypes, encoders_of
 from ..bank.tasks import Bank
 from ..chat.tokens import token_ids
@@ -133,7 +134,8 @@ def replace_prototypes(
         raise ValueError("Prototypes take an encoder, and a bank whose tasks do not all share one model.")
     for task, conversations in requests.items():
         check_enough(task, conversations)
-    with overridden(bank.config, router_encoder=name), bank.undone_on_error():
+    change = changing(bank, requests, Change("prototypes"))
+    with change, overridden(bank.config, router_encoder=name), bank.undone_on_error():
         check_made_by(bank, encoder_of(bank), [task for task in bank.task_names if task not in requests])
         for task, conversations in requests.items():
             learn_prototypes(bank, task, tokenizer, conversations, keep=False)

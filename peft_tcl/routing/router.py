@@ -21,11 +21,12 @@ from ..chat.syntax import Syntax
 from ..chat.tools import Toolset
 from ..kernels.losses import causal_lm
 from .batching import Result, run_batches
-from .choice import Rule, Scores, by_meaning, by_words
+from .choice import Rule, Scores, by_meaning, by_words, with_pins
 from .confidence import Likelihoods, Step, of_avoiding, of_tokens, task_chances
 from .conversations import SWITCH_COST
 from .evidence import Evidence
 from .generation import default_new_tokens, generation_options, left_padded
+from .pins import Pins
 from .scoring import ScoredRow, completion_row, loss_sums, prompt_row, scoring_batches
 from .shortlist import MARGIN, MAX_CANDIDATES
 from .sketch import Sketches
@@ -194,7 +195,8 @@ class Router:
         if evidence := Evidence.of(bank):
             return _outputs(self.tasks.names, by_meaning(self, evidence, prompts, rule, known), is_by_meaning=True)
         sketches = None if bank is None else Sketches.of(bank)
-        return _outputs(self.tasks.names, by_words(self, sketches, prompts, rule, known), is_by_meaning=False)
+        found = with_pins(by_words(self, sketches, prompts, rule, known), Pins.of(bank), prompts, rule)
+        return _outputs(self.tasks.names, found, is_by_meaning=False)
 
     def threshold_for(self, fallback: Fallback, threshold: float | None, exact: bool = False) -> float | None:
         """The threshold that was given or, if there is a `fallback`, the bank's own."""

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..bank.manifest import Manifest
+from ..bank.manifest import ENDINGS, Manifest
 from ..bank.tasks import Bank
 
 DISCOUNT = 0.75  # taken off every count, and shared out by the background
@@ -24,6 +24,7 @@ UNIFORM_SHARE = 0.3  # of the background, for what no task has seen
 PAIR_WEIGHT = 0.5  # against 1 for single tokens
 CELLS_AT_A_TIME = 1 << 21  # tasks times tokens
 TASKS_AT_A_TIME = 32  # so that their rows are transposed within the cache
+MAX_ENDINGS = 1000
 _PRIME = 2**31 - 1
 _MULTIPLIER = 1_103_515_245
 
@@ -33,14 +34,21 @@ def counters(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """For each token of the prompts in turn: its counter and its pair's `(2, tokens)`, and its prompt `(tokens,)`."""
     ids, inverse = torch.tensor(list(chain.from_iterable(prompts)), dtype=torch.long).unique(return_inverse=True)
-    # "Hotel", " hotel" and "hotel" count as one. Byte-level and SentencePiece vocabularies mark a space differently.
-    pieces = [(piece or "").lstrip("Ġ▁ ").lower() for piece in tokenizer.convert_ids_to_tokens(ids.tolist())]
-    current = torch.tensor([zlib.crc32(piece.encode()) % _PRIME for piece in pieces], dtype=torch.long)[inverse]
+    current = token_keys(tokenizer, ids.tolist())[inverse]
     rows = torch.repeat_interleave(torch.tensor([len(prompt) for prompt in prompts]))
     previous = current.roll(1).masked_fill(rows.diff(prepend=rows.new_full((1,), -1)) != 0, 1)
-    pair = (previous * _MULTIPLIER + current) % _PRIME
-    half = size // 2
-    return torch.stack([current % half, half + pair % half]), rows
+    return torch.stack([current % (size // 2), pair_counters(previous, current, size)]), rows
+
+
+def token_keys(tokenizer: PreTrainedTokenizerBase, ids: Iterable[int]) -> torch.Tensor:
+    # "Hotel", " hotel" and "hotel" count as one. Byte-level and SentencePiece vocabularies mark a space differently.
+    pieces = [(piece or "").lstrip("Ġ▁ ").lower() for piece in tokenizer.convert_ids_to_tokens(list(ids))]
+    return torch.tensor([zlib.crc32(piece.encode()) % _PRIME for piece in pieces], dtype=torch.long)
+
+
+def pair_counters(previous: torch.Tensor, current: torch.Tensor, size: int) -> torch.Tensor:
+    """From the keys of two tokens. The key before a prompt's first token is 1."""
+    return size // 2 + (previous * _MULTIPLIER + current) % _PRIME % (size // 2)
 
 
 def add_to_sketch(
@@ -50,11 +58,24 @@ def add_to_sketch(
     size, row = bank.config.sketch_size, bank.index_of(name)
     if size == 0:
         return
-    counts = bank.shared.sketch[row].cpu()
+    counts, endings = bank.shared.sketch[row].cpu(), endings_of(bank, name)
+    is_whole = bool(endings.any()) or not counts.any()  # an earlier release counted no endings
     for prompts in batches:
-        counts = counts + torch.bincount(counters(tokenizer, prompts, size)[0].flatten(), minlength=size)
+        index, rows = counters(tokenizer, prompts, size)
+        counts = counts + torch.bincount(index.flatten(), minlength=size)
+        endings += torch.bincount(index[:, rows.diff(append=rows.new_full((1,), -1)) != 0].flatten(), minlength=size)
     bank.shared.put_row("sketch", row, counts)
-    bank.update()  # a new manifest, by which `Sketches.of` knows of the change
+    kept = endings.argsort(descending=True, stable=True)[: min(MAX_ENDINGS, int(endings.count_nonzero()))]
+    # This also makes a new manifest, by which `Sketches.of` knows of the change.
+    bank.record(name, {ENDINGS: [kept.tolist(), endings[kept].tolist()]} if is_whole and len(kept) else {})
+
+
+def endings_of(bank: Bank, name: str) -> torch.Tensor:
+    """For each counter of a task's sketch, how many of its prompts ended with that token or pair."""
+    endings = torch.zeros(bank.config.sketch_size, dtype=torch.long)
+    if ENDINGS in (info := bank.manifest.task_info.get(name, {})):
+        endings[info[ENDINGS][0]] = torch.tensor(info[ENDINGS][1])
+    return endings
 
 
 @dataclass(frozen=True)

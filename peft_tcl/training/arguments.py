@@ -63,6 +63,12 @@ class ContinualTrainingArguments(TrainingArguments):
     )
     fused_loss: bool = option(True, "Compute the loss without building logits, where the model's head allows.")
 
+    # For updates.
+    rehearse: bool = option(True, "An update of few examples also trains on some that the task writes for itself.")
+    max_damage: float | None = option(
+        None, "Refuse such an update if it changes more than this share of the task's other answers."
+    )
+
     # For methods that keep examples of old tasks.
     memory_size: int | None = option(None, "Examples kept of all old tasks together. By default, the method's.")
     memory_in_bank: bool = option(False, "Also save the kept examples in the bank, for anyone who has it to read.")
@@ -80,7 +86,7 @@ class ContinualTrainingArguments(TrainingArguments):
     _VALID_DICT_FIELDS = (*TrainingArguments._VALID_DICT_FIELDS, "chat_template_kwargs")  # which may be JSON text
     LEAST: ClassVar[dict[str, int]] = {
         **dict.fromkeys(("prompt_loss_weight", "call_loss_weight", "sparsity_weight", "meta_steps"), 0),
-        **dict.fromkeys(("meta_learning_rate", "meta_inner_learning_rate"), 0),
+        **dict.fromkeys(("meta_learning_rate", "meta_inner_learning_rate", "max_damage"), 0),
         **dict.fromkeys(("memory_size", "meta_directions", "uncertainty_passes"), 1),
     }
 

@@ -55,9 +55,9 @@ def template_options(dataset: Dataset) -> Mapping[str, object]:
     return next((each.template_options for each, _ in conversations(dataset.select(range(1)))), {})
 
 
-def survey(dataset: Dataset, what: str, earlier: Toolset | None, notes: Notes) -> Toolset | None:
+def survey(dataset: Dataset, what: str, earlier: Toolset | None, notes: Notes, are_few: bool = False) -> Toolset | None:
     """What a task learns of its tools. None if it has only pairs, and had nothing else `earlier`."""
-    tools, is_chat = ToolSurvey(), earlier is not None
+    tools, is_chat = ToolSurvey(are_few), earlier is not None
     for conversation, where in conversations(dataset, what):
         is_chat = is_chat or not is_pair(conversation)
         tools.add(conversation, partial(notes.add, where=where))

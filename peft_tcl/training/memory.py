@@ -6,11 +6,12 @@ import hashlib
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from ..bank.manifest import MEMORY_EXAMPLES, MEMORY_PREFIX
+from ..bank.manifest import MEMORY_DIGEST, MEMORY_EXAMPLES
 from ..bank.tasks import Bank
 from ..utils.files import write_whole
 from ..utils.seeds import sampled
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
 
 FOLDER = "memory"
-DIGEST, EXAMPLES = f"{MEMORY_PREFIX}digest", MEMORY_EXAMPLES  # keys of a task's info
+DIGEST, EXAMPLES = MEMORY_DIGEST, MEMORY_EXAMPLES  # keys of a task's info
 
 # So that a model keeps its memory when it moves on to another trainer.
 _held: WeakKeyDictionary[Bank, dict[str, str]] = WeakKeyDictionary()
@@ -59,6 +60,7 @@ class Memory:
 
     def keep(self, examples: Mapping[str, Sequence[Row]]) -> None:
         """Make these the whole memory."""
+        self.forget_deleted()
         task_info, held = {}, {}
         for task, old in self.bank.manifest.task_info.items():
             task_info[task] = {key: value for key, value in old.items() if key not in (DIGEST, EXAMPLES)}
@@ -85,6 +87,19 @@ class Memory:
                 task_info[task] = {**info, EXAMPLES: json.loads(text)} if self.in_bank else info
         self.bank.update(task_info=task_info)
 
+    def forget_deleted(self, others: Sequence[Path] = ()) -> None:
+        """Remove the examples of deleted tasks, here and in `others`, with any earlier choice that has one of them."""
+        deleted, held = self.bank.archive.deleted_memories, _held.setdefault(self.bank, {})
+        in_use = {info.get(DIGEST) for info in self.bank.manifest.task_info.values()}
+        for folder in (self.folder, *others) if self.writes and deleted else ():
+            rows = {row for digest in deleted for row in _rows(held.get(digest) or _read(folder, digest))}
+            for path in folder.glob("*.json"):
+                if path.stem not in in_use and rows & _rows(_read(folder, path.stem), path.stem):
+                    path.unlink()
+        for digest in deleted - in_use:
+            held.pop(digest, None)
+        deleted.clear()
+
     def _write(self, digest: str, text: str) -> None:
         if self.writes and _read(self.folder, digest) != text:
             write_whole(self.folder / f"{digest}.json", text)
@@ -93,6 +108,13 @@ class Memory:
 def _read(folder: Path, digest: str) -> str:
     path = folder / f"{digest}.json"
     return path.read_text("ascii", "replace") if digest.isalnum() and path.is_file() else ""
+
+
+def _rows(text: str, digest: str | None = None) -> set[tuple[int, ...]]:
+    """The tokens of each example in a file, unless it is not the one with this digest."""
+    with suppress(ValueError, KeyError, TypeError):
+        return {tuple(row["input_ids"]) for row in json.loads(text)} if digest in (None, _digest(text)) else set()
+    return set()
 
 
 def _digest(text: str) -> str:

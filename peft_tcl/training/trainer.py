@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
@@ -20,6 +19,8 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from transformers.utils import ModelOutput
 
 from .._compat import LossCounters, forget_eval_dataloaders, release_model
+from ..bank.history import Change, changing
+from ..bank.overwriting import guard_saves
 from ..bank.saving import save_bank, upload_bank
 from ..bank.tasks import Bank, require_bank
 from ..routing.prototypes import check_encoder, learn_prototypes
@@ -28,6 +29,9 @@ from ..tuners.masked.weights import MaskedBank
 from ..tuners.selection import use_task
 from ..utils.locks import locked_by_run
 from ..utils.options import overridden
+from .correction.task import MAX_DAMAGE, CorrectionReport, correct
+from .correction.update import Protection
+from .divergence import Probe
 from .evaluation import LossTotals, logged_evaluation
 from .examples import Batch, collate
 from .inputs import Encoder, Task, TaskData
@@ -38,7 +42,7 @@ from .objective import OUR_COLUMNS, BatchLosses
 from .optimizer import set_hypernetwork_rate, with_orthogonal_steps
 from .plan import Request, make_plan
 from .resume.checkpoints import Checkpoints
-from .resume.fingerprints import settings_of
+from .resume.fingerprints import data_fingerprint, settings_of
 from .resume.progress import Progress
 from .resume.seeds import Seeds
 from .strategy import Strategy
@@ -90,6 +94,7 @@ class ContinualTrainer(Trainer):
         self._checkpoints = Checkpoints(self._save_now, self._counters, lambda: self.callback_handler.callbacks)
         self._holds_folder = False
         self._step_loss: torch.Tensor | float = 0.0
+        guard_saves(self.model)
         self.strategy.attach(self)
         for callback in (self._checkpoints, self._seeds, self.strategy):
             self.add_callback(callback)
@@ -119,7 +124,8 @@ class ContinualTrainer(Trainer):
             name: Any string that is not blank.
             train_dataset: The task's examples, or a `DatasetDict` with `train` and perhaps `validation`.
             eval_dataset: Evaluated as `eval_strategy` says, and once at the end for the returned metrics.
-            update: Train a finished task further, leaving the hypernetwork and every other task alone.
+            update: Train a finished task further, leaving the hypernetwork and every other task alone. For a few
+                examples, `correct_task` is quicker and changes less.
             resume_from_checkpoint: Go on with the run in `output_dir`, or start one that can be resumed. A task that
                 the run has finished is not trained again, and gives the output that it gave then.
         """
@@ -144,9 +150,39 @@ class ContinualTrainer(Trainer):
             raise ValueError(f"train_tasks got {tasks!r:.80}. Pass a mapping of task names to datasets.")
         return self._train(Request(tasks, update, resume_from_checkpoint), after_task)
 
+    def correct_task(
+        self,
+        name: str | None,
+        corrections: Dataset,
+        eval_dataset: Dataset | None = None,
+        *,
+        max_damage: float = MAX_DAMAGE,
+        learning_rate: float | None = None,
+    ) -> CorrectionReport:
+        """Teach a finished task a few corrections, and keep the rest of it, with none of its old data.
+
+        The requests are routed to the task from then on. `model.rollback_task(name)` undoes it all. Of the trainer's
+        arguments it reads the seed, the precision and the lengths, and no callback is called.
+
+        Args:
+            name: The task that the requests belong to, or None if they belong to no task.
+            corrections: Examples as for `train_task`. Of a conversation, the calls and the last reply are learned. A
+                row without a reply only says where its request belongs.
+            eval_dataset: Real examples to measure the damage on, in place of ones that the task writes.
+            max_damage: The share of the task's other answers that may change.
+            learning_rate: By default, one that suits corrections.
+
+        Raises:
+            ValueError: The damage would pass `max_damage`, or a row is broken. Nothing has changed.
+        """
+        try:
+            return correct(self._encoder, name, corrections, eval_dataset, max_damage, learning_rate)
+        finally:
+            self.model.eval()
+
     def _train(self, request: Request, after_task: Callable[[str], None] | None = None) -> dict[str, TrainOutput]:
         outputs = {}
-        with self._own_folder():
+        with self._own_folder(), self._checkpoints.termination.in_place_of_stock(self):
             plan = make_plan(request, self._encoder, settings_of(self))
             if plan.lessons and self.processing_class is not None:
                 check_encoder(self._bank)
@@ -165,19 +201,21 @@ class ContinualTrainer(Trainer):
     def _learn(self, task: Task, resume: bool) -> TrainOutput:
         bank, name = self._bank, task.name
         logger.info(f"Learning task {name!r} from {len(task.train)} examples.")
-        with bank.undone_on_error():
+        change = Change("update" if task.update else "train", data_fingerprint(task.train))
+        with changing(bank, bank.tasks_changed_by(name), change), bank.undone_on_error():
             bank.update(prompt_format=dataclasses.asdict(task.prompt_format))
+            protection = Protection.of(self._encoder, task)
             self._seeds.begin_task(name, self.args)
             self.strategy.begin_task(self, name, task.update)
             self.strategy.read_task(self, name, task.train)
             folder = self.progress.begin(bank.task_names)
-            with self._fresh_run(folder, self.strategy.training_data(self, name, task.train), task.validation):
-                output = self._take_steps(resume)
+            examples = protection.added_to(self.strategy.training_data(self, name, task.train))
+            with self._fresh_run(folder, examples, task.validation):
+                probe = Probe.of(self, examples)
+                output = self._take_steps(name, resume)
                 if task.validation is not None:
                     output.metrics.update(self._final_evaluation())
-                weights = (weight for weight in self.model.parameters() if weight.requires_grad)
-                if not (math.isfinite(output.metrics.get("eval_loss", 0)) and all(w.isfinite().all() for w in weights)):
-                    raise FloatingPointError(f"Task {name!r} diverged and was not stored. Lower the learning rate.")
+                probe.check(name, output.metrics)
                 self._seeds.seed_step(self.args, self.state)
                 output.metrics.update(self.strategy.end_task(self, name, task.train) or {})
             if (tokenizer := self.processing_class) is not None:
@@ -188,6 +226,8 @@ class ContinualTrainer(Trainer):
                 name, {"examples": bank.task_info(name).get("examples", 0) + len(task.train), "metrics": losses}
             )
             bank.record(name, task.toolset.as_info() if task.toolset else {})
+            output.metrics.update(damage := protection.damage(self._encoder, name))
+            change.scores, change.corrections = losses | damage, protection.corrections(name)
             self.progress.finish(self.model, output)
         return output
 
@@ -209,14 +249,18 @@ class ContinualTrainer(Trainer):
             release_model(self)
             self.model.eval()
 
-    def _take_steps(self, resume: bool) -> TrainOutput:
+    def _take_steps(self, name: str, resume: bool) -> TrainOutput:
         if not len(self.train_dataset):
             self.state = TrainerState()
             return TrainOutput(0, 0.0, {})
         with self._checkpoints.resuming(self.args) if resume else nullcontext() as checkpoint:
-            if checkpoint is None:
-                return self.train()
-            output = self.train(resume_from_checkpoint=str(checkpoint))
+            output = self.train(resume_from_checkpoint=str(checkpoint)) if checkpoint else self.train()
+        if not output.global_step:
+            raise ValueError(
+                f"Task {name!r} was stopped before its first step, and was not stored. Check the callbacks."
+            )
+        if checkpoint is None:
+            return output
         loss = self._counters.read()["logged"] / output.global_step  # `Trainer` divides by the steps of this call
         return TrainOutput(output.global_step, loss, {**output.metrics, "train_loss": loss})
 
@@ -356,8 +400,12 @@ class ContinualTrainer(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the bank, its card and the tokenizer, whole or not at all and with no pickle."""
+        is_checkpoint = _internal_call and output_dir is not None
         if self.args.should_save:
-            self._saved_files = save_bank(self.model, output_dir or self.args.output_dir, self.processing_class)
+            folder = output_dir or self.args.output_dir
+            self._saved_files = save_bank(self.model, folder, self.processing_class, is_scratch=is_checkpoint)
+        if not is_checkpoint:
+            self.memory.forget_deleted()
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 

@@ -13,14 +13,16 @@ from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 
 from .._compat import before_upload, guard_compiled_code_on_hooks, keep_4_bit_layers_differentiable
+from ..bank import history
 from ..bank.card import write_card
-from ..bank.config import BankConfig
+from ..bank.config import ARCHIVE, BankConfig
 from ..bank.detached import DetachedBank
 from ..bank.loading import open_bank
 from ..bank.manifest import BaseModelInfo, Manifest
 from ..bank.moving import copy_tasks, exported
+from ..bank.overwriting import guard_saves, learned_tasks, make_way
 from ..bank.rows import check_tensors
-from ..bank.tasks import Bank, require_bank
+from ..bank.tasks import Bank, find_bank, require_bank
 from .blocks import check_supported, find_targets
 from .layer import BankLayer, device_of
 
@@ -34,6 +36,7 @@ class BankModel(BaseTuner):
     def __init__(
         self, model: nn.Module, peft_config: PeftConfig | dict[str, PeftConfig], adapter_name: str, **kwargs: object
     ) -> None:
+        _check_no_tasks(model)
         config = peft_config if isinstance(peft_config, PeftConfig) else peft_config[adapter_name]
         # The bank writes its tasks to the config, and the caller may use theirs again for another model.
         super().__init__(model, {adapter_name: copy.deepcopy(config)}, adapter_name, **kwargs)
@@ -69,15 +72,30 @@ class BankModel(BaseTuner):
 
     def finish_task(self) -> None:
         """Store the open task's weights in the bank, where no optimiser reaches them."""
-        require_bank(self).finish_task()
+        bank = require_bank(self)
+        updated = [task for task in bank.manifest.tasks if task == bank.manifest.open_task]
+        with history.changing(bank, updated, history.Change("update" if updated else "train")):
+            bank.finish_task()
 
     def delete_task(self, name: str) -> None:
-        """Remove a task. The other tasks' outputs stay bit-identical."""
-        require_bank(self).delete_task(name)
+        """Remove a task. The other tasks' outputs stay bit-identical, and `rollback_task` can bring it back."""
+        history.delete(require_bank(self), name)
+
+    def rollback_task(self, name: str, version: int | None = None) -> int:
+        """Undo a task's last change, or its deletion, to the bit and with all that routes to it.
+
+        Args:
+            name: The task.
+            version: The number of the version to restore, from `peft-tcl tasks history`. By default, the one before.
+
+        Returns:
+            The number of the version that the task now has. The one that it had is kept too.
+        """
+        return history.roll_back(require_bank(self), name, version).number
 
     def rename_task(self, old: str, new: str) -> None:
         """Give a task another name. No weight changes."""
-        require_bank(self).rename_task(old, new)
+        history.rename(require_bank(self), old, new)
 
     def export_tasks(
         self, folder: str | Path, names: Sequence[str] | Mapping[str, str] | None = None, *, memory: bool = False
@@ -110,7 +128,9 @@ class BankModel(BaseTuner):
         Raises:
             ValueError: A name is taken, or the settings, prompt format or base model differ. Nothing has changed.
         """
-        return copy_tasks(require_bank(self), open_bank(source, token).bank, names, memory)
+        bank = require_bank(self)
+        with history.changing(bank, (), history.Change("import")):
+            return copy_tasks(bank, open_bank(source, token).bank, names, memory)
 
     def inject_adapter(self, model: nn.Module, adapter_name: str, *args: object, **kwargs: object) -> None:
         if others := [name for name in self.peft_config if name != adapter_name]:
@@ -119,6 +139,9 @@ class BankModel(BaseTuner):
                 f"The model already has the adapter {others[0]!r}, and a bank must be a model's only adapter. "
                 "Call add_task(name) to add a task to a bank, or unload() first."
             )
+        if (bank := find_bank(model)) and learned_tasks(bank):
+            self.peft_config[adapter_name] = bank.config  # which `add_adapter` has replaced by now
+        _check_no_tasks(model)
         config = self.peft_config[adapter_name]
         check_supported(model)
         self._detach_layers()
@@ -165,6 +188,7 @@ class BankModel(BaseTuner):
     def _get_adapter_state_dict(cls, model: nn.Module, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
         """Part of every save, and the one call in which a tuner is handed the model that `push_to_hub` runs on."""
         before_upload(model, write_card)
+        guard_saves(model)
         return super()._get_adapter_state_dict(model, *args, **kwargs)
 
     @classmethod
@@ -176,5 +200,16 @@ class BankModel(BaseTuner):
         bank.check_fits(manifest)
         remapped = super()._remap_adapter_state_dict_for_load(model, config, adapter_name, state_dict)
         check_tensors(model.named_modules(), remapped, manifest)
+        make_way(bank, manifest, state_dict)
         bank.make_room(manifest)
+        bank.archive = bank.config.__dict__.pop(ARCHIVE, bank.archive)
+        guard_saves(model)
         return remapped
+
+
+def _check_no_tasks(model: nn.Module) -> None:
+    if (bank := find_bank(model)) and learned_tasks(bank):
+        raise ValueError(
+            f"This model has a bank with the tasks {bank.task_names}, which a new one would drop. Add to it with "
+            "add_task or import_tasks, or save it and call unload() first."
+        )

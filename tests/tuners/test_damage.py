@@ -130,7 +130,8 @@ def test_a_full_disk_leaves_the_old_weights_and_the_old_config(base_dir, tmp_pat
         model.save_pretrained(tmp_path)
     with pytest.raises(OSError), files_end_at(100):
         model.active_peft_config.save_pretrained(tmp_path)
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.name != "README.md"} == before
+    others = ("README.md", "versions")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.name not in others} == before
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -153,8 +154,8 @@ def test_a_killed_save_leaves_a_whole_bank(moment, base_dir, tmp_path, monkeypat
             if moment == "in the weights":
                 resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / "bank" / WEIGHTS).stat().st_size // 2,) * 2)
             else:
-                calls = {"after the weights": "os.fsync", "in the config": "os.replace"}
-                monkeypatch.setattr(calls.get(moment, "peft_tcl.bank.config.write_card"), die)
+                calls = {"after the weights": "flush", "in the config": "write_whole", "after the config": "write_card"}
+                monkeypatch.setattr(f"peft_tcl.bank.config.{calls[moment]}", die)
             model.save_pretrained(tmp_path / "bank")
         finally:
             os._exit(0)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import logging
 import shutil
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,7 @@ from transformers.trainer_utils import rotate_checkpoints, sort_checkpoints
 
 from ...utils.files import flush, write_whole
 from ...utils.options import overridden
+from ..stopping import Termination
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +79,7 @@ class Checkpoints(TrainerCallback):
         self.resumed: Path | None = None
         self.is_periodic = False  # whether to save every `save_steps`, though `save_strategy` would not
         self.is_due = self.is_written = False
+        self.termination = Termination()
 
     @contextmanager
     def resuming(self, args: TrainingArguments) -> Iterator[Path | None]:
@@ -141,10 +144,15 @@ class Checkpoints(TrainerCallback):
         self.is_written = True
 
     def settle(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
-        """Write and seal the checkpoint that is due, if one is."""
-        due, self.is_due = self.is_due, False
-        if not due or args.save_only_model:
-            return
+        """Write and seal the checkpoint that is due, if one is. After a SIGTERM one is, and the process then ends."""
+        due, self.is_due, stops = self.is_due, False, self.termination.is_due()
+        if (due or stops) and not args.save_only_model:
+            self._seal(args, state, control)
+        if stops:
+            logger.warning(f"SIGTERM stopped the task at step {state.global_step}. Resume with resume_from_checkpoint.")
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _seal(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
         if not self.is_written:
             self.save()
         losses = gather_object([self.counters.read()])  # which also waits for the files of every process

@@ -17,7 +17,7 @@ from ..strategy import Learner
 # Arguments, by the start of their names, that say where a run writes and how loudly, and not what it learns.
 INCIDENTAL = (
     *("output_dir", "run_name", "project", "trackio_", "report_to", "disable_tqdm", "log_", "logging_", "debug"),
-    *("save_steps", "save_total_limit", "resume_from_checkpoint", "enable_jit_checkpoint"),
+    *("save_steps", "save_total_limit", "resume_from_checkpoint", "enable_jit_checkpoint", "max_damage"),
     *("hub_", "push_to_hub", "local_rank", "ddp_", "do_", "skip_memory_metrics", "torch_empty_cache_steps"),
     *("dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent", "dataloader_prefetch"),
 )

@@ -25,6 +25,7 @@ from transformers.trainer_utils import TrainOutput
 from ...bank.saving import save_bank
 from ...bank.tasks import Bank, require_bank
 from ...utils.files import write_whole
+from ...utils.options import overridden
 from .checkpoints import last_whole_checkpoint
 from .fingerprints import bank_fingerprint, differences, shape_of
 
@@ -91,14 +92,17 @@ class Progress:
             if any(Path(name).name != name or not name.startswith(("bank-", "task-")) for name in names):
                 raise ValueError("it names a folder that is not the run's")
         except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{path} cannot be read ({error}). Remove {progress.folder} to start anew.") from error
+            raise ValueError(
+                f"{path} cannot be read ({error}). Move {progress.folder} elsewhere to start anew: its bank-* folder "
+                "has the finished tasks."
+            ) from error
         progress.to_replay = list(progress.done)
         return progress if progress.has_results() else None
 
     @classmethod
     def of_run(cls, bank: Bank, args: TrainingArguments, resume: bool) -> tuple[Progress, bool]:
         """The record of the run that a bank is to learn in, and whether it comes from an earlier process."""
-        keeps_record = resume or (args.save_strategy != "no" and not args.save_only_model)
+        keeps_record = resume or args.enable_jit_checkpoint or (args.save_strategy != "no" and not args.save_only_model)
         if keeps_record and (ours := _runs.get(bank)) and ours.is_kept_in(args.output_dir):
             if not resume:
                 ours.to_replay = []
@@ -126,12 +130,13 @@ class Progress:
             raise self._refusal("never had this bank, whose tasks it would replace")
         before = get_peft_model_state_dict(model, save_embedding_layers=False)
         before = {key: tensor.to("cpu", copy=True) for key, tensor in before.items()}
-        model.load_adapter(str(self.folder / self.bank), model.active_adapter, is_trainable=True)
-        try:
-            yield
-        except BaseException:
-            set_peft_model_state_dict(model, before, model.active_adapter)
-            raise
+        with overridden(require_bank(model).archive, is_replaceable=True):
+            model.load_adapter(str(self.folder / self.bank), model.active_adapter, is_trainable=True)
+            try:
+                yield
+            except BaseException:
+                set_peft_model_state_dict(model, before, model.active_adapter)
+                raise
 
     def finished(self, task: str, update: bool | None) -> Lesson | None:
         """The finished lesson that a request to learn `task` repeats. An `update` of None matches either kind."""
@@ -158,8 +163,9 @@ class Progress:
 
     def _refusal(self, cause: str) -> ValueError:
         return ValueError(
-            f"Cannot resume: the run in {self.run_folder} {cause}. Run it again as it was, or remove {self.folder} to "
-            f"give it up. Its finished tasks are in the bank {self.folder / self.bank}."
+            f"Cannot resume: the run in {self.run_folder} {cause}. Run it again as it was, or go on in another output "
+            f"folder from the bank {self.folder / self.bank}, which has its finished tasks: pass that to load_bank or "
+            "--from."
         )
 
     def plan(self, model: PeftModel, lessons: Sequence[Lesson], resume: bool) -> None:
@@ -227,7 +233,7 @@ class Progress:
         is_same = state == self.state
         if self.writes and (always or not is_same or not (self.folder / self.bank).is_dir()):
             name = f"bank-{uuid.uuid4().hex[:8]}"
-            save_bank(model, self.folder / name)
+            save_bank(model, self.folder / name, is_scratch=True)
             self.bank = name
         self.state = state
         self.states += [] if is_same else [state]

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -207,6 +208,30 @@ class MaskedBank(Bank):
         super().append_tasks(source, names)
         used = {names[task]: index for index, tasks in enumerate(groups.values(), count) for task in tasks}
         self._assign(used, {"adapters": count + len(groups)})
+
+    def take_task(self, name: str) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+        """With the weights that it reads of its adapter, and zeros for the rest."""
+        tensors, info = super().take_task(name)
+        adapter, size = info.pop("adapter"), self.config.bottleneck_size
+        for number, block in enumerate(self.blocks, 1):
+            read = claimed_weights(tensors[f"{number}.masks"], size)
+            tensors[f"{number}.adapters"] = block.adapters[adapter].where(read, 0.0)
+        return tensors, info
+
+    def insert_task(self, name: str, row: int, tensors: Mapping[str, torch.Tensor], info: Mapping[str, Any]) -> None:
+        """It gets an adapter of its own, as an imported task does."""
+        size, count = self.config.bottleneck_size, self.manifest.info.get("adapters", 0)
+        generator = torch.Generator().manual_seed(count)
+        for number, block in enumerate(self.blocks, 1):
+            fresh = identity_adapter(self.base.hidden_size, size, generator=generator)
+            read = claimed_weights(tensors[f"{number}.masks"], size)
+            block.append_rows("adapters", tensors[f"{number}.adapters"].where(read, fresh)[None])
+        super().insert_task(name, row, tensors, info)
+        self._assign({name: count}, {"adapters": count + 1})
+
+    def tasks_changed_by(self, name: str) -> list[str]:
+        """The meta stage tunes the newest adapter."""
+        return [name, *self.tasks_in(self.manifest.info.get("adapters", 0) - 1)]
 
     def _assign(self, adapters: Mapping[str, int], info: Mapping[str, int]) -> None:
         old = self.manifest

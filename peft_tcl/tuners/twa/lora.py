@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -124,6 +124,18 @@ class LoraTasks(HyperBank[LoraWeights]):
         for name in names:
             self._append(source.factors_of(name))
         super().append_tasks(source, names)
+
+    def take_task(self, name: str) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+        tensors, info = super().take_task(name)
+        for number, (down, up) in enumerate(self.factors_of(name).values(), 1):
+            tensors |= {f"{number}.down_rows": down, f"{number}.up_rows": up}
+        return tensors, info
+
+    def insert_task(self, name: str, row: int, tensors: Mapping[str, torch.Tensor], info: Mapping[str, Any]) -> None:
+        place = slice(self._starts[row], self._starts[row])
+        for number, block in enumerate(self.blocks, 1):
+            block.splice(place, (tensors[f"{number}.down_rows"], tensors[f"{number}.up_rows"]))
+        super().insert_task(name, row, tensors, info)
 
     def append_lora(self, name: str, factors: Mapping[str, Factors]) -> None:
         """Store another LoRA as a finished task. Where it has a lower rank or leaves a module out, it gets zeros."""

@@ -1,0 +1,162 @@
+"""Teach a bank a few corrections, with none of its old data, and keep the rest of each task.
+
+peft-tcl correct bank --data mistakes.jsonl
+
+A row has a task, a request and the right reply. With no reply it only says where the request belongs, and the task
+`none` says that it belongs nowhere. If too many other answers would change, nothing is saved and the status is 1.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from peft import PeftModel
+from transformers import PreTrainedTokenizerBase
+
+from ..bank.files import check_new_folder
+from ..bank.loading import is_hub_id, locate, own_tokenizer
+from ..bank.saving import save_bank
+from ..dialogue.names import STATEFUL, STREAMS
+from ..routing.router import Router
+from ..utils.locks import locked
+from . import flags
+from .output import Result, printable, table
+from .sources import load_tasks, read_rows, request_in
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+    from ..training import CorrectionReport
+
+NONE = "none"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    from ..training.correction.fitting import LEARNING_RATE
+    from ..training.correction.task import MAX_DAMAGE
+
+    flags.add_bank(parser)
+    parser.add_argument("--data", required=True, metavar="SOURCE", help=f"the corrections, from {flags.SOURCE_HELP}")
+    parser.add_argument("--task", help=f"the task of all of them, or {NONE}, in place of the data's own")
+    parser.add_argument("--eval-data", metavar="SOURCE", help="real examples to measure the damage on")
+    damage = f"the share of a task's other answers that may change (default: {MAX_DAMAGE})"
+    parser.add_argument("--max-damage", type=flags.share, default=MAX_DAMAGE, metavar="SHARE", help=damage)
+    parser.add_argument("--learning-rate", type=flags.positive, metavar="N", help=f"(default: {LEARNING_RATE})")
+    parser.add_argument("--batch-size", type=flags.count, default=8, metavar="N", help="long examples in one pass")
+    parser.add_argument("--output-dir", metavar="DIR", help="save the result as a new bank, and leave BANK as it is")
+    parser.add_argument("--dry-run", action="store_true", help="report what it would do, and save nothing")
+    flags.add_data_options(parser)
+
+
+def run(args: Namespace) -> Result:
+    from ..training import ContinualTrainer, ContinualTrainingArguments
+
+    if args.mode == STATEFUL:
+        raise ValueError("A stateful task cannot write its own dialogues to rehearse on. Use `train --update`.")
+    if not (args.output_dir or args.dry_run) and is_hub_id(args.bank):
+        raise ValueError(f"{args.bank} is no folder to change in place. Pass --output-dir if it is a Hub id.")
+    folder, output = locate(args.bank), args.output_dir or args.bank
+    given, others = _read(args), _other_examples(args)
+    with nullcontext() if args.dry_run else locked(output), tempfile.TemporaryDirectory() as scratch:
+        if args.output_dir and not args.dry_run:
+            check_new_folder(output)
+        model, tokenizer = flags.load(str(folder), args)
+        tasks = _by_task(given, model, tokenizer, args)
+        arguments = ContinualTrainingArguments(scratch, seed=args.seed, per_device_train_batch_size=args.batch_size)
+        trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
+        options = {"max_damage": args.max_damage, "learning_rate": args.learning_rate}
+        if args.eval_data and (lacking := [task for task in tasks if task and task not in others]):
+            raise ValueError(f"--eval-data has no examples of {lacking[0]!r}, only of {list(others)}.")
+        try:
+            reports = [trainer.correct_task(task, rows, others.get(task), **options) for task, rows in tasks.items()]
+        except (ValueError, FloatingPointError) as error:
+            raise ValueError(f"{error} Nothing was saved.") from error
+        if not args.dry_run:
+            save_bank(model, output, own_tokenizer(tokenizer))
+    return _result(reports, None if args.dry_run else output)
+
+
+def _read(args: Namespace) -> dict[str, Dataset]:
+    """By the name that the data gives their task, which may be blank."""
+    from ..data import split_by_task
+
+    if args.data in STREAMS or args.tasks or args.max_examples or args.data_dir or args.mode:
+        tasks = load_tasks(args.data, args, {"train": args.max_examples}, ("task", "prompt"))
+        return {task: splits["train"] for task, splits in tasks.items()}
+    return split_by_task(read_rows(args.data, args, required=("prompt",)))
+
+
+def _other_examples(args: Namespace) -> dict[str | None, Dataset]:
+    flagged = Namespace(**vars(args) | {"tasks": None})
+    tasks = load_tasks(args.eval_data, flagged, {"validation": None}) if args.eval_data else {}
+    return {task: splits["validation"] for task, splits in tasks.items()}
+
+
+def _by_task(
+    given: Mapping[str, Dataset], model: PeftModel, tokenizer: PreTrainedTokenizerBase, args: Namespace
+) -> dict[str | None, Dataset]:
+    """A reply that names no task corrects the one that its request goes to."""
+    from datasets import Dataset
+
+    from ..training.correction.examples import request_alone
+
+    known, file_name = model.task_names, Path(args.data).name.partition(".")[0]
+    tasks: dict[str | None, list[dict[str, str]]] = {}
+    for name, rows in given.items():
+        name = args.task or name
+        is_unnamed = name not in (*known, NONE) and not args.task and name in ("", file_name)
+        if not (is_unnamed or name in (*known, NONE)):
+            raise ValueError(f"Unknown task {name!r}. The bank has {known}; name one of those, or {NONE}.")
+        for row in rows:
+            task = name if name in known else None
+            if is_unnamed and request_alone(row) is None:
+                router = Router(model, tokenizer)
+                task = router.choose(router.encode([request_in(row)]))[0].task or known[0]
+            elif is_unnamed and name:
+                raise ValueError(f"{row['place']} has neither a task nor a reply. Give it one, or pass --task.")
+            tasks.setdefault(task, []).append(row)
+    columns = {column: None for rows in given.values() for column in rows.column_names}
+    return {task: Dataset.from_list([columns | row for row in rows]) for task, rows in tasks.items()}
+
+
+def _result(reports: Sequence[CorrectionReport], output: str | None) -> Result:
+    header = [
+        "task",
+        "corrections",
+        "replies fixed",
+        "not learned",
+        "rerouted",
+        "other answers changed",
+        "earlier kept",
+    ]
+    rows = [
+        [
+            each.task or f"({NONE})",
+            each.corrections,
+            each.fixed if each.replies else None,
+            len(each.unlearned) if each.replies else None,
+            each.rerouted,
+            f"{each.changed} of {each.compared}" if each.steps else None,
+            f"{each.earlier_held} of {each.earlier}" if each.earlier else None,
+        ]
+        for each in reports
+    ]
+    lines = [f"Not learned: {place}" for each in reports for place in each.unlearned]
+    if not any(each.replies for each in reports):
+        lines.append("No row has a reply, so only routes were corrected.")
+    if any(each.task is None for each in reports):
+        lines.append("Requests of no task are turned away under --threshold or --fallback.")
+    if output is None:
+        lines.append("Nothing was saved.")
+    elif any(each.steps or each.rerouted for each in reports):
+        lines.append(f"Saved in {output}. `peft-tcl tasks rollback {output} TASK` undoes it.")
+    else:
+        lines.append("The bank had all of these right already.")
+    data = {"bank": output, "tasks": [{**asdict(each), "damage": each.damage} for each in reports]}
+    return Result(data, [table(header, rows), "", *map(printable, lines)])

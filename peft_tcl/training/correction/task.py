@@ -1,0 +1,207 @@
+"""One correction from start to end: check it, learn it, measure what else changed, and keep it or not."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from itertools import chain, islice
+
+from datasets import Dataset
+
+from ...bank.history import Change, changing
+from ...bank.manifest import DIALOGUE
+from ...bank.tasks import Bank, require_bank
+from ...chat.notes import Notes
+from ...chat.tools import Toolset
+from ...routing.evidence import Evidence
+from ...routing.pins import add_pins
+from ...routing.router import Router
+from ...routing.turns import user_turns
+from ...tuners.selection import use_task
+from ..conversations import survey
+from ..examples import Row
+from ..inputs import Encoder
+from .examples import Correction, corrections_in
+from .fitting import LEARNING_RATE, Replies, fit, have_changed
+from .kept import as_file, earlier_corrections
+from .rehearsal import rehearsal
+
+logger = logging.getLogger(__name__)
+
+MAX_DAMAGE = 0.1
+PAIRS, CONVERSATIONS = 256, 96  # that a task writes for itself
+HELD_OUT = 4  # One in so many of those is not rehearsed, and measures the damage.
+
+
+@dataclass(frozen=True)
+class CorrectionReport:
+    """What `correct_task` did.
+
+    Attributes:
+        task: The task, or None for requests that belong to no task.
+        corrections: How many there were.
+        replies: How many of them had a reply to learn.
+        fixed: The replies that the task gives now, and did not before.
+        unlearned: The places of those that it still does not give.
+        rerouted: The requests that had been going elsewhere.
+        changed, compared: Of the task's other answers that were compared, how many have changed.
+        earlier_held, earlier: Of the replies of its earlier corrections, how many it still gives.
+    """
+
+    task: str | None
+    corrections: int
+    replies: int = 0
+    fixed: int = 0
+    unlearned: list[str] = field(default_factory=list)
+    rerouted: int = 0
+    changed: int = 0
+    compared: int = 0
+    earlier_held: int = 0
+    earlier: int = 0
+    steps: int = 0
+    seconds: float = 0.0
+
+    @property
+    def damage(self) -> float:
+        """The share of the other answers that have changed."""
+        return self.changed / self.compared if self.compared else 0.0
+
+
+def correct(
+    encoder: Encoder,
+    task: str | None,
+    dataset: Dataset,
+    others: Dataset | None = None,
+    max_damage: float = MAX_DAMAGE,
+    learning_rate: float | None = None,
+) -> CorrectionReport:
+    """`ContinualTrainer.correct_task`, which describes the arguments."""
+    bank, notes, start = require_bank(encoder.model), Notes(), time.perf_counter()
+    _check(encoder, bank, task, max_damage, learning_rate)
+    corrections = corrections_in(dataset, f"The corrections of {task!r}" if task else "The requests of no task", notes)
+    taught = [each for each in corrections if each.example is not None]
+    if taught and task is None:
+        raise ValueError(f"{taught[0].place} has a reply, and no task to learn it. Name its task, or leave it out.")
+    routes = _routes(encoder, corrections)
+    wrong = [each for each in corrections if each.request and routes[each.place] != task]
+    holders = [task] if task else list(dict.fromkeys(str(routes[each.place]) for each in wrong))
+    report = CorrectionReport(task, len(corrections), len(taught), rerouted=len(wrong))
+    with changing(bank, holders, Change("correct", _fingerprint(corrections))) as change, bank.undone_on_error():
+        if task and taught:
+            report = _teach(encoder, task, taught, others, learning_rate or LEARNING_RATE, notes, change, report)
+        if report.damage > max_damage:
+            raise ValueError(
+                f"These corrections would change {report.changed} of {report.compared} other answers of {task!r} "
+                f"({report.damage:.1%}), and the limit is {max_damage:.1%}. The task is as it was. Look for a wrong "
+                "correction, or if so much is meant to change, raise max_damage (--max-damage)."
+            )
+        for holder in holders:
+            if own := [user_turns(each.request) for each in wrong if task or routes[each.place] == holder]:
+                add_pins(bank, holder, [turns for turns in own if turns], belong=task is not None)
+        change.scores = {name: getattr(report, name) for name in ("fixed", "rerouted", "changed", "compared")}
+    notes.warn(logger)
+    return replace(report, seconds=time.perf_counter() - start)
+
+
+def _check(encoder: Encoder, bank: Bank, task: str | None, max_damage: float, learning_rate: float | None) -> None:
+    if not 0 <= max_damage <= 1:
+        raise ValueError(f"max_damage is a share of the task's other answers, from 0 to 1; got {max_damage}.")
+    if learning_rate is not None and not 0 < learning_rate < 1:
+        raise ValueError(f"learning_rate must be above 0 and below 1; got {learning_rate}.")
+    if encoder.tokenizer is None:
+        raise ValueError("A task rehearses on text, and the trainer has no tokenizer. Pass processing_class=tokenizer.")
+    if encoder.args.world_size > 1:
+        raise ValueError(
+            "A correction is a few small steps, and takes one process. Run it without `accelerate launch`."
+        )
+    bank.check_separable("correct")
+    if (open_task := bank.manifest.open_task) is not None:
+        raise ValueError(f"Task {open_task!r} is still open, and only a bank of finished tasks can be corrected.")
+    if task is not None:
+        bank.index_of(task)
+        if DIALOGUE in bank.task_info(task):
+            raise ValueError(f"Task {task!r} is stateful, and cannot write its own dialogues. Use `train --update`.")
+
+
+def _routes(encoder: Encoder, corrections: Sequence[Correction]) -> dict[str, str | None]:
+    """By place, where each request goes now, under the bank's own threshold if it has one."""
+    assert encoder.tokenizer is not None
+    router, asked = Router(encoder.model, encoder.tokenizer), [each for each in corrections if each.request]
+    threshold = 0.0 if Evidence.of(router.tasks.bank) else None
+    prompts = router.encode([each.request[0]["content"] if len(each.request) == 1 else each.request for each in asked])
+    return {each.place: out.task for each, out in zip(asked, router.choose(prompts, threshold=threshold), strict=True)}
+
+
+def _teach(
+    encoder: Encoder,
+    task: str,
+    taught: Sequence[Correction],
+    others: Dataset | None,
+    learning_rate: float,
+    notes: Notes,
+    change: Change,
+    report: CorrectionReport,
+) -> CorrectionReport:
+    model, bank, replies = encoder.model, require_bank(encoder.model), Replies(encoder.model, encoder.args)
+    bank.check_can_add(task, update=True)
+    toolset = _toolset(encoder, task, taught, notes)
+    groups = [encoder.encode(each.example, each.place, None, toolset, notes).to_list() for each in taught]
+    new = list(chain.from_iterable(groups))
+    earlier = earlier_corrections(bank, task, new)
+    given = (
+        None if others is None else encoder.encode(others, f"The other examples of {task!r}", None, toolset).to_list()
+    )
+    with use_task(model, task):
+        before = _are_given(replies, groups)
+    if all(before):
+        return report
+    with replies.autocast():
+        written = rehearsal(encoder, task, CONVERSATIONS if toolset else PAIRS, [each.taught for each in taught])
+    held_out = written[::HELD_OUT] if given is None else given
+    rehearsed = [row for index, row in enumerate(written) if given is not None or index % HELD_OUT]
+    model.add_task(task, update=True)
+    chances = replies.chances(held_out)
+    steps = fit(replies, new, earlier, rehearsed, learning_rate)
+    changed, after = have_changed(held_out, chances, replies.chances(held_out)), _are_given(replies, groups)
+    held = sum(replies.are_given(earlier))
+    model.finish_task()
+    if not changed:
+        logger.warning(f"Task {task!r} is sure of none of its other answers, so the damage could not be measured.")
+    bank.record(task, toolset.as_info() if toolset else {})
+    change.corrections[task] = as_file(task, [*earlier, *new])
+    return replace(
+        report,
+        fixed=sum(now and not was for was, now in zip(before, after, strict=True)),
+        unlearned=[each.place for each, now in zip(taught, after, strict=True) if not now],
+        changed=sum(changed),
+        compared=len(changed),
+        earlier_held=held,
+        earlier=len(earlier),
+        steps=steps,
+    )
+
+
+def _toolset(encoder: Encoder, task: str, taught: Sequence[Correction], notes: Notes) -> Toolset | None:
+    """The task's tools with those of the corrections. The bank's format learns to render any that are its first."""
+    bank, logs = require_bank(encoder.model), [each.example[0] for each in taught if each.example and each.taught]
+    toolset = Toolset.of(bank, task)
+    if logs := [row for row in logs if "messages" in row]:
+        toolset = survey(Dataset.from_list(logs), "The corrections", toolset, notes, are_few=True)
+    if logs and toolset and toolset.called and encoder.tokenizer:
+        prompt_format = encoder.prompt_format(Dataset.from_list(logs), "The corrections")
+        bank.update(prompt_format=asdict(prompt_format.with_tools(encoder.tokenizer)))
+    return toolset
+
+
+def _are_given(replies: Replies, groups: Sequence[Sequence[Row]]) -> list[bool]:
+    found = iter(replies.are_given(list(chain.from_iterable(groups))))
+    return [all(list(islice(found, len(rows)))) for rows in groups]
+
+
+def _fingerprint(corrections: Sequence[Correction]) -> str:
+    rows = [each.taught or each.request or each.example.to_list() for each in corrections]  # type: ignore[union-attr]
+    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
