@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
-import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -117,38 +117,22 @@ def make_way(bank: Bank, manifest: Manifest, weights: Mapping[str, torch.Tensor]
 
 
 def guard_saves(model: nn.Module) -> None:
-    """Have this model's `save_pretrained` treat a bank that it overwrites as `save_bank` does."""
-    if isinstance(model, PeftModel):
-        vars(model).setdefault("save_pretrained", _GuardedSave(model))
+    """Have this model's `save_pretrained` treat a bank that it overwrites as `save_bank` does.
 
-
-class _GuardedSave:
-    """PEFT tells a tuner of the folder only after the weights are written, so the method itself has to be wrapped.
-
-    The reference is weak, so that a model's memory is still freed as soon as it is dropped.
+    PEFT tells a tuner of the folder only once the weights are written, so the method itself has to be wrapped.
     """
+    if isinstance(model, PeftModel):
+        vars(model).setdefault("save_pretrained", partial(_guarded_save, model))
 
-    def __init__(self, model: PeftModel) -> None:
-        self._model = weakref.ref(model)
 
-    def __reduce__(self) -> tuple[type, tuple[PeftModel | None]]:
-        return type(self), (self._model(),)  # so that a copy of the model saves itself
-
-    def __call__(self, save_directory: str | os.PathLike[str], *args: object, **kwargs: object) -> None:
-        model = self._model()
-        assert model is not None
-        bank, name = find_bank(model), model.active_adapter
-        folder, archive = (
-            Path(save_directory, *[name] * (name != ADAPTER)).resolve(),
-            bank.archive if bank else Archive(),
-        )
-        # Every process of a run may call this at once, for the same bank.
-        is_alone = bank is not None and not archive.is_staging and os.environ.get("WORLD_SIZE", "1") == "1"
-        overwrites = is_alone and folder.is_dir() and stamp_of(folder) is not None
-        with (
-            locked(folder) if overwrites else nullcontext(),
-            overwriting(bank, folder) if bank and overwrites else nullcontext(),
-        ):
-            type(model).save_pretrained(model, save_directory, *args, **kwargs)
-        if not archive.is_staging:
-            archive.stamps[folder] = stamp_of(folder) if is_alone else None
+def _guarded_save(model: PeftModel, save_directory: str | os.PathLike[str], *args: object, **kwargs: object) -> None:
+    save, bank = partial(type(model).save_pretrained, model, save_directory, *args, **kwargs), find_bank(model)
+    if bank is None or bank.archive.is_staging:
+        return save()
+    folder = Path(save_directory, "" if model.active_adapter == ADAPTER else model.active_adapter).resolve()
+    is_alone = os.environ.get("WORLD_SIZE", "1") == "1"  # All processes of a run may save the same bank at once.
+    if is_alone and folder.is_dir() and stamp_of(folder):
+        with locked(folder), overwriting(bank, folder):
+            return save()
+    save()
+    bank.archive.stamps[folder] = stamp_of(folder) if is_alone else None

@@ -62,9 +62,12 @@ class Snapshot:
         """Make this the task `name`, in the place of any that has the name. If this raises, nothing has changed."""
         bank.check_fits(self.manifest)
         memory = {key: value for key, value in bank.task_info(name).items() if key.startswith(MEMORY_PREFIX)}
+        shared = [(weight, weight.detach().clone()) for weight in bank.shared.parameters()]
         with bank.undone_on_error():
             for task in {name, bank.manifest.open_task}.intersection(bank.task_names):
                 bank.delete_task(str(task))
+            for weight, values in shared:  # which a deletion resets, and no version has changed
+                weight.data.copy_(values)
             theirs = replace(self.manifest, tasks=[name], task_info={name: self.info})
             check_same_format(bank.manifest, theirs)
             check_same_encoder(bank.manifest, bank.config.router_encoder, theirs, [name])

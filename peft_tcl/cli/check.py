@@ -18,7 +18,17 @@ from ..chat.prompts import Prompt
 from ..dialogue.names import SPLITS, STREAMS
 from ..dialogue.records import Dialogue
 from ..routing.router import Router
-from ..routing.taking import MAX_LOST, MAX_TAKEN, REQUESTS, Imitations, Routes, can_imitate, estimated, measured, neighbours
+from ..routing.taking import (
+    MAX_LOST,
+    MAX_TAKEN,
+    REQUESTS,
+    Imitations,
+    Routes,
+    can_imitate,
+    estimated,
+    measured,
+    neighbours,
+)
 from . import flags
 from .output import Result, printable, table
 from .sources import load_tasks, request_in

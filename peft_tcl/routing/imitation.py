@@ -90,7 +90,9 @@ class _Writer(LogitsProcessor):
             pairs = self._sketch[pair_counters(last[:, None], self._keys[tokens], len(self._sketch))]
             chances = chances * torch.where(pairs > 0, 1.0, NEW_PAIR)
         drawn = tokens.gather(1, torch.multinomial(chances, 1, generator=self._generator))
-        ends = (torch.rand(len(tokens), generator=self._generator) < self._ending(before_last, last)) & (written >= LEAST_TOKENS)
+        ends = (torch.rand(len(tokens), generator=self._generator) < self._ending(before_last, last)) & (
+            written >= LEAST_TOKENS
+        )
         chosen = drawn.masked_fill(ends[:, None], self._end).to(scores.device)
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0.0)
 

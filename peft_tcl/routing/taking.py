@@ -81,7 +81,9 @@ def measured(router: Router, task: str, requests: Sequence[Prompt]) -> Routes:
 
 def estimated(router: Router, task: str, written: Imitations) -> Routes:
     """A task is more at home with its own words than with its users', so a near miss counts as a lost request."""
-    return _routes(router, task, written.requests, written.weights, NEAR_MISS if Evidence.of(router.tasks.bank) else 0.0)
+    return _routes(
+        router, task, written.requests, written.weights, NEAR_MISS if Evidence.of(router.tasks.bank) else 0.0
+    )
 
 
 def _routes(router: Router, task: str, requests: Sequence[Prompt], weights: Sequence[float], lead: float) -> Routes:
@@ -93,7 +95,11 @@ def _routes(router: Router, task: str, requests: Sequence[Prompt], weights: Sequ
         if winner != task:
             taken[winner] += weight
             examples.setdefault(winner, request)
-    return Routes(len(requests), {other: taken[other] / total for other in sorted(taken, key=lambda other: -taken[other])}, examples)
+    return Routes(
+        len(requests),
+        {other: taken[other] / total for other in sorted(taken, key=lambda other: -taken[other])},
+        examples,
+    )
 
 
 def can_imitate(bank: Bank, task: str) -> bool:

@@ -1,0 +1,72 @@
+import json
+import shutil
+
+import pytest
+import tiny
+from datasets import Dataset
+
+from peft_tcl import load_bank
+from peft_tcl.bank.config import DEFAULT_ENCODER
+from peft_tcl.bank.loading import load_base
+from peft_tcl.cli import main
+
+LABELS = {"hotel": ("room", "bed"), "taxi": ("cab", "ride")}
+
+
+def examples(task):
+    """Sixty-four requests, whose reply depends on whether they begin with one of the task's first two words."""
+    words = tiny.WORDS[task]
+    return [
+        {"task": task, "prompt": f"{first} {second} {third}", "completion": LABELS[task][index // 2]}
+        for index, first in enumerate(words)
+        for second in words
+        for third in words
+    ]
+
+
+@pytest.fixture(scope="session")
+def trained(base_dir, tmp_path_factory):
+    """The folder of a bank that has learned `examples`, and routes by meaning. Copy it before a change."""
+    folder = tmp_path_factory.mktemp("trained")
+    model = tiny.fresh_model(load_base(base_dir)[0], router_encoder=DEFAULT_ENCODER, bottleneck_size=16)
+    trainer = tiny.trainer(model, folder / "run", num_train_epochs=20, learning_rate=2e-2)
+    trainer.train_tasks({task: Dataset.from_list(examples(task)) for task in LABELS})
+    trainer.save_model(folder / "bank")
+    return folder / "bank"
+
+
+@pytest.fixture
+def bank(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "bank")
+
+
+@pytest.fixture
+def trainer(bank, tmp_path):
+    return tiny.trainer(load_bank(bank)[0], tmp_path / "run")
+
+
+@pytest.fixture
+def requests():
+    return {task: examples(task) for task in LABELS}
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, and gives its status, its result and what it logged."""
+
+    def run(*words, as_json=True):
+        capsys.readouterr()
+        status = main([*map(str, words), *["--json"] * as_json])
+        out, log = capsys.readouterr()
+        return status, json.loads(out) if as_json and out else out, log
+
+    return run
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    def write(rows, name="mistakes.jsonl"):
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return tmp_path / name
+
+    return write
