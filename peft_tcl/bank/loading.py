@@ -13,7 +13,8 @@ from peft import PeftConfig, PeftModel, get_peft_model
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from .config import BankConfig, encoder_name
+from .archive import Archive
+from .config import ARCHIVE, BankConfig, encoder_name
 from .detached import DetachedBank
 from .files import TOKENIZER_FILES, has_tokenizer, read_weights
 from .manifest import Manifest
@@ -71,6 +72,7 @@ def open_bank(source: str | Path, token: str | None = None) -> DetachedBank:
         raise ValueError(f"{folder / CONFIG_NAME} cannot be read: {error}") from error
     if not isinstance(config, BankConfig):
         raise ValueError(f"{source} holds a {type(config).__name__} adapter. Pass a bank that peft_tcl trained.")
+    setattr(config, ARCHIVE, Archive.of_folder(folder))
     return DetachedBank.of(config, read_weights(folder / SAFETENSORS_WEIGHTS_NAME))
 
 

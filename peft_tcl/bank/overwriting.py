@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from peft import PeftModel
 from torch import nn
 
 from ..utils.locks import locked
-from .archive import Archive, Line, stamp_of
+from .archive import Line, stamp_of
 from .detached import ADAPTER, DetachedBank
 from .history import set_aside
 from .loading import open_bank

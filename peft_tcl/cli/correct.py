@@ -89,7 +89,13 @@ def _read(args: Namespace) -> dict[str, Dataset]:
     if args.data in STREAMS or args.tasks or args.max_examples or args.data_dir or args.mode:
         tasks = load_tasks(args.data, args, {"train": args.max_examples}, ("task", "prompt"))
         return {task: splits["train"] for task, splits in tasks.items()}
-    return split_by_task(read_rows(args.data, args, required=("prompt",)))
+    is_several = Path(args.data).is_dir() or Path(args.data).suffix == ".zip"  # whose files' names may be the tasks
+    rows = read_rows(args.data, args, required=("task", "prompt") if is_several else ("prompt",))
+    return split_by_task(rows) if "task" in rows.column_names else {_file_name(args): rows}
+
+
+def _file_name(args: Namespace) -> str:
+    return Path(args.data).name.partition(".")[0]
 
 
 def _other_examples(args: Namespace) -> dict[str | None, Dataset]:
@@ -106,7 +112,7 @@ def _by_task(
 
     from ..training.correction.examples import request_alone
 
-    known, file_name = model.task_names, Path(args.data).name.partition(".")[0]
+    known, file_name = model.task_names, _file_name(args)
     tasks: dict[str | None, list[dict[str, str]]] = {}
     for name, rows in given.items():
         name = args.task or name

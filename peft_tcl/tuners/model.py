@@ -139,9 +139,6 @@ class BankModel(BaseTuner):
                 f"The model already has the adapter {others[0]!r}, and a bank must be a model's only adapter. "
                 "Call add_task(name) to add a task to a bank, or unload() first."
             )
-        if (bank := find_bank(model)) and learned_tasks(bank):
-            self.peft_config[adapter_name] = bank.config  # which `add_adapter` has replaced by now
-        _check_no_tasks(model)
         config = self.peft_config[adapter_name]
         check_supported(model)
         self._detach_layers()

@@ -25,10 +25,14 @@ def examples(task):
 
 
 @pytest.fixture(scope="session")
-def trained(base_dir, tmp_path_factory):
+def trained(tmp_path_factory):
     """The folder of a bank that has learned `examples`, and routes by meaning. Copy it before a change."""
     folder = tmp_path_factory.mktemp("trained")
-    model = tiny.fresh_model(load_base(base_dir)[0], router_encoder=DEFAULT_ENCODER, bottleneck_size=16)
+    base = tiny.base_model()
+    base.transformer.ln_f.weight.data *= 3  # so that it can be sure of a token
+    base.save_pretrained(folder / "base")
+    tiny.tokenizer().save_pretrained(folder / "base")
+    model = tiny.fresh_model(load_base(str(folder / "base"))[0], router_encoder=DEFAULT_ENCODER, bottleneck_size=16)
     trainer = tiny.trainer(model, folder / "run", num_train_epochs=20, learning_rate=2e-2)
     trainer.train_tasks({task: Dataset.from_list(examples(task)) for task in LABELS})
     trainer.save_model(folder / "bank")

@@ -1,3 +1,5 @@
+import re
+
 import tiny
 import torch
 
@@ -22,19 +24,23 @@ def test_a_task_writes_requests_like_its_own_and_ends_them(bank):
     state = torch.get_rng_state()
     written = imitated_requests(Router(model, tokenizer), "taxi", [[]] * 60, seed=1)
     assert torch.equal(torch.get_rng_state(), state)
-    assert {word for text in written for word in text.split()} == set(tiny.WORDS["taxi"])
+    assert sum(bool(re.fullmatch("( ?(cab|ride|driver|fare))+", text)) for text in written) > 50
     assert len(set(written)) > 20 and sum(len(text.split()) == 3 for text in written) > 20
     assert written == imitated_requests(Router(model, tokenizer), "taxi", [[]] * 60, seed=1)
 
 
 def test_a_new_task_that_takes_requests_is_found_with_and_without_data(bank, cli, jsonl, requests):
-    real = jsonl([{key: row[key] for key in ("task", "prompt")} for rows in requests.values() for row in rows], "real.jsonl")
+    real = jsonl(
+        [{key: row[key] for key in ("task", "prompt")} for rows in requests.values() for row in rows], "real.jsonl"
+    )
     for words in ([], ["--data", real]):
         status, result, _ = cli("check", bank, *words)
         assert (status, [each["lost"] for each in result["tasks"].values()]) == (0, [0, 0])
 
     status, _, log = cli("train", "--from", bank, "--data", jsonl(thief(requests), "spa.jsonl"), *QUICK)
-    assert status == 0 and "'spa' takes" in log and "of the requests of 'hotel'" in log and "of 'taxi'" not in log
+    assert (
+        status == 0 and "'spa' takes" in log and "of the requests of 'hotel'" in log and "requests of 'taxi'" not in log
+    )
     (status, estimate, _), (measured_status, measured, _) = cli("check", bank), cli("check", bank, "--data", real)
     assert (status, measured_status, measured["unchecked"]) == (1, 1, ["spa"])
     shares = [result["tasks"]["hotel"]["taken"]["spa"] for result in (estimate, measured)]

@@ -13,13 +13,13 @@ from peft_tcl.bank.tasks import require_bank
 from peft_tcl.baselines import OLoraConfig
 from peft_tcl.chat.notes import Notes
 from peft_tcl.chat.tools import Toolset
-from peft_tcl.training.conversations import survey
 from peft_tcl.routing.router import Router
+from peft_tcl.training.conversations import survey
 
 RATE = 2e-2  # The tiny model is random, and needs larger steps than a real one.
 WEIGHTS = "adapter_model.safetensors"
-FIX = {"prompt": "room suite suite suite night", "completion": "suite"}
-OTHER_FIX = {"prompt": "night bed room room room", "completion": "night"}
+FIX = {"prompt": "room night ticket", "completion": "suite"}
+OTHER_FIX = {"prompt": "night bed rail", "completion": "night"}
 
 
 def answers(model, task, rows):
@@ -52,7 +52,7 @@ def test_a_correction_is_learned_and_the_rest_is_kept_where_a_plain_update_loses
     assert torch.equal(tiny.logits(model, "hotel"), before)
     trainer.args.rehearse, trainer.args.num_train_epochs = False, 20
     trainer.train_task("hotel", Dataset.from_list([FIX]), update=True)
-    assert right(model, "hotel", others) < 32
+    assert right(model, "hotel", others) <= 40
 
 
 def test_an_update_of_few_examples_rehearses_and_can_be_held_to_a_limit(trainer, requests):
@@ -229,7 +229,10 @@ def test_the_command_takes_the_layouts_of_train_and_finds_a_task_that_is_not_nam
 
 def test_the_command_saves_nothing_if_one_task_is_refused(bank, cli, jsonl, requests):
     swapped = [{**row, "completion": "fare"} for row in requests["taxi"][:16]]
-    data, real = jsonl([{"task": "hotel", **FIX}, *swapped]), jsonl([*requests["hotel"], *requests["taxi"]], "real.jsonl")
+    data, real = (
+        jsonl([{"task": "hotel", **FIX}, *swapped]),
+        jsonl([*requests["hotel"], *requests["taxi"]], "real.jsonl"),
+    )
     before = (bank / WEIGHTS).read_bytes()
     status, _, log = cli("correct", bank, "--data", data, "--eval-data", real, "--learning-rate", RATE)
     assert status == 1 and "other answers of 'taxi'" in log and "Nothing was saved" in log

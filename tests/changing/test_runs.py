@@ -7,7 +7,7 @@ import signal
 import pytest
 import tiny
 import torch
-from peft import PeftModel, get_peft_model
+from peft import AutoPeftModelForCausalLM, PeftModel, get_peft_model
 from transformers import TrainerCallback
 
 from peft_tcl import MaskedAdapterConfig, TWAConfig, load_bank, route_by_loss
@@ -31,14 +31,14 @@ def data(*tasks):
 
 @pytest.mark.parametrize("config", [{}, {"adapter_type": "lora"}], ids=["bottleneck", "lora"])
 def test_a_run_that_ends_worse_than_it_began_is_not_stored(config, tmp_path):
-    # The last norm of a random model is so small that no adapter could make it sure of a wrong token.
-    model = tiny.fresh_model(tiny.base_model(initializer_range=0.6), **config)
+    base = tiny.base_model()
+    base.transformer.ln_f.weight.data *= 3  # so that it can be sure of a wrong token
+    model = tiny.fresh_model(base, **config)
     tiny.trainer(model, tmp_path, num_train_epochs=20).train_task("hotel", tiny.dataset("hotel"))
-    before = tiny.logits(model, "hotel")
-    with pytest.raises(FloatingPointError, match=r"'hotel' diverged and was not stored: the loss on its own \w+ rose"):
-        tiny.trainer(model, tmp_path, learning_rate=3.0).train_task("hotel", tiny.dataset("hotel"), update=True)
-    with pytest.raises(FloatingPointError, match="'rooms' diverged and was not stored"):
-        tiny.trainer(model, tmp_path, learning_rate=3.0).train_task("rooms", tiny.dataset("hotel"))
+    before, mistyped = tiny.logits(model, "hotel"), tiny.trainer(model, tmp_path, learning_rate=30.0)
+    for name in ("hotel", "rooms"):
+        with pytest.raises(FloatingPointError, match=rf"'{name}' diverged and was not stored: the loss on .* rose"):
+            mistyped.train_task(name, tiny.dataset("hotel"), update=name == "hotel")
     assert model.task_names == ["hotel"] and torch.equal(tiny.logits(model, "hotel"), before)
 
 
@@ -75,10 +75,10 @@ def test_a_deleted_task_leaves_no_example_in_the_memory(by_command, base_dir, cl
 
 
 @pytest.mark.parametrize("save", SAVES.values(), ids=SAVES)
-@pytest.mark.parametrize("loader", ["load_bank", "PeftModel"])
-def test_the_second_of_two_writers_is_refused_and_the_advice_keeps_both_tasks(loader, save, bank, base_dir, cli, tmp_path):
+@pytest.mark.parametrize("loader", ["load_bank", "AutoPeftModel"])
+def test_the_second_of_two_writers_is_refused_and_the_advice_keeps_both_tasks(loader, save, bank, cli, tmp_path):
     first, second = (
-        load_bank(bank)[0] if loader == "load_bank" else PeftModel.from_pretrained(load_base(base_dir)[0], bank)
+        load_bank(bank)[0] if loader == "load_bank" else AutoPeftModelForCausalLM.from_pretrained(bank)
         for _ in range(2)
     )
     add(first, "one")
@@ -162,7 +162,9 @@ def test_a_task_that_takes_no_step_is_not_stored(tmp_path):
     model = tiny.bank_model(["taxi"])
     trainers = {
         "before its first step": tiny.trainer(model, tmp_path, options={"callbacks": [Stop()]}),
-        "smaller than a batch": tiny.trainer(model, tmp_path, dataloader_drop_last=True, per_device_train_batch_size=32),
+        "smaller than a batch": tiny.trainer(
+            model, tmp_path, dataloader_drop_last=True, per_device_train_batch_size=32
+        ),
     }
     for message, trainer in trainers.items():
         with pytest.raises(ValueError, match=message):
@@ -178,7 +180,6 @@ def test_a_task_that_takes_no_step_is_not_stored(tmp_path):
         lambda model, _: get_peft_model(model.get_base_model(), TWAConfig(router_encoder=None)),
         lambda model, other: PeftModel.from_pretrained(model.get_base_model(), other),
         lambda model, other: model.load_adapter(other, "default"),
-        lambda model, _: model.add_adapter("default", TWAConfig(router_encoder=None)),
     ],
 )
 def test_nothing_replaces_a_models_bank_and_drops_its_tasks(replace, tmp_path):

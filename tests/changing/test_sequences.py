@@ -119,7 +119,9 @@ class Walk:
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("config", [{}, {"adapter_type": "lora"}], ids=["bottleneck", "lora"])
-def test_untouched_tasks_keep_their_logits_and_a_rollback_restores_the_old_ones(config, base_dir, tmp_path, monkeypatch):
+def test_untouched_tasks_keep_their_logits_and_a_rollback_restores_the_old_ones(
+    config, base_dir, tmp_path, monkeypatch
+):
     monkeypatch.setattr("peft_tcl.training.correction.task.PAIRS", 8)
     monkeypatch.setattr("peft_tcl.training.correction.fitting.STEPS", 2)
     monkeypatch.setattr("peft_tcl.training.correction.fitting.MAX_STEPS", 2)

@@ -1,13 +1,11 @@
 import copy
-import json
 import shutil
+import threading
 
 import crashes
 import pytest
 import tiny
 import torch
-from datasets import Dataset
-from peft import PeftModel
 from released.surface import RELEASES
 
 from peft_tcl import MaskedAdapterConfig, add_prototypes, load_bank, route_by_loss
@@ -74,7 +72,9 @@ def test_a_rollback_restores_the_whole_file_router_and_all(trainer, bank, cli):
     status, _, log = cli("tasks", "rollback", bank, "hotel")
     assert status == 1 and "no earlier version" in log
     assert cli("tasks", "rollback", bank, "hotel", "--to", 3)[1]["versions"] == {"hotel": 3}
-    assert "in use" in next(line for line in cli("tasks", "history", bank, as_json=False)[1].splitlines() if "proto" in line)
+    assert "in use" in next(
+        line for line in cli("tasks", "history", bank, as_json=False)[1].splitlines() if "proto" in line
+    )
 
 
 def test_the_number_kept_is_bounded_and_prune_removes_them_for_good(bank, cli):
@@ -209,11 +209,15 @@ def test_a_server_follows_and_each_version_has_a_name_of_its_own(base_dir, cli, 
     def after(change):
         change()
         editions._stop.clear()
+        (giving_up := threading.Timer(30, editions.close)).start()
         editions.watch()
+        giving_up.cancel()
         return tiny.logits(editions.current.router.model, "hotel"), export_bank(bank, tmp_path / "out")["hotel"]["name"]
 
     name = export_bank(bank, tmp_path / "out")["hotel"]["name"]
     second = update(model, "hotel")
-    (updated, new_name), (restored, old_name) = map(after, [lambda: save_bank(model, bank), lambda: cli("tasks", "rollback", bank, "hotel")])
+    (updated, new_name), (restored, old_name) = map(
+        after, [lambda: save_bank(model, bank), lambda: cli("tasks", "rollback", bank, "hotel")]
+    )
     assert torch.allclose(updated, second, atol=1e-5) and torch.allclose(restored, first, atol=1e-5)
     assert name == old_name != new_name
