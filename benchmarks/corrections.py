@@ -29,6 +29,7 @@ from peft_tcl.bank.config import DEFAULT_ENCODER
 from peft_tcl.dialogue import load_stream
 from peft_tcl.routing.router import Router
 from peft_tcl.routing.taking import MAX_TAKEN, Imitations, estimated, measured
+from peft_tcl.training.correction.task import MAX_DAMAGE
 from peft_tcl.utils.files import write_whole
 from peft_tcl.utils.options import overridden
 
@@ -93,8 +94,12 @@ def timed(job: Callable[[], object]) -> float:
 
 def are_met(trainer, task: str, cases: list[Case]) -> list[bool]:
     """By greedy generation under the task. The model sees the requests alone."""
+    if not cases:
+        return []
     router, tokens = Router(trainer.model, trainer.processing_class), 12 if isinstance(cases[0].request, str) else 96
-    replies = router.respond([case.request for case in cases], [task] * len(cases), 512, max_new_tokens=tokens)
+    replies = router.respond(
+        [case.request for case in cases], [task] * len(cases), 512 if tokens < 20 else 128, max_new_tokens=tokens
+    )
     return [case.is_met_by(reply.message) for case, reply in zip(cases, replies, strict=True)]
 
 
@@ -148,19 +153,16 @@ def rounds(args, trainer, task: str, train: Dataset, pool: list[Case], tests: di
             break
         if number == 1 and isinstance(new[0].request, str):
             record["updates"] = dict(updates(trainer, task, new, scores))
-        entry: dict = {"corrections": len(new)}
-        try:
-            report = trainer.correct_task(task, pairs(new))
-            entry |= {key: getattr(report, key) for key in ("changed", "compared", "steps")}
-            entry["seconds"] = round(report.seconds, 2)
-        except ValueError as error:
-            entry["refused"] = str(error).partition(". ")[0]
+        # With no limit, so that the scores show what the limit would have kept out.
+        report = trainer.correct_task(task, pairs(new), max_damage=1)
+        entry = {key: getattr(report, key) for key in ("corrections", "changed", "compared", "steps")}
+        entry |= {"seconds": round(report.seconds, 2), "over_the_limit": report.damage > MAX_DAMAGE}
         waiting = wrong[CORRECTIONS:]
         soon, later = waiting[: 3 * CORRECTIONS], waiting[3 * CORRECTIONS :]
         met = iter(are_met(trainer, task, [*new, *taught, *soon]))
         entry |= {"learned": sum(next(met) for _ in new), "earlier": len(taught)}
         entry["earlier_held"] = sum(next(met) for _ in taught)
-        taught += [] if "refused" in entry else new
+        taught += new
         wrong = [*(case for case in soon if not next(met)), *later]
         record["rounds"].append(entry | ({"right": scores()} if number in (1, 5, args.rounds) else {}))
         yield record
@@ -194,7 +196,8 @@ def calls(args) -> Iterator[tuple[str, dict]]:
         logs, test = read_logs(args, service, "train"), read_logs(args, service, args.split)
         tests = {"calls": turn_cases(test, True)[: min(args.tests, 200)]}
         tests["turns_without_a_call"] = shuffled(args, turn_cases(test, False))[: min(args.tests, 50)]
-        pool = turn_cases(logs[args.dialogues :], True)[: min(args.pool, 400)]
+        unseen = [*logs[args.dialogues :], *(read_logs(args, service, "validation") if args.split == "test" else ())]
+        pool = turn_cases(unseen, True)[: min(args.pool, 400)]
         found = rounds(args, new_trainer(args), service, as_dataset(logs[: args.dialogues]), pool, tests)
         yield from ((service, record) for record in found)
 
@@ -313,13 +316,12 @@ def summary_of_rounds(records: list[dict]) -> dict:
         totals = {name: sum(record["tests"][name] for record in records) for name in counts[0]}
         return {name: round(100 * sum(each[name] for each in counts) / total, 2) for name, total in totals.items()}
 
-    times = [
-        entry["seconds"] / record["training_seconds"]
-        for record in records
-        for entry in record["rounds"]
-        if "seconds" in entry
-    ]
-    summary = {"tasks": len(records), "rounds": len(every), "refused": sum("refused" in entry for entry in every)}
+    times = [entry["seconds"] / record["training_seconds"] for record in records for entry in record["rounds"]]
+    summary = {
+        "tasks": len(records),
+        "rounds": len(every),
+        "over_the_limit": sum(entry["over_the_limit"] for entry in every),
+    }
     summary |= {
         "learned_in_first": percent(ends["first"], "learned", "corrections"),
         "learned": percent(every, "learned", "corrections"),
@@ -375,7 +377,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--adapter-type", choices=("bottleneck", "lora"), default="bottleneck")
     numbers = {
         "examples": (450, "that a domain trains on"),
-        "dialogues": (120, "that a service trains on"),
+        "dialogues": (100, "that a service trains on"),
         "max-steps": (-1, "of a task that is then corrected; by default, as `train` has it"),
         "rounds": (10, "of corrections"),
         "pool": (2000, "the most requests in which mistakes are looked for"),
