@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass
 
 import torch
+from accelerate.utils import send_to_device
 from datasets import Dataset
 
 from ..routing.tasks import without_dropout
 from ..utils.seeds import sampled, seeded
 from .evaluation import LossTotals
-from .examples import collate
 from .strategy import Learner
 
 ROWS = 8
@@ -57,7 +57,8 @@ def _losses(trainer: Learner, dataset: Dataset) -> dict[str, float]:
     totals, size, model = LossTotals(), trainer.args.per_device_train_batch_size, trainer.model
     with seeded(0), without_dropout(model):
         for first in range(0, len(rows), size):
-            batch = {key: each.to(model.device) for key, each in collate(rows[first : first + size]).items()}
+            batch = send_to_device(trainer.data_collator(rows[first : first + size]), trainer.args.device)
             totals.add(trainer.loss_sums(model, batch, False)[0])
-    totals.totals = trainer.accelerator.reduce(totals.totals.float().to(model.device), "mean").cpu()  # so all agree
+    agreed = trainer.accelerator.reduce(totals.totals.float().to(trainer.args.device), "mean")
+    totals.totals = agreed.cpu()  # so that all processes stop, or none
     return totals.metrics("")

@@ -23,7 +23,7 @@ def write(path, *tasks):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: contents(path) if path.is_dir() else path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_train_from_adds_tasks_in_place_and_leaves_the_old_ones(run, bank, tmp_p
     assert (result["tasks"], result["skipped"]) == (["hotel", "taxi", "train"], ["taxi"])
     assert result["trained"]["train"]["steps"] == 3
     assert result["trained"]["train"]["eval_completion_loss"] > 0
-    assert set(contents(bank)) == {"adapter_config.json", "adapter_model.safetensors", "README.md"}
+    assert set(contents(bank)) == {"adapter_config.json", "adapter_model.safetensors", "README.md", "versions"}
     assert torch.equal(tiny.logits(load_bank(bank)[0], "hotel"), before)
 
     files = contents(bank)

@@ -15,7 +15,7 @@ from peft_tcl.cli import main
 from peft_tcl.methods import METHODS
 from peft_tcl.utils.locks import locked
 
-BANK_FILES = {"adapter_config.json", "adapter_model.safetensors", "README.md"}
+BANK_FILES = {"adapter_config.json", "adapter_model.safetensors", "README.md", "versions"}
 
 
 @pytest.fixture(scope="module")
