@@ -12,17 +12,20 @@ COLUMNS = ("intent_accuracy", "jga", "eer", "bleu")
 
 @dataclass(frozen=True)
 class Published:
-    """All are for GPT-2, end to end, with the task routed."""
+    """`rows` has each method's `columns`, with the task routed or known as `setting` says."""
 
     stream: str
     source: str
     tasks: int
     runs: int
-    rows: dict[str, tuple[float, float, float, float]]
+    rows: dict[str, tuple[float, ...]]
+    columns: tuple[str, ...] = COLUMNS
+    model: str = "GPT-2"
+    setting: str = "routed"
 
     def cells(self, metrics: list[str]) -> list[list[str]]:
         return [
-            [method, *(f"{row[COLUMNS.index(metric)]:.2f}" if metric in COLUMNS else "-" for metric in metrics)]
+            [method, *(f"{row[self.columns.index(metric)]:.2f}" if metric in self.columns else "-" for metric in metrics)]
             for method, row in self.rows.items()
         ]
 
@@ -30,14 +33,15 @@ class Published:
         settings, data = results["settings"], results["data"]
         runs = max(method["orders"] for method in results["methods"].values())
         caps, tasks = data["max_examples"], len(data["examples"])
+        is_todcl = self.columns == COLUMNS
         checks = {
-            f"The base model is {settings['model']}, not GPT-2.": settings["model"] not in _GPT2,
+            f"The base model is {settings['model']}, not {self.model}.": not (is_todcl and settings["model"] in _GPT2),
             f"It has {counted(tasks, 'task')}, not {self.tasks}.": tasks != self.tasks,
             f"A task has at most {caps['train']} training examples.": caps["train"] is not None,
             f"A task has at most {caps['test']} test examples.": caps["test"] is not None,
             "It is scored on validation examples.": settings.get("split", "test") != "test",
             f"Each method ran {counted(runs, 'time')}, not {self.runs}.": runs != self.runs,
-            f"The scorer is {settings['scorer']}, not the papers' more lenient todcl.": settings["scorer"] != "todcl",
+            f"The scorer is {settings['scorer']}, not the papers' more lenient todcl.": is_todcl and settings["scorer"] != "todcl",
         }
         return [
             *(text for text, differs in checks.items() if differs),
@@ -81,6 +85,23 @@ _BLURRY = Published(
         "MetaLTDS": (89.24, 12.27, 17.84, 19.93),
     },
 )
+_SGD15 = Published(
+    "sgd15",
+    "Zhu et al. 2022",
+    tasks=15,
+    runs=5,
+    rows={
+        "Fine-tuning in sequence": (14.3,),
+        "AdapterCL": (49.8,),
+        "Replay": (58.6,),
+        "Continual Prompt Tuning, no memory": (59.5,),
+        "Continual Prompt Tuning, with memory and backward transfer": (61.2,),
+        "Multi-task prompt tuning (all tasks at once)": (64.0,),
+    },
+    columns=("jga",),
+    model="T5-small",
+    setting="known",
+)
 _BY_STREAM = {
     **dict.fromkeys(("todcl37", "sgd", "taskmaster", "multiwoz"), _TCL),
     "disjoint13": _DISJOINT,
@@ -90,4 +111,6 @@ _BY_STREAM = {
 
 def published_for(data: dict[str, Any]) -> Published | None:
     """The figures for this stream, or for the one that it is part of."""
+    if data["source"] == _SGD15.stream:
+        return _SGD15
     return _BY_STREAM.get(data["source"]) if data["mode"] in (None, "e2e") else None

@@ -114,3 +114,14 @@ def test_published_figures_are_labelled_and_the_differences_stated(results):
     assert all(part in text for part in ("not the paper's", "2 tasks, not 37", "at most 80 training", "not GPT-2"))
     results["data"]["mode"] = "dst"
     assert "33.45" not in render_report(results)
+
+
+def test_the_published_state_trackers_stand_beside_the_scores_with_the_task_known(results):
+    results["data"] |= {"source": "sgd15", "mode": "stateful"}
+    for method in results["methods"].values():
+        method["known"]["jga"] = method["known"]["exact_match"]
+    for run in results["runs"]:
+        run["scores"]["known"]["jga"] = run["scores"]["known"]["exact_match"]
+    text = Page(render_report(results)).text
+    places = [text.index(each) for each in ("With the task known", "T5-small on all 15", "64.00", "With the task routed")]
+    assert places == sorted(places) and "not T5-small" in text and "lenient" not in text
