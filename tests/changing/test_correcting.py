@@ -171,8 +171,8 @@ def test_a_call_is_corrected_and_the_words_before_it_are_not_taught(adapter_type
     monkeypatch.setattr("peft_tcl.training.correction.task.CONVERSATIONS", 24)
     tokenizer = chats.tokenizer()
     model = tiny.fresh_model(chats.base_model(tokenizer), adapter_type=adapter_type, bottleneck_size=32, rank=16)
-    trainer = tiny.trainer(model, tmp_path, options={"processing_class": tokenizer}, max_steps=120, learning_rate=2e-2)
-    trainer.train_task("rides", chats.logs(*map(chats.ride, chats.CITIES)))
+    trainer = tiny.trainer(model, tmp_path, options={"processing_class": tokenizer}, max_steps=120, learning_rate=1e-2)
+    trainer.train_task("rides", chats.logs(chats.ride("Ely"), chats.ride("Ely")))
 
     def reply_to(messages):
         return route_by_loss(model, tokenizer, [messages], max_new_tokens=80)[0].message
