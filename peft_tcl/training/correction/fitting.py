@@ -30,7 +30,7 @@ STEPS, MAX_STEPS = 24, 72  # for up to `CORRECTIONS_A_STEP` corrections. It goes
 CORRECTIONS_A_STEP, EARLIER_A_STEP, REHEARSED_A_STEP = 8, 8, 16
 GOAL = 0.8
 PULL, MAX_FALL = 0.25, 4.0  # for each unit of log-odds that a rehearsed token has lost, and the most that count
-DOUBTFUL, LIKELY, SURE, CERTAIN = 0.3, 0.5, 0.7, 0.998
+DOUBTFUL, LIKELY, SURE, CERTAIN = 0.3, 0.5, 0.6, 0.998
 
 
 @dataclass(frozen=True)
@@ -160,5 +160,5 @@ def fit(
 
 
 def _is_wanting(new: _Pool, earlier: _Pool) -> bool:
-    """Whether a correction was not given when last seen. Of many earlier ones, not all need have been seen."""
-    return bool((new.least <= LIKELY).any() or ((earlier.least > 0) & (earlier.least <= LIKELY)).any())
+    """Whether a correction was in doubt when last seen. Of many earlier ones, not all need have been seen."""
+    return bool((new.least <= SURE).any() or ((earlier.least > 0) & (earlier.least <= LIKELY)).any())
