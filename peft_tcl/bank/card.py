@@ -17,7 +17,7 @@ from tabulate import tabulate
 
 from ..utils.files import write_whole
 from .files import has_tokenizer, read_weights, sketched_tasks
-from .manifest import CHAT, DIALOGUE, MEMORY_EXAMPLES, TOOLS, Manifest
+from .manifest import CHAT, DIALOGUE, MEMORY_EXAMPLES, PINS, TOOLS, Manifest
 from .prototypes import encoders_of
 
 CARD_NAME = "README.md"
@@ -121,6 +121,11 @@ def _sections(base: str | None, manifest: Manifest, weights: Mapping[str, torch.
             f"It holds the schemas of {sum(len(info[TOOLS]) for info in chats)} tool(s), and **{len(kept_values)} "
             "argument value(s) as plain text** that its logs used more than once though nobody had said them."
         )
+    if pins := sum(len(info.get(PINS, ())) for info in manifest.task_info.values()):
+        notes.append(
+            f"It holds the hashes, and perhaps the embeddings, of {pins} request(s) whose routes were corrected. "
+            "Their text can be confirmed, and partly recovered."
+        )
     if manifest.structure.get("pseudo_prompts"):
         notes.append(
             "It holds the pooled embeddings of prompts that the model generated in imitation of each task's training "
@@ -140,6 +145,7 @@ def _sections(base: str | None, manifest: Manifest, weights: Mapping[str, torch.
         if remembered
         else "It holds no training examples.",
         *notes,
+        "A folder `versions`, which no upload takes along, may have corrections and deleted tasks.",
         "What else it records of each task, such as an assistant's intents, slots and slot values, is printed by "
         "`peft-tcl info --json`. Like any trained weights, it may reproduce text that it was trained on.",
     ]

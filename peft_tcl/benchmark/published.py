@@ -25,7 +25,10 @@ class Published:
 
     def cells(self, metrics: list[str]) -> list[list[str]]:
         return [
-            [method, *(f"{row[self.columns.index(metric)]:.2f}" if metric in self.columns else "-" for metric in metrics)]
+            [
+                method,
+                *(f"{row[self.columns.index(metric)]:.2f}" if metric in self.columns else "-" for metric in metrics),
+            ]
             for method, row in self.rows.items()
         ]
 
@@ -41,7 +44,8 @@ class Published:
             f"A task has at most {caps['test']} test examples.": caps["test"] is not None,
             "It is scored on validation examples.": settings.get("split", "test") != "test",
             f"Each method ran {counted(runs, 'time')}, not {self.runs}.": runs != self.runs,
-            f"The scorer is {settings['scorer']}, not the papers' more lenient todcl.": is_todcl and settings["scorer"] != "todcl",
+            f"The scorer is {settings['scorer']}, not the papers' more lenient todcl.": is_todcl
+            and settings["scorer"] != "todcl",
         }
         return [
             *(text for text, differs in checks.items() if differs),

@@ -107,11 +107,11 @@ def _result(found: Mapping[str, Routes], unchecked: list[str], args: Namespace) 
     return Result(data, lines, status=1 if faults else 0)
 
 
-def warn_of_taking(model: PeftModel, tokenizer: PreTrainedTokenizerBase, new: Iterable[str]) -> list[str]:
-    """Log what `check` would say of the `new` tasks and those older ones that are most like them, and return it."""
+def warn_of_taking(model: PeftModel, tokenizer: PreTrainedTokenizerBase, new: Iterable[str]) -> None:
+    """Log what `check` would say of the `new` tasks and those older ones that are most like them."""
     bank, new = require_bank(model), list(new)
     if getattr(bank.config, "single_model", False) or not (older := neighbours(bank, new)):
-        return []
+        return
     logger.info(f"Checking whether the new tasks take requests from {older}.")
     router, faults = Router(model, tokenizer), []
     for task in older:
@@ -120,4 +120,3 @@ def warn_of_taking(model: PeftModel, tokenizer: PreTrainedTokenizerBase, new: It
         faults += Routes(routes.requests, taken, routes.examples).faults(task)
     for fault in faults:
         logger.warning(printable(f"By an estimate, {fault} See `peft-tcl check`."))
-    return faults

@@ -7,7 +7,7 @@ from itertools import count
 
 from ..bank.files import sketched_tasks, tensors_named
 from ..bank.loading import read_bank
-from ..bank.manifest import PROTOTYPES
+from ..bank.manifest import ENDINGS, PINS, PROTOTYPES
 from ..bank.prototypes import encoders_of
 from ..baselines import FullWeightsConfig, LoraBankConfig
 from ..tuners.masked import MaskedAdapterConfig
@@ -29,6 +29,9 @@ def run(args: Namespace) -> Result:
     details = {task: {**manifest.task_info.get(task, {}), "sketch": task in sketched} for task in manifest.task_names}
     for task, encoder in encoders_of(manifest).items():
         details[task][PROTOTYPES] = {"encoder": encoder}
+    for info in details.values():
+        info.pop(ENDINGS, None)  # a part of the sketch
+        info |= {PINS: len(info[PINS])} if PINS in info else {}
     adapters = usage(manifest, weights) if isinstance(config, MaskedAdapterConfig) else None
     if isinstance(config, FullWeightsConfig):
         base = sum(tensor.numel() for tensor in weights.values()) - size("_extra_state", "sketch", "fisher")

@@ -121,7 +121,10 @@ def run(args: Namespace) -> Result:
                 files = [*BANK_FILES, *TOKENIZER_FILES]
                 upload_bank(output, trainer.hub_model_id, "End of training", args.hub_token, args.hub_revision, files)
     if processes.is_main_process and not args.no_check:
-        warn_of_taking(model, tokenizer, [task for task in runs if task not in known and task in model.task_names])
+        try:
+            warn_of_taking(model, tokenizer, [task for task in runs if task not in known and task in model.task_names])
+        except (ValueError, FloatingPointError) as error:
+            logger.warning(f"The bank is saved, and could not be checked for taken requests: {error}")
     return _result(output, method, model.task_names, tasks, runs)
 
 

@@ -123,5 +123,7 @@ def test_the_published_state_trackers_stand_beside_the_scores_with_the_task_know
     for run in results["runs"]:
         run["scores"]["known"]["jga"] = run["scores"]["known"]["exact_match"]
     text = Page(render_report(results)).text
-    places = [text.index(each) for each in ("With the task known", "T5-small on all 15", "64.00", "With the task routed")]
+    places = [
+        text.index(each) for each in ("With the task known", "T5-small on all 15", "64.00", "With the task routed")
+    ]
     assert places == sorted(places) and "not T5-small" in text and "lenient" not in text
