@@ -16,6 +16,7 @@ MEMORY_PREFIX, MEMORY_EXAMPLES, MEMORY_DIGEST = "memory_", "memory_examples", "m
 DIALOGUE = "dialogue"  # the key of a task's info that has the schema of a stateful task
 TOOLS, CHAT = "tools", "chat"  # those of a task learned from conversations: its schemas, and how it calls them
 PROTOTYPES = "prototypes"  # the key of what a task keeps for routing by meaning
+RATE = "learning_rate"  # that of the highest rate at which a task has been trained
 ENDINGS = "endings"  # that of the counts of its prompts' last tokens
 PINS = "pins"  # that of the requests which corrections gave to the task, or took from it
 STOCK_LORA = "stock_lora"  # that of a task which was imported from a LoRA folder, with its rank

@@ -20,6 +20,7 @@ from transformers.utils import ModelOutput
 
 from .._compat import LossCounters, forget_eval_dataloaders, release_model
 from ..bank.history import Change, changing
+from ..bank.manifest import RATE
 from ..bank.overwriting import guard_saves
 from ..bank.saving import save_bank, upload_bank
 from ..bank.tasks import Bank, require_bank
@@ -222,9 +223,9 @@ class ContinualTrainer(Trainer):
                 add_to_sketch(bank, name, tokenizer, task.sketched(tokenizer))
                 learn_prototypes(bank, name, tokenizer, task.requests(tokenizer))
             losses = {key: value for key, value in sorted(output.metrics.items()) if key.endswith("loss")}
-            bank.record(
-                name, {"examples": bank.task_info(name).get("examples", 0) + len(task.train), "metrics": losses}
-            )
+            known = bank.task_info(name)
+            rate = max(known.get(RATE, 0.0), self.args.learning_rate)
+            bank.record(name, {"examples": known.get("examples", 0) + len(task.train), RATE: rate, "metrics": losses})
             bank.record(name, task.toolset.as_info() if task.toolset else {})
             output.metrics.update(damage := protection.damage(self._encoder, name))
             change.scores, change.corrections = losses | damage, protection.corrections(name)

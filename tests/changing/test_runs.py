@@ -42,6 +42,13 @@ def test_a_run_that_ends_worse_than_it_began_is_not_stored(config, tmp_path):
     assert model.task_names == ["hotel"] and torch.equal(tiny.logits(model, "hotel"), before)
 
 
+def test_a_task_records_the_highest_rate_that_it_was_trained_at(tmp_path):
+    model = tiny.fresh_model()
+    for update, rate in ((False, 1e-3), (True, 2e-2), (True, 1e-3)):
+        tiny.trainer(model, tmp_path, learning_rate=rate).train_task("hotel", tiny.dataset("hotel"), update=update)
+    assert require_bank(model).task_info("hotel")["learning_rate"] == 2e-2
+
+
 def test_a_deleted_task_leaves_no_trace_in_the_next_or_in_the_router(tmp_path):
     models = [tiny.fresh_model(router_encoder=DEFAULT_ENCODER) for _ in range(2)]
     for model, tasks in zip(models, [("hotel",), ("hotel", "train")], strict=True):
