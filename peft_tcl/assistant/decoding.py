@@ -16,6 +16,7 @@ from ..routing.generation import left_padded
 from ..routing.router import Router
 from ..routing.tasks import without_dropout
 from .grammar import GrammarProcessor, change_grammar, vocabulary
+from .lines import Line, Reading, write_lines
 from .schema import Schema
 from .state import Exchange, State, apply_change, one_line, whole_items
 from .transcript import Transcript
@@ -64,11 +65,13 @@ class Decoder:
         if constrained and self.schemas:
             vocabulary(tokenizer)
 
-    def track(self, turns: Sequence[tuple[str, Sequence[Exchange], str]]) -> list[Tracked]:
+    def track(
+        self, turns: Sequence[tuple[str, Sequence[Exchange], str]], readings: Sequence[Reading] = ()
+    ) -> list[Tracked]:
         """For each (task, its exchanges so far, the user's text), the next state.
 
         A constrained change that runs out of tokens loses its last item. A free one that does so, or does not parse,
-        leaves the slots as they were and calls nothing.
+        leaves the slots as they were and calls nothing. `readings`, one for each turn, need a model that is `packed`.
         """
         prompts, dropped, grammars = [], [], []
         for task, history, user in turns:
@@ -81,7 +84,8 @@ class Decoder:
                 recent = " ".join([*said, user])[-16 * len(ids) :]
                 grammars.append(change_grammar(self.schemas[task], recent, history[-1].state.slots if history else ()))
         tracked = []
-        for (task, history, _), text, first in zip(turns, self._lines(prompts, grammars), dropped, strict=True):
+        texts = self._lines_after(readings, prompts, grammars) if readings else self._lines(prompts, grammars)
+        for (task, history, _), text, first in zip(turns, texts, dropped, strict=True):
             schema, before = self.schemas[task], history[-1].state if history else State(task)
             change, end, _ = text.partition("\n")
             if self.constrained:
@@ -93,14 +97,35 @@ class Decoder:
             tracked.append(Tracked(state or State(task, None, before.slots), change.strip(), valid, not end, first))
         return tracked
 
-    def word(self, histories: Sequence[Sequence[Exchange]], on_text: OnText | None = None) -> list[str]:
+    def word(
+        self, histories: Sequence[Sequence[Exchange]], on_text: OnText | None = None, readings: Sequence[Reading] = ()
+    ) -> list[str]:
         """The reply for the last exchange of each history. `on_text` follows that of a single history."""
         tasks = [history[-1].state.task for history in histories]
         prompts = [
             (task, self.transcripts[task].reply_prompt(each)) for task, each in zip(tasks, histories, strict=True)
         ]
         streamer = Streamer(lambda ids: _reply(self._decode(ids)), on_text) if on_text else None
-        return [_reply(text) for text in self._lines(prompts, streamer=streamer)]
+        texts = self._lines_after(readings, prompts) if readings else self._lines(prompts, streamer=streamer)
+        return list(map(_reply, texts))
+
+    def _limit(self, task: str) -> int:
+        """A prompt leaves room for one line with its tag, which is four tokens at most."""
+        return min(self.max_new_tokens, self.transcripts[task].line_tokens - 4)
+
+    def _lines_after(
+        self, readings: Sequence[Reading], prompts: Sequence[tuple[str, list[int]]], grammars: Sequence[str] = ()
+    ) -> list[str]:
+        """What `_lines` gives, computing only what the readings do not have."""
+        lines = [
+            Line(task, ids, self._limit(task), grammars[index] if grammars else None, readings[index])
+            for index, (task, ids) in enumerate(prompts)
+        ]
+        with without_dropout(self.router.model):
+            write_lines(
+                self.router, self.tokenizer, lines, self.router.options({})[0]["generation_config"].eos_token_id
+            )
+        return [self._decode(line.written) for line in lines]
 
     @torch.no_grad()
     def _lines(
@@ -112,8 +137,7 @@ class Decoder:
         def run(batch: list[int]) -> list[str]:
             tasks = [prompts[index][0] for index in batch]
             rows = [EncodedPrompt(prompts[index][1], []) for index in batch]
-            # A prompt leaves room for one line with its tag, which is four tokens at most.
-            limit = min(self.max_new_tokens, self.transcripts[tasks[0]].line_tokens - 4)
+            limit = self._limit(tasks[0])
             options, _ = self.router.options({"max_new_tokens": limit, "num_beams": 1, "repetition_penalty": 1.0})
             processors = [GrammarProcessor(self.tokenizer, [grammars[index] for index in batch])] if grammars else []
             inputs = left_padded(rows, model.device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -19,12 +20,15 @@ from ..dialogue.examples import RESULT_MARKER
 from ..dialogue.grouping import grouped
 from ..dialogue.records import Dialogue
 from ..dialogue.scoring import TaskScores, score_column, score_states
+from ..routing.batching import run_batches
 from ..routing.choice import Rule, scores_along, steps_of
 from ..routing.evidence import Evidence
+from ..routing.packing import packed
 from ..routing.scoring import loss_sums, scoring_batches
 from ..routing.tasks import without_dropout
 from ..routing.turns import Turn
 from .decoding import MAX_NEW_TOKENS, Decoder, Tracked
+from .lines import Reading
 from .rereading import contenders, missed_turns
 from .state import Exchange, annotated_exchanges, one_line
 from .topics import NO_MATCH, SWITCH_COST, TopicFilter
@@ -144,12 +148,33 @@ def _turns(spoken: Sequence[tuple[str, tuple[Call, ...], str]]) -> list[Turn]:
 
 
 def _run(decoder: Decoder, threads: list[Thread], replies: bool, progress: bool) -> dict[Place, tuple[Tracked, str]]:
-    """The state and the reply at each place. All threads take their first turn together, then the second."""
+    """The state and the reply at each place. On a CPU, a batch of threads runs to its end on what it has read."""
+    model = decoder.router.model
+    with without_dropout(model), packed(decoder.router) if model.device.type == "cpu" else nullcontext() as remembers:
+        if not remembers:
+            return _run_together(decoder, threads, replies, False, progress)
+
+        def run(batch: list[int]) -> list[dict[Place, tuple[Tracked, str]]]:
+            outputs = _run_together(decoder, [threads[index] for index in batch], replies, True, False)
+            return [outputs, *[{}] * (len(batch) - 1)]
+
+        order, size = sorted(range(len(threads)), key=lambda index: len(threads[index][1])), decoder.batch_size
+        batches = [order[first : first + size] for first in range(0, len(order), size)]
+        parts = run_batches(run, batches, decoder.accelerator, "Dialogues" if progress else None)
+        return {place: output for part in parts for place, output in part.items()}
+
+
+def _run_together(
+    decoder: Decoder, threads: list[Thread], replies: bool, remembers: bool, progress: bool
+) -> dict[Place, tuple[Tracked, str]]:
+    """All threads take their first turn together, then the second."""
     histories: list[list[Exchange]] = [[] for _ in threads]
+    readings = {thread: Reading() for thread in threads if remembers}
     outputs = {}
     for step in trange(max((len(turns) for _, turns in threads), default=0), desc="Turns", disable=not progress):
         active = [(thread, past) for thread, past in zip(threads, histories, strict=True) if step < len(thread[1])]
-        states = decoder.track([(task, past, turns[step][0]) for (task, turns), past in active])
+        own = [readings[thread] for thread, _ in active if remembers]
+        states = decoder.track([(task, past, turns[step][0]) for (task, turns), past in active], own)
         asked = {}
         for (thread, past), tracked in zip(active, states, strict=True):
             user, result, reply = thread[1][step]
@@ -157,7 +182,9 @@ def _run(decoder: Decoder, threads: list[Thread], replies: bool, progress: bool)
             if replies and reply and decoder.schemas[thread[0]].replies:
                 asked[thread] = [*past, exchange]
             past.append(replace(exchange, reply=reply))
-        worded = dict(zip(asked, decoder.word(list(asked.values())), strict=True))
+        # A reply to a result is worded from that result alone.
+        own = [Reading() if past[-1].result else readings[thread] for thread, past in asked.items() if remembers]
+        worded = dict(zip(asked, decoder.word(list(asked.values()), readings=own), strict=True))
         for (thread, _), tracked in zip(active, states, strict=True):
             outputs[thread, step] = tracked, worded.get(thread, "")
     return outputs

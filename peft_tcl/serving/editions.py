@@ -26,11 +26,11 @@ from ..bank.prototypes import encoders_of
 from ..bank.tasks import Bank
 from ..chat.grammar import vocabulary
 from ..chat.tokens import EncodedPrompt
+from ..routing.packing import check_packing, prepare
 from ..routing.router import RoutedOutput, Router
 from ..routing.shortlist import MAX_CANDIDATES
 from ..tuners.twa.stock import as_lora_tasks
 from .export import ROUTER, ROUTER_WEIGHTS, adapter_name, is_export, open_router
-from .packing import check_packing, prepare
 from .settings import ServeSettings
 
 logger = logging.getLogger(__name__)

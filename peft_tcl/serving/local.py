@@ -13,8 +13,8 @@ from itertools import groupby
 import torch
 
 from ..routing.confidence import TOP_TOKENS
+from ..routing.packing import Feed, Past, forward
 from .editions import Edition
-from .packing import Feed, Past, forward
 from .recall import Recall
 from .settings import ServeSettings
 from .writing import Writer

@@ -16,10 +16,10 @@ from ..chat.prompts import Prompt, context_length, prompt_messages
 from ..chat.tokens import EncodedPrompt, token_ids
 from ..chat.tools import Toolset
 from ..chat.turns import CHARACTERS_A_TOKEN
+from ..routing.packing import longest_packed
 from ..routing.router import RoutedOutput
 from .editions import Edition
 from .errors import Refusal
-from .packing import longest_packed
 from .protocol import AUTO, BASE, ChatRequest, CompletionRequest, Generation, NamedChoice, ResponseFormat
 from .settings import ServeSettings
 from .writing import Plan, Sampling

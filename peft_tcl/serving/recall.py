@@ -8,8 +8,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from ..routing.packing import Past
 from .editions import Edition
-from .packing import Past
 from .writing import Plan
 
 MAX_PREFIXES = 256

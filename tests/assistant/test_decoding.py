@@ -69,6 +69,23 @@ def test_even_an_untrained_model_makes_only_valid_calls(model_type, limit):
     assert [decoder.track([turn])[0] for turn in turns[::5]] == first[::5]
 
 
+@pytest.mark.parametrize(("model_type", "constrained"), [("gpt2", True), ("llama", True), ("llama", False)])
+def test_dialogues_that_remember_get_the_same_lines_from_fewer_tokens(model_type, constrained, dialogues_file):
+    model, counted = untrained_model(talk.base_model(model_type=model_type)), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: counted.append(inputs[0].numel()))
+    logged = [each for own in read_dialogues(dialogues_file).values() for each in own][::3]
+    # The longest outgrow the context, so that their prompts change at the start.
+    dialogues = [replace(each, task="abc"[n % 3], turns=each.turns * (1 + n % 3)) for n, each in enumerate(logged)]
+    options = {"routed": False, "constrained": constrained, "max_new_tokens": 7, "batch_size": 3}
+
+    remembered, tokens = predict_dialogues(model, TOKENIZER, dialogues, **options), sum(counted)
+    assert model.config._attn_implementation == "sdpa" and not model.get_output_embeddings()._forward_pre_hooks
+    assert len({row["change"] for row in remembered if "change" in row}) > 2
+    model.set_attn_implementation("eager")  # which leaves it all to `generate`
+    assert predict_dialogues(model, TOKENIZER, dialogues, **options) == remembered
+    assert tokens < 0.7 * (sum(counted) - tokens)
+
+
 def test_a_tokenizer_that_cannot_be_constrained_names_the_way_out():
     with pytest.raises(ValueError, match="constrained=False"):
         Decoder(untrained_model(None), tiny.tokenizer())

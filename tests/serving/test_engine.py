@@ -22,9 +22,9 @@ from soak import KINDS, soak
 from peft_tcl import import_lora, load_bank
 from peft_tcl.bank.saving import save_bank
 from peft_tcl.cli import main
+from peft_tcl.routing.packing import Feed, Past, check_packing, forward, prepare
 from peft_tcl.routing.router import Router
 from peft_tcl.serving import local
-from peft_tcl.serving.packing import Feed, Past, check_packing, forward, prepare
 
 LONG = {"model": "base", "max_tokens": 900, "logit_bias": {"70": 100}}
 

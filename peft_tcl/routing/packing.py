@@ -6,7 +6,9 @@ belong together, and Transformers lets us supply that function.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -14,11 +16,13 @@ from itertools import accumulate
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from ..routing.router import Router
+from ..kernels.losses import causal_lm
+from .router import Router
 
 IMPLEMENTATION = "peft_tcl_sdpa"
 SPARE_TOKENS = 64
@@ -81,6 +85,7 @@ class Feed:
 
 
 _feeds: ContextVar[Sequence[Feed] | None] = ContextVar("peft_tcl_feeds", default=None)
+_preparing = threading.Lock()
 
 
 def _attention(
@@ -128,6 +133,26 @@ def _wanted_rows(head: nn.Module, args: tuple[torch.Tensor]) -> tuple[torch.Tens
 
 def prepare(base: PreTrainedModel) -> PreTrainedModel:
     """Outside `forward`, the model goes on computing what it did."""
+    _prepare(base)
+    return base
+
+
+@contextmanager
+def packed(router: Router) -> Iterator[bool]:
+    """Prepare a model that is not ours for a while, and say whether `forward` can run it. One thread at a time does."""
+    base = causal_lm(router.model, "generation")
+    with _preparing, ExitStack() as undo:
+        try:
+            undo.callback(_prepare(base).remove)
+            undo.callback(base.set_attn_implementation, "sdpa")
+            check_packing(router)
+            works = longest_packed(base) is None and not router.tasks.takes_prompt_mask
+        except ValueError:
+            works = False
+        yield works
+
+
+def _prepare(base: PreTrainedModel) -> RemovableHandle:
     kinds = set(getattr(base.config.get_text_config(), "layer_types", None) or ())
     is_plain = kinds <= {"full_attention", "sliding_attention"}
     if base.config._attn_implementation != "sdpa" or not (is_plain and base.is_backend_compatible()):
@@ -135,8 +160,7 @@ def prepare(base: PreTrainedModel) -> PreTrainedModel:
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
     base.set_attn_implementation(IMPLEMENTATION)
-    base.get_output_embeddings().register_forward_pre_hook(_wanted_rows)
-    return base
+    return base.get_output_embeddings().register_forward_pre_hook(_wanted_rows)
 
 
 @torch.inference_mode()
