@@ -1,89 +1,155 @@
-"""Training tokens a second: `ContinualTrainer` with TWA, against PEFT's LoRA of like size in the stock `Trainer`.
+"""Training on chat logs: `ContinualTrainer` with LoRA tasks, against TRL's `SFTTrainer` with a LoRA of the same size.
 
-    python benchmarks/training_speed.py --output training.json
+    python examples/sgd_to_logs.py SGD LOGS
+    python benchmarks/training_speed.py --logs LOGS --output training.json
+    python benchmarks/training_speed.py --logs LOGS --system-tokens 500 --output training_system.json
 
-Both get the same SGD examples in the same fp32 batches, grouped by length so that neither pays much for padding.
-LoRA goes on the attention's input projection, PEFT's default and its cheapest place, at the rank that matches one task.
+Both get the same tokens, with no schemas, and the same loss: each token of the assistant's turns, with equal weight.
+The peer trains for `--steps`. We train afresh for growing shares of those, until we reach its validation loss. Each run
+has a process of its own. Its time is that of the whole call, and its memory the peak beyond the loaded model.
 """
 
 import argparse
-import statistics
+import json
+import multiprocessing
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from random import Random
 
-from common import profile, report
+import torch
+from common import report
+from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from transformers import set_seed
 
-from peft_tcl import ContinualTrainer, TWAConfig
-from peft_tcl.bank.loading import DEFAULT_BASE_MODEL, new_bank
-from peft_tcl.bank.tasks import require_bank
-from peft_tcl.chat.prompts import DEFAULT_SEPARATOR, PromptFormat
-from peft_tcl.dialogue import load_stream
-from peft_tcl.training.examples import collate, encode
+from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig
+from peft_tcl.bank.loading import load_base
+from peft_tcl.benchmark.resources import PeakMemory
+from peft_tcl.training.arguments import has_native_bf16
+from peft_tcl.training.inputs import Encoder
 
-
-class Stopwatch(TrainerCallback):
-    """The seconds spent in steps, and so not in setting a run up."""
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.start = time.perf_counter()
-
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        self.seconds = time.perf_counter() - self.start
+RANK = 8
+RULE = "Answer briefly and politely, and confirm every booking with the user before you make it. "
 
 
-def stock_batch(examples: list[dict[str, Any]]) -> dict[str, Any]:
-    return {key: value for key, value in collate(examples).items() if key != "prompt_length"}
+def read_logs(args, split, count):
+    lines = (args.logs / split / f"{args.service}.jsonl").read_text(encoding="utf-8").splitlines()
+    logs = [json.loads(line) for line in Random(0).sample(lines, min(count, len(lines)))]
+    for log in logs:
+        log["messages"][0]["content"] += " " + RULE * (args.system_tokens // 17) if args.system_tokens else ""
+    return Dataset.from_list([{column: json.dumps(value) for column, value in log.items()} for log in logs])
+
+
+def new_bank(base):
+    config = TWAConfig(task_type="CAUSAL_LM", adapter_type="lora", rank=RANK, router_encoder=None)
+    return get_peft_model(base, config)
+
+
+def tokenised(args):
+    """The training and validation rows as our trainer encodes them, with labels on the assistant's turns alone."""
+    base, tokenizer = load_base(args.model)
+    encoder = Encoder(new_bank(base), tokenizer, ContinualTrainingArguments("unused", max_length=args.max_length))
+    logs = {"train": read_logs(args, "train", args.dialogues), "validation": read_logs(args, "validation", args.scored)}
+    (task,) = encoder.tasks({"task": logs}, {"task": False}, None)
+    return [
+        [
+            {"input_ids": row["input_ids"], "labels": [-100] * (n := row["prompt_length"]) + row["labels"][n:]}
+            for row in rows
+        ]
+        for rows in (task.train, task.validation)
+    ]
+
+
+def peer(base, tokenizer, settings, rows, args):
+    """TRL never builds the logits. Its packing needs FlashAttention, so rows are grouped by length instead."""
+    from trl import SFTConfig, SFTTrainer
+
+    config = SFTConfig(**settings, activation_checkpointing=False, train_sampling_strategy="group_by_length")
+    lora = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+    trainer = SFTTrainer(base, config, None, Dataset.from_list(rows), None, tokenizer, peft_config=lora)
+    trainer.train()
+    return trainer
+
+
+def ours(base, tokenizer, settings, rows, args):
+    arguments = ContinualTrainingArguments(**settings, prompt_loss_weight=0, call_loss_weight=1)
+    trainer = ContinualTrainer(new_bank(base), arguments, processing_class=tokenizer)
+    trainer.train_task("task", read_logs(args, "train", args.dialogues))
+    return trainer
+
+
+@torch.no_grad()
+def loss_of(model, rows):
+    nats = tokens = 0
+    for row in rows:
+        count = sum(label != -100 for label in row["labels"][1:])
+        inputs = {key: torch.tensor([values], device=model.device) for key, values in row.items()}
+        nats, tokens = nats + count * model.eval()(**inputs).loss.item(), tokens + count
+    return nats / tokens
+
+
+def run(side, steps, rate, data, args):
+    import trl  # noqa: F401, so that neither side pays for the import
+
+    set_seed(0)
+    (train, validation), (base, tokenizer) = data, load_base(args.model)
+    loss_of(base, [{"input_ids": [1, 2], "labels": [1, 2]}])  # which reads the mapped weights
+    with tempfile.TemporaryDirectory() as folder, PeakMemory() as memory:
+        on_cpu = base.device.type == "cpu"
+        settings = {"output_dir": folder, "max_steps": steps, "learning_rate": rate, "warmup_steps": 0.05}
+        settings |= {"per_device_train_batch_size": args.batch_size, "max_length": args.max_length}
+        settings |= {"bf16": has_native_bf16(on_cpu), "use_cpu": on_cpu, "save_strategy": "no", "disable_tqdm": True}
+        before, start, busy = memory.bytes, time.perf_counter(), time.process_time()
+        trainer = side(base, tokenizer, settings, train, args)
+        seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - busy
+        peak = memory.bytes - before
+    tokens = steps * args.batch_size * sum(len(row["input_ids"]) for row in train) / len(train)
+    seconds = cpu_seconds if args.cpu_time else seconds
+    found = {"steps": steps, "rate": rate, "seconds": seconds, "tokens_a_second": tokens / seconds, "peak_bytes": peak}
+    return found | {"validation_loss": loss_of(trainer.model, validation)}
+
+
+def apart(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def best_run(side, steps, rates, data, args):
+    runs = [apart(run, side, steps, rate, data, args) for rate in rates]
+    tried = {each["rate"]: each["validation_loss"] for each in runs}
+    return min(runs, key=lambda each: each["validation_loss"]) | {"loss_by_rate": tried}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
-    parser.add_argument("--model", default=DEFAULT_BASE_MODEL)
-    parser.add_argument("--data-dir", help="where SGD is (default: download it)")
-    parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--logs", type=Path, required=True, help="the output of examples/sgd_to_logs.py")
+    parser.add_argument("--service", default="RideSharing_1")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dialogues", type=int, default=1000, help="for training, at most")
+    parser.add_argument("--scored", type=int, default=20, help="validation dialogues, at most")
+    parser.add_argument("--system-tokens", type=int, default=0, help="about so many more in each system prompt")
+    parser.add_argument("--max-length", type=int, default=2048)
+    parser.add_argument("--batch-size", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=60, help="of the peer")
+    parser.add_argument("--shares", type=float, nargs="+", default=[0.4, 0.5, 0.7, 1.0], help="of those, for us")
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-3], help="each side takes its best")
+    parser.add_argument("--cpu-time", action="store_true", help="count the CPU's time, and not the clock's")
     args = parser.parse_args()
 
-    model, tokenizer = new_bank(args.model, TWAConfig(task_type="CAUSAL_LM"))
-    text = load_stream("sgd", args.data_dir, tasks=["sgd_hotels"], max_examples=8 * args.steps)["sgd_hotels"]["train"]
-    prompt_format = PromptFormat.create(model, tokenizer, DEFAULT_SEPARATOR)
-    data = encode(text, prompt_format, tokenizer, None, len(tokenizer), "SGD").sort("length")
-    task_size = sum(block.delta.numel() for block in require_bank(model).blocks)
-    rank = round(task_size / (4 * model.config.hidden_size * model.config.num_hidden_layers))
-    lora = get_peft_model(AutoModelForCausalLM.from_pretrained(args.model), LoraConfig(task_type="CAUSAL_LM", r=rank))
-
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {"num_train_epochs": 1, "train_sampling_strategy": "sequential", "save_strategy": "no"}
-        settings |= {"output_dir": folder, "use_cpu": True, "disable_tqdm": True, "remove_unused_columns": False}
-        watch = Stopwatch()
-        trainers = {
-            "lora": Trainer(lora, TrainingArguments(**settings), stock_batch, data, callbacks=[watch]),
-            "twa": ContinualTrainer(
-                model, TrainingArguments(**settings), None, data, None, tokenizer, callbacks=[watch]
-            ),
-        }
-        # Both adapters start as the identity, so the two losses must agree.
-        losses = [trainer.evaluate(data.select([0]))["eval_loss"] for trainer in trainers.values()]
-        if abs(losses[0] - losses[1]) > 1e-4:
-            raise RuntimeError(f"The trainers disagree on the loss: {losses}.")
-        speeds: dict[str, list[float]] = {name: [] for name in trainers}
-        for _ in range(1 + args.repeats):
-            for name, trainer in trainers.items():
-                trainer.train()
-                speeds[name].append(sum(data["length"]) / watch.seconds)
-        profiles = {name: profile(trainer.train) for name, trainer in trainers.items()}
-
-    results: dict[str, Any] = {
-        name: {"tokens_per_second": statistics.median(each[1:]), "range": [min(each[1:]), max(each[1:])]}
-        for name, each in speeds.items()
-    }
-    results["ratio"] = results["twa"]["tokens_per_second"] / results["lora"]["tokens_per_second"]
-    results["parameters"] = {"twa_task": task_size, "lora": lora.get_nb_trainable_parameters()[0], "lora_rank": rank}
-    report(__file__, args.output, {**results, "profile_ms": profiles})
+    data = apart(tokenised, args)
+    theirs, runs = best_run(peer, args.steps, args.rates, data, args), []
+    for share in args.shares:
+        rates = [runs[0]["rate"]] if runs else args.rates
+        runs.append(best_run(ours, round(share * args.steps), rates, data, args))
+        reached = runs[-1]["validation_loss"] <= theirs["validation_loss"]
+        ratios = {key: runs[-1][key] / theirs[key] for key in ("seconds", "tokens_a_second", "peak_bytes")}
+        results = {"reached": reached, "over_peer": ratios, "peer": theirs, "ours": runs}
+        report(__file__, args.output, results, "cuda" if torch.cuda.is_available() else "cpu")
+        if reached:
+            break
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,6 +15,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from . import linear_cross_entropy
+from .sharing import is_exact, states_in_two
 
 IGNORE = -100
 
@@ -91,18 +93,25 @@ def losses_from_logits(logits: torch.Tensor, targets: torch.Tensor) -> torch.Ten
 
 
 def token_losses(
-    model: nn.Module, inputs: Mapping[str, torch.Tensor], targets: torch.Tensor, fused: bool = True
+    model: nn.Module, inputs: Mapping[str, torch.Tensor], targets: torch.Tensor, fused: bool = True, shared: int = 0
 ) -> torch.Tensor:
     """The fp32 loss of `targets[i, j]` as the token that follows position `j` of row `i`; 0 where it is -100.
 
     A frozen linear head, with or without bias, scale and soft-capping, goes through the fused loss. Its first use
     is checked against the model's own logits at one position, and any other head takes those logits throughout.
+
+    The rows' first `shared` positions, which must be alike in tokens, targets and task, may be computed once.
     """
-    head = _Head.of(causal_lm(model, "the loss")) if fused else None
-    if head is not None:
+    base = causal_lm(model, "the loss")
+    if fused and (head := _Head.of(base)) is not None:
         checked = head.linear in _matches_model
         keep = torch.zeros(0 if checked else 1, dtype=torch.long, device=head.linear.weight.device)
-        output = model(**inputs, use_cache=False, output_hidden_states=[-1], logits_to_keep=keep)
+        run = partial(model, output_hidden_states=[-1], logits_to_keep=keep)
+        if checked and shared and is_exact(base, inputs):
+            first, rest = states_in_two(lambda **part: run(**part).hidden_states[-1], inputs, shared)
+            once = head.losses(first, targets[:1, :shared]).expand(len(targets), -1)
+            return torch.cat([once, head.losses(rest, targets[:, shared:])], dim=1).to(targets.device)
+        output = run(**inputs, use_cache=False)
         hidden = output.hidden_states[-1]
         if not checked and output.logits.isfinite().all():
             _matches_model[head.linear] = hidden is not None and head.reproduces(hidden[:, :1], output.logits)

@@ -42,6 +42,8 @@ FEATURES = Features(
 # A task with tools has one more column, which marks its calls and the choices between a call and text.
 DECISIVE = {"decisive": List(Value("bool"))}
 
+LEAST_SAVED = 64  # tokens that sharing must spare a batch, to pay for its second pass
+
 Batch = dict[str, torch.Tensor]
 
 
@@ -286,7 +288,11 @@ def prompts_of(dataset: Dataset) -> Iterator[list[list[int]]]:
 
 
 def collate(examples: Sequence[Row]) -> Batch:
-    """Pad on the right. Padding is told by position, so an end token that is also the pad token keeps its label."""
+    """Pad on the right. Padding is told by position, so an end token that is also the pad token keeps its label.
+
+    `shared` has the tokens that all rows begin with, if they are many. Its shape tells their count with no wait for
+    the device.
+    """
     ids = [torch.tensor(example["input_ids"]) for example in examples]
     batch = {
         "input_ids": pad_sequence(ids, batch_first=True),
@@ -297,4 +303,9 @@ def collate(examples: Sequence[Row]) -> Batch:
     if any(example.get("decisive") for example in examples):
         marks = (example.get("decisive") or [False] * len(example["input_ids"]) for example in examples)
         batch["decisive"] = pad_sequence(list(map(torch.tensor, marks)), batch_first=True)
+    alike = ((batch["input_ids"] == batch["input_ids"][0]) & (batch["labels"] == batch["labels"][0])).all(0)
+    # The last of them predicts a token in which the rows differ.
+    shared = min(int(alike.cumprod(0).sum()), *(example["prompt_length"] for example in examples)) - 1
+    if shared * (len(examples) - 1) >= LEAST_SAVED:
+        batch["shared"] = batch["input_ids"][:, :shared]
     return batch

@@ -12,7 +12,7 @@ from transformers.utils import ModelOutput
 from ..kernels.losses import IGNORE, losses_from_logits, token_losses
 from .examples import Batch
 
-OUR_COLUMNS = ("prompt_length", "length", "decisive")  # which no model takes
+OUR_COLUMNS = ("prompt_length", "length", "decisive", "shared")  # which no model takes
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,18 @@ class BatchLosses:
 
     @classmethod
     def of(
-        cls, model: nn.Module, batch: Batch, fused: bool, with_outputs: bool = False, with_prompt: bool = True
+        cls,
+        model: nn.Module,
+        batch: Batch,
+        fused: bool,
+        with_outputs: bool = False,
+        with_prompt: bool = True,
+        one_task: bool = False,
     ) -> BatchLosses:
-        """`with_outputs` builds the logits. Without `with_prompt`, the head is spared the prompts' positions."""
+        """`with_outputs` builds the logits. Without `with_prompt`, the head is spared the prompts' positions.
+
+        Rows that run under `one_task` can share their start.
+        """
         inputs = {key: value for key, value in batch.items() if key not in ("labels", *OUR_COLUMNS)}
         targets = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE)
         scored = targets != IGNORE
@@ -37,7 +46,8 @@ class BatchLosses:
             outputs = model(**inputs, use_cache=False)
             return cls(losses_from_logits(outputs.logits, targets), scored & ~completion, completion, outputs)
         targets = targets if with_prompt else targets.masked_fill(~completion, IGNORE)
-        return cls(token_losses(model, inputs, targets, fused), scored & ~completion, completion)
+        shared = batch["shared"].shape[1] if one_task and "shared" in batch else 0
+        return cls(token_losses(model, inputs, targets, fused, shared), scored & ~completion, completion)
 
     @property
     def tokens(self) -> torch.Tensor:

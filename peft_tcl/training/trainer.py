@@ -28,6 +28,7 @@ from ..routing.prototypes import check_encoder, learn_prototypes
 from ..routing.sketch import add_to_sketch
 from ..tuners.masked.weights import MaskedBank
 from ..tuners.selection import use_task
+from ..tuners.twa.weights import HyperBank
 from ..utils.locks import locked_by_run
 from ..utils.options import overridden
 from .correction.task import MAX_DAMAGE, CorrectionReport, correct
@@ -298,10 +299,10 @@ class ContinualTrainer(Trainer):
             set_hypernetwork_rate(optimizer, self.model, self.args.hypernetwork_learning_rate)
         return optimizer
 
-    def _losses(self, model: nn.Module, batch: Batch, with_outputs: bool) -> BatchLosses:
+    def _losses(self, model: nn.Module, batch: Batch, with_outputs: bool, one_task: bool = False) -> BatchLosses:
         with_prompt = not model.training or self.args.prompt_loss_weight != 0
         with self.accelerator.autocast():
-            return BatchLosses.of(model, batch, self.args.fused_loss, with_outputs, with_prompt)
+            return BatchLosses.of(model, batch, self.args.fused_loss, with_outputs, with_prompt, one_task)
 
     def loss_sums(self, model: nn.Module, batch: Batch, with_outputs: bool) -> tuple[torch.Tensor, ModelOutput]:
         """`(rows, 4)`: the prompt's summed loss and its tokens, then the completion's. And the outputs, if asked."""
@@ -320,7 +321,7 @@ class ContinualTrainer(Trainer):
             stock = {key: value for key, value in inputs.items() if key not in OUR_COLUMNS}
             loss, outputs = super().compute_loss(model, stock, True, num_items_in_batch)
         else:
-            losses = self._losses(model, inputs, return_outputs)
+            losses = self._losses(model, inputs, return_outputs, one_task=isinstance(self._bank, HyperBank))
             loss, outputs = (
                 losses.weighted_sum(self.args.prompt_loss_weight, self.args.call_loss_weight, inputs.get("decisive")),
                 losses.outputs,

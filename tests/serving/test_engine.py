@@ -182,6 +182,26 @@ def test_a_changed_bank_goes_live_and_a_damaged_one_does_not(bank, tmp_path):
         assert set(asking.result()) == {"How many?"}
 
 
+def test_a_bank_for_another_base_does_not_go_live(bank, tmp_path, caplog):
+    folder, tokenizer = shutil.copytree(bank, tmp_path / "bank"), chats.tokenizer("qwen2_5")
+    other = chats.base_model(tokenizer)
+    other = type(other)(type(other.config)(**other.config.to_dict() | {"num_hidden_layers": 1}))
+    with serving(folder, reload_seconds=0.02) as (url, _):
+        tiny.bank_model(base=other, adapter_type="lora").save_pretrained(folder)
+        eventually(lambda: 'peft_tcl_reloads_total{result="failed"}' in http(url).get("/metrics").text)
+        assert "the old one goes on serving" in caplog.text
+        assert chats.called(message(ask(url, STAY[:1]))) == chats.called(STAY[1])
+
+
+def test_no_reply_reaches_the_length_at_which_longrope_would_change_the_others(server, monkeypatch):
+    url, service = server
+    prompt = ask(url, RIDE[:1], **LONG | {"max_tokens": 1}).usage.prompt_tokens
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": prompt + 5}
+    monkeypatch.setattr(service.editions.current.router.model.config, "rope_parameters", rope, raising=False)
+    answer = ask(url, RIDE[:1], "base", logit_bias=LONG["logit_bias"])
+    assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (5, "length")
+
+
 def test_the_fallback_answers_what_no_task_claims(bank):
     with serving(bank, fallback="base", threshold=0.0) as (url, _):
         answer = ask(url, [chats.user("%%% zzz qqq")], max_tokens=2)

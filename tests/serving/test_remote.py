@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import chats
@@ -52,7 +53,7 @@ def stand_in(base, loads=True):
     def load_adapter(body: dict):
         if not loads:
             raise HTTPException(404)
-        load(body["lora_name"], body["lora_path"])
+        app.state.load(body["lora_name"], body["lora_path"])
 
     @app.post("/v1/completions")
     def complete(body: dict):
@@ -93,6 +94,22 @@ def test_an_export_is_all_that_the_front_needs_and_a_missing_adapter_is_named(ba
             ask(url, STAY[:1])
         engine.state.load("hotels", tmp_path / "hotels")
         assert message(ask(url, STAY[:1])) == message(ask(server[0], STAY[:1]))
+
+
+def test_an_adapter_that_is_slow_to_load_holds_up_no_other_task(bank):
+    engine, loading, answered = stand_in(bank.parent / "base"), threading.Event(), threading.Event()
+    load = engine.state.load
+    engine.state.load = lambda name, path: ("hotels" in name and (loading.set(), answered.wait(60)), load(name, path))
+    with (
+        listening(engine) as behind,
+        serving(bank, engine="vllm", engine_url=behind) as (url, _),
+        ThreadPoolExecutor(1) as pool,
+    ):
+        slow = pool.submit(ask, url, STAY[:1])
+        assert loading.wait(60)
+        assert ask(url, RIDE[:1]).task == "rides" and not any("hotels" in name for name in engine.state.models)
+        answered.set()
+        assert slow.result().task == "hotels"
 
 
 @pytest.mark.parametrize("engine", ["vllm", "llama.cpp"])
