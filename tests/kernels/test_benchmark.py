@@ -4,6 +4,7 @@ import json
 import runpy
 from pathlib import Path
 
+import gpu
 import pytest
 import torch
 
@@ -55,3 +56,13 @@ def test_wrong_and_out_of_memory_results_are_kept_without_a_time(script, tmp_pat
     for cell in report["cells"]:
         assert [result["status"] for result in cell["methods"].values()] == ["wrong output", "OOM"]
         assert not any("median_ms" in result for result in cell["methods"].values())
+
+
+def test_the_gpu_command_keeps_each_parts_results_and_goes_on_past_a_bad_one(tmp_path, monkeypatch):
+    assert sum(part.seconds for part in gpu.PARTS.values()) < 600
+    monkeypatch.setitem(gpu.PARTS, "tests", gpu.Part(1, "", "-c 'raise SystemExit(\"no luck\")'"))
+    assert gpu.main(["--rehearse", "--parts", "tests", "kernel", "--output", str(tmp_path / "gpu.json")]) == 1
+    tests, kernel = json.loads((tmp_path / "gpu.json").read_text())["parts"].values()
+    assert (tests["status"], tests["last_lines"], kernel["status"]) == ("failed", ["no luck"], "ok")
+    assert [cell["methods"]["fused"]["status"] for cell in kernel["results"]] == ["ok", "ok"]
+    assert gpu.run_part("-c 'import time; time.sleep(60)'", 0.2)["status"] == "out of time"
