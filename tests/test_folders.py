@@ -86,6 +86,7 @@ def uploads(monkeypatch):
 
     monkeypatch.setattr(HfApi, "create_repo", lambda api, name, **options: SimpleNamespace(repo_id=name))
     monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
+    monkeypatch.setattr("peft_tcl.bank.uploading._card_on_hub", lambda *place: None)
     return commits
 
 
@@ -97,9 +98,7 @@ def test_the_trainer_uploads_the_bank_alone_and_examples_only_if_asked(in_bank, 
     trainer = tiny.trainer(model, tmp_path, max_steps=2, save_strategy="steps", **hub)
     trainer.train_tasks({task: tiny.dataset(task) for task in ("hotel", "taxi")})
     trainer.push_to_hub()
-    assert [set(files) for files in uploads] == [BANK_FILES] * 2 + [
-        BANK_FILES | {"tokenizer.json", "tokenizer_config.json"}
-    ]
+    assert [set(files) for files in uploads] == [BANK_FILES | {"tokenizer.json", "tokenizer_config.json"}] * 3
     assert (tmp_path / "memory").is_dir()
     assert any(b'"prompt_length"' in content for files in uploads for content in files.values()) == in_bank
     assert b"team/bank" in uploads[-1]["README.md"]

@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
 from peft import PeftConfig
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from tabulate import tabulate
@@ -26,6 +29,7 @@ END = "<!-- peft_tcl: end mark -->"
 _OURS = re.compile(rf"^{re.escape(START)}(?:(?!^{re.escape(START)}).)*?^{re.escape(END)}", re.DOTALL | re.MULTILINE)
 # What PEFT and Transformers add to the Hub's empty template.
 _STOCK_LINE = re.compile(r"### Framework versions|- PEFT \S+|This is the model card of a . transformers model .*")
+_BASE_TAG = "base_model:adapter:"
 
 _SNIPPET = """\
 ```python
@@ -50,15 +54,11 @@ def write_card(folder: str | Path, repo_id: str | None = None, revision: str | N
     path, weights = Path(folder, CARD_NAME), read_weights(Path(folder, SAFETENSORS_WEIGHTS_NAME))
     manifest = Manifest.in_weights(weights)
     base = PeftConfig.from_json_file(Path(folder, CONFIG_NAME))["base_model_name_or_path"]
-    card: Any = ModelCard.load(path) if path.is_file() else ModelCard("---\n{}\n---\n")
+    card: Any = _card_in(path)
     card.data.library_name = "peft"
-    card.data.tags = list(dict.fromkeys([*(card.data.tags or []), "peft_tcl", "continual-learning"]))
-    if base and not Path(base).is_absolute() and not Path(base).exists():
-        card.data.base_model = base
-    elif card.data.base_model == base:  # as PEFT wrote it. The Hub refuses a path there.
-        card.data.base_model = None
-        card.data.tags = [tag for tag in card.data.tags if tag != f"base_model:adapter:{base}"]
-    if repo_id and card.data.base_model != base:
+    card.data.tags = list(dict.fromkeys([*_listed(card.data.tags), "peft_tcl", "continual-learning"]))
+    _name_base(card.data, base)
+    if repo_id and not _is_hub_id(base):
         warnings.warn(
             f"This bank's base model, {base!r}, is not on the Hub. Others will have to pass their own copy of it to "
             "PeftModel.from_pretrained.",
@@ -78,6 +78,58 @@ def write_card(folder: str | Path, repo_id: str | None = None, revision: str | N
     else:
         card.text = f"\n{ours}\n" if _is_stock(card.text) else f"{card.text.rstrip()}\n\n{ours}\n"
     write_whole(path, str(card).encode())
+
+
+def merge_into_card(
+    folder: str | Path, earlier: ModelCard | None, metadata: Mapping[str, object] | None = None
+) -> None:
+    """Make the folder's card of an `earlier` one, of what the folder's adds to it, and of `metadata`.
+
+    A later value replaces an earlier one, but tags add up, and so do the paragraphs that people wrote.
+    """
+    card: Any = _card_in(Path(folder, CARD_NAME))
+    values: dict[str, Any] = {}
+    if earlier is not None and earlier.data.get("pipeline_tag") and card.data.pipeline_tag == "text-generation":
+        card.data.pipeline_tag = None  # which is PEFT's guess
+    for source in (earlier.data.to_dict() if earlier else {}, card.data.to_dict(), metadata or {}):
+        tags = [*_listed(values.get("tags")), *_listed(source.get("tags"))]
+        values |= {key: value for key, value in source.items() if value is not None} | {"tags": [*dict.fromkeys(tags)]}
+    text = card.text
+    if earlier is not None and not _is_stock(earlier.text):
+        text, (before, *after) = earlier.text, _OURS.split(card.text, maxsplit=1)
+        text = "\n\n".join(filter(None, [_lacking(before, text), text, _lacking("".join(after), text)]))
+    header = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    write_whole(Path(folder, CARD_NAME), f"---\n{header}---\n{text}".encode())
+
+
+def _lacking(part: str, text: str) -> str:
+    """The paragraphs of `part` that someone wrote, and that `text` does not have."""
+    paragraphs = (each.strip("\n") for each in part.split("\n\n"))
+    return "\n\n".join(each for each in paragraphs if each not in text and not _is_stock(each))
+
+
+def _card_in(path: Path) -> ModelCard:
+    return ModelCard.load(path) if path.is_file() else ModelCard("---\n{}\n---\n")
+
+
+def _listed(value: object) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _name_base(data: ModelCardData, base: str | None) -> None:
+    """PEFT names the base model as it was loaded, and the Hub refuses a card with a path there."""
+    named = [name for name in _listed(data.base_model) if _is_hub_id(name)]
+    data.base_model = (named[0] if len(named) == 1 else named) or (base if _is_hub_id(base) else None)
+    tags = _listed(data.tags)
+    data.tags = [tag for tag in tags if not tag.startswith(_BASE_TAG) or _is_hub_id(tag.removeprefix(_BASE_TAG))]
+
+
+def _is_hub_id(name: str | None) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return bool(name) and not Path(str(name)).exists()
 
 
 def _sections(base: str | None, manifest: Manifest, weights: Mapping[str, torch.Tensor]) -> list[str]:

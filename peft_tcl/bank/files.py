@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,7 +10,9 @@ import torch
 from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from transformers import PreTrainedTokenizerBase
 
+from ..utils.files import move_in, write_whole
 from .manifest import Manifest, damaged
 
 TOKENIZER_FILES = (
@@ -41,11 +43,24 @@ def has_tokenizer(folder: str | Path) -> bool:
     return Path(folder, TOKENIZER_FILES[0]).is_file()
 
 
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """`save_pretrained`, but a failed write is an OSError and leaves no half file."""
+    with tempfile.TemporaryDirectory(prefix=".tokenizer", dir=folder) as staging:
+        try:
+            tokenizer.save_pretrained(staging)
+        except Exception as error:
+            if type(error) is not Exception:  # as which `tokenizers` reports a failed write
+                raise
+            raise OSError(f"The tokenizer cannot be written: {error}") from error
+        for path in [path for path in Path(staging).rglob("*") if path.is_file()]:
+            move_in(path, folder / path.relative_to(staging))
+
+
 def copy_tokenizer(source: Path, target: Path) -> None:
     """A tokenizer that came with a bank has to stay with it."""
     for name in TOKENIZER_FILES:
         if (source / name).is_file():
-            shutil.copyfile(source / name, target / name)
+            write_whole(target / name, (source / name).read_bytes())
 
 
 def holds_adapter(folder: str | Path) -> bool:

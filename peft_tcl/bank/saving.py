@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Sequence
-from concurrent.futures import Future
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 
-from huggingface_hub import CommitInfo, HfApi
+from huggingface_hub import ModelCard
 from peft import PeftModel
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors import SafetensorError
@@ -19,9 +16,9 @@ from transformers import PreTrainedTokenizerBase
 from ..utils.files import flush, flush_names, move_in
 from ..utils.locks import locked
 from ..utils.options import overridden
-from .card import CARD_NAME, write_card
+from .card import CARD_NAME, merge_into_card, write_card
 from .detached import DetachedBank
-from .files import read_weights
+from .files import read_weights, save_tokenizer
 from .manifest import Manifest
 from .overwriting import overwriting
 from .tasks import require_bank
@@ -48,12 +45,7 @@ def save_bank(
         shutil.rmtree(staging, ignore_errors=True)  # of a save that was killed
         try:
             staging.mkdir()
-            if (folder / CARD_NAME).is_file():
-                shutil.copyfile(folder / CARD_NAME, staging / CARD_NAME)  # to be updated, with the user's words kept
-            with overridden(bank.archive, is_staging=True):
-                model.save_pretrained(staging, save_embedding_layers=False)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(staging)
+            _stage(model, tokenizer, staging, folder / CARD_NAME)
             if replaces := (folder / SAFETENSORS_WEIGHTS_NAME).exists():
                 _check_same_shape(folder, staging)
             others = [name for name in flush(staging) if name != SAFETENSORS_WEIGHTS_NAME]
@@ -68,6 +60,24 @@ def save_bank(
     return [SAFETENSORS_WEIGHTS_NAME, *others]
 
 
+def _stage(
+    model: PeftModel | DetachedBank, tokenizer: PreTrainedTokenizerBase | None, staging: Path, card: Path
+) -> None:
+    """Write the files side by side, whatever the adapter's name. What its user wrote in the `card` is kept."""
+    with overridden(require_bank(model).archive, is_staging=True):
+        model.save_pretrained(staging, save_embedding_layers=False)
+    for subfolder in [path for path in staging.iterdir() if path.is_dir()]:  # PEFT's, for a name other than "default"
+        for name in (SAFETENSORS_WEIGHTS_NAME, CONFIG_NAME):
+            (subfolder / name).rename(staging / name)
+        shutil.rmtree(subfolder)
+        write_card(staging)
+    if tokenizer is not None:
+        save_tokenizer(tokenizer, staging)
+    if card.is_file():
+        merge_into_card(staging, ModelCard.load(card))
+        write_card(staging)
+
+
 def _check_same_shape(folder: Path, staging: Path) -> None:
     """Two files cannot change at once, so the new weights must load beside the old config."""
     try:
@@ -79,26 +89,3 @@ def _check_same_shape(folder: Path, staging: Path) -> None:
     keys = [*structure, "target_modules", "layers_to_transform"]
     if differing := {key: old[key] for key in keys if key in old and old[key] != new.get(key)}:
         raise ValueError(f"{folder} holds another bank, made with {differing}. Remove it, or save to another folder.")
-
-
-def upload_bank(
-    folder: str | Path,
-    repo_id: str,
-    message: str | None,
-    token: str | None = None,
-    revision: str | None = None,
-    files: Sequence[str] = BANK_FILES,
-    blocking: bool = True,
-) -> CommitInfo | Future[CommitInfo]:
-    """Upload these `files` of a saved bank, and nothing else that its folder holds, with a card that names the repo."""
-    write_card(folder, repo_id, revision)
-    api = HfApi(token=token)
-    upload = partial(
-        api.upload_folder,
-        repo_id=repo_id,
-        folder_path=folder,
-        allow_patterns=list(files),
-        commit_message=message,
-        revision=revision,
-    )
-    return upload() if blocking else api.run_as_future(upload)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from types import ModuleType
 
+from safetensors import SafetensorError
 from transformers.utils.logging import set_tqdm_hook
 
 from .. import __version__
@@ -125,7 +126,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`; Python would complain again as it closes the stream
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (ValueError, OSError, FloatingPointError, ImportError) as error:
+    except (ValueError, OSError, FloatingPointError, ImportError, SafetensorError) as error:
         print(f"peft-tcl: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -26,8 +26,9 @@ from transformers import PreTrainedTokenizerBase, set_seed
 from ..bank.files import TOKENIZER_FILES, check_new_folder, holds_adapter
 from ..bank.loading import DEFAULT_BASE_MODEL, new_bank, own_tokenizer
 from ..bank.prototypes import encoders_of
-from ..bank.saving import BANK_FILES, upload_bank
+from ..bank.saving import BANK_FILES
 from ..bank.tasks import require_bank
+from ..bank.uploading import upload_bank
 from ..dialogue.names import STREAMS
 from ..methods import METHODS
 from ..utils.locks import locked_by_run

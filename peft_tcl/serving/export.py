@@ -16,7 +16,7 @@ from safetensors.torch import save
 from transformers import AutoConfig
 
 from ..bank.detached import DetachedBank
-from ..bank.files import read_weights
+from ..bank.files import read_weights, save_tokenizer
 from ..bank.loading import load_tokenizer, locate, open_bank
 from ..bank.manifest import EXPORTED
 from ..chat.prompts import PromptFormat
@@ -99,7 +99,7 @@ def export_bank(
                 gguf.write(folder / adapter["path"], used_factors(bank, task))
             else:
                 write_lora(folder / adapter["path"], bank, used_factors(bank, task))
-        tokenizer.save_pretrained(folder)
+        save_tokenizer(tokenizer, folder)
         router = _router(bank, adapters)
         settings = {"adapters": adapters, "config": router.bank.config.to_dict()}
         write_whole(folder / ROUTER, [json.dumps(settings, indent=2, default=list)])

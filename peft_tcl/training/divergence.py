@@ -6,8 +6,9 @@ import math
 from dataclasses import dataclass
 
 import torch
-from accelerate.utils import send_to_device
+from accelerate.utils import gather_object, send_to_device
 from datasets import Dataset
+from peft import PeftModel
 
 from ..routing.tasks import without_dropout
 from ..utils.seeds import sampled, seeded
@@ -17,6 +18,39 @@ from .strategy import Learner
 ROWS = 8
 MAX_RISE = 1.0  # in nats a token
 LEAST_PROMPT_WEIGHT = 0.1  # below which a sound run may get worse at its prompts
+
+
+class LossWatch:
+    """Notes the first step whose loss is not finite. Its counts stay on the device, so no step has to wait for it.
+
+    Gradients that overflow in fp16 leave the loss finite, and only skip their step.
+    """
+
+    def __init__(self) -> None:
+        self._total: torch.Tensor | float = 0.0
+        self._steps_since: torch.Tensor | int = 0  # which ended with a total that is not finite
+        self._last_step = 0
+
+    def add(self, loss: torch.Tensor, ends_step: int | None) -> None:
+        """Count a batch's loss. `ends_step` is the step's number, if this is the last batch that it accumulates."""
+        self._total = total = loss.float() + self._total
+        if ends_step is not None:
+            self._steps_since, self._last_step = total.isfinite().logical_not().long() + self._steps_since, ends_step
+
+    def check(self, model: PeftModel) -> None:
+        """Raise FloatingPointError on every process, if any has had such a step. All of them have to ask."""
+        steps, total = max(gather_object([(int(self._steps_since), float(self._total))]))
+        if steps:
+            raise FloatingPointError(
+                f"Task {model.open_task!r} diverged: its loss is {total} at step {self._last_step - steps + 1}. "
+                "Lower the learning rate, or use bf16 in place of fp16."
+            )
+
+
+def check_weights(model: PeftModel) -> None:
+    """Raise FloatingPointError if a step has spoiled the weights, which only the next step's loss would show."""
+    if not all(weight.isfinite().all() for weight in model.parameters() if weight.requires_grad):
+        raise FloatingPointError(f"Task {model.open_task!r} diverged and was not stored. Lower the learning rate.")
 
 
 @dataclass(frozen=True)
@@ -34,8 +68,8 @@ class Probe:
 
     def check(self, task: str, metrics: dict[str, float]) -> None:
         """Raise FloatingPointError if training has made the model clearly worse at the very examples that it saw."""
-        weights = (weight for weight in self.trainer.model.parameters() if weight.requires_grad)
-        if not (math.isfinite(metrics.get("eval_loss", 0)) and all(weight.isfinite().all() for weight in weights)):
+        check_weights(self.trainer.model)
+        if not math.isfinite(metrics.get("eval_loss", 0)):
             raise FloatingPointError(f"Task {task!r} diverged and was not stored. Lower the learning rate.")
         if getattr(self.trainer, "compute_loss_func", None):  # which need not want these losses to fall
             return

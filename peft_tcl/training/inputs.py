@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import TypeAlias
 
@@ -41,6 +41,7 @@ class Task:
     notes: Notes  # on the training examples
     given: Dataset  # those, as they came
     toolset: Toolset | None  # if they are conversations
+    named_sets: Mapping[str, Dataset] = field(default_factory=dict)  # if several came, with `validation` among them
 
     def sketched(self, tokenizer: PreTrainedTokenizerBase) -> Iterator[list[list[int]]]:
         """The prompts or turns that the task's sketch counts, as tokens."""
@@ -125,7 +126,7 @@ class Encoder:
         )
 
     def tasks(
-        self, data: Mapping[str, TaskData], updates: Mapping[str, bool], eval_dataset: Dataset | None = None
+        self, data: Mapping[str, TaskData], updates: Mapping[str, bool], eval_dataset: TaskData | None = None
     ) -> list[Task]:
         """The tasks named in `updates`, all in one format, which the first sets for a new bank."""
         tasks: list[Task] = []
@@ -156,10 +157,25 @@ class Encoder:
                 raise ValueError(
                     f"Task {name!r} is smaller than a batch, which dataloader_drop_last would drop. Unset it."
                 )
-            if validation is not None:
+            named = {}
+            if isinstance(validation, Mapping):
+                own = _own_set(name, validation, require_bank(self.model).task_names)
+                for key, dataset in validation.items():
+                    tools = toolset if key == own else None
+                    named[key] = self.encode(dataset, f"The validation set {key!r}", prompt_format, tools)
+                validation = named[own]
+            elif validation is not None:
                 validation = self.encode(validation, f"The validation set of task {name!r}", prompt_format, toolset)
-            tasks.append(Task(name, update, encoded, validation, prompt_format, notes, train, toolset))
+            tasks.append(Task(name, update, encoded, validation, prompt_format, notes, train, toolset, named))
         return tasks
+
+
+def _own_set(task: str, sets: Mapping[str, Dataset], learned: list[str]) -> str:
+    """Which of several validation sets is the task's own: the one of its name, or the first of no task's."""
+    own = task if task in sets else next((name for name in sets if name not in learned), None)
+    if own is None:
+        raise ValueError(f"Task {task!r} has no set of its own in eval_dataset, which has {list(sets)}. Add one.")
+    return own
 
 
 def splits_of(name: str, data: TaskData) -> tuple[Dataset, Dataset | None]:

@@ -25,7 +25,7 @@ class Request:
     update: bool
     resume: bool
     strict: bool = False
-    validation: Dataset | None = None  # in place of the data's own
+    validation: Dataset | Mapping[str, Dataset] | None = None  # in place of the data's own
 
     def __post_init__(self) -> None:
         if not isinstance(self.resume, bool | None):
@@ -84,7 +84,7 @@ def _lessons(
     """What is left to learn, once each finished task is known to be asked for as it was before."""
     lessons = []
     for task in tasks:
-        data = data_fingerprint(task.train, task.validation) if progress.is_kept else ""
+        data = data_fingerprint(task.train, task.validation, *task.named_sets.values()) if progress.is_kept else ""
         lesson = progress.lesson(task.name, task.update, data, settings)
         if task.name in finished:
             progress.check_same(finished[task.name], lesson)

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,11 +20,13 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from transformers.utils import ModelOutput
 
 from .._compat import LossCounters, forget_eval_dataloaders, release_model
+from ..bank.card import merge_into_card
 from ..bank.history import Change, changing
 from ..bank.manifest import RATE
 from ..bank.overwriting import guard_saves
-from ..bank.saving import save_bank, upload_bank
+from ..bank.saving import save_bank
 from ..bank.tasks import Bank, require_bank
+from ..bank.uploading import upload_bank
 from ..routing.prototypes import check_encoder, learn_prototypes
 from ..routing.sketch import add_to_sketch
 from ..tuners.masked.weights import MaskedBank
@@ -33,8 +36,8 @@ from ..utils.locks import locked_by_run
 from ..utils.options import overridden
 from .correction.task import MAX_DAMAGE, CorrectionReport, correct
 from .correction.update import Protection
-from .divergence import Probe
-from .evaluation import LossTotals, logged_evaluation
+from .divergence import LossWatch, Probe, check_weights
+from .evaluation import LossTotals, evaluate_named, logged_evaluation, unobserved
 from .examples import Batch, collate
 from .inputs import Encoder, Task, TaskData
 from .launch import checked_arguments
@@ -43,6 +46,7 @@ from .metaltds import MetaLTDS
 from .objective import OUR_COLUMNS, BatchLosses
 from .optimizer import set_hypernetwork_rate, with_orthogonal_steps
 from .plan import Request, make_plan
+from .publishing import card_metadata, push_finished
 from .resume.checkpoints import Checkpoints
 from .resume.fingerprints import data_fingerprint, settings_of
 from .resume.progress import Progress
@@ -94,8 +98,9 @@ class ContinualTrainer(Trainer):
         self.strategy = strategy or (MetaLTDS() if isinstance(self._bank, MaskedBank) else Strategy())
         self._seeds, self._totals, self._counters = Seeds(), LossTotals(), LossCounters(self)
         self._checkpoints = Checkpoints(self._save_now, self._counters, lambda: self.callback_handler.callbacks)
-        self._holds_folder = False
-        self._step_loss: torch.Tensor | float = 0.0
+        self._holds_folder = self._last_set_was_own = False
+        self._watch = LossWatch()
+        self._named_sets: Mapping[str, Dataset] = {}
         guard_saves(self.model)
         self.strategy.attach(self)
         for callback in (self._checkpoints, self._seeds, self.strategy):
@@ -115,7 +120,7 @@ class ContinualTrainer(Trainer):
         self,
         name: str,
         train_dataset: Dataset,
-        eval_dataset: Dataset | None = None,
+        eval_dataset: Dataset | Mapping[str, Dataset] | None = None,
         *,
         update: bool = False,
         resume_from_checkpoint: bool = False,
@@ -125,7 +130,8 @@ class ContinualTrainer(Trainer):
         Args:
             name: Any string that is not blank.
             train_dataset: The task's examples, or a `DatasetDict` with `train` and perhaps `validation`.
-            eval_dataset: Evaluated as `eval_strategy` says, and once at the end for the returned metrics.
+            eval_dataset: Evaluated as `eval_strategy` says, and once at the end for the returned metrics. In a
+                mapping of several, one that is named as an earlier task is evaluated under that task.
             update: Train a finished task further, leaving the hypernetwork and every other task alone. For a few
                 examples, `correct_task` is quicker and changes less.
             resume_from_checkpoint: Go on with the run in `output_dir`, or start one that can be resumed. A task that
@@ -198,6 +204,8 @@ class ContinualTrainer(Trainer):
                     lesson = plan.finished.get(task.name)
                     outputs[task.name] = progress.replay(lesson) if lesson else self._learn(task, request.resume)
                     progress.call_after(self.model, lesson or progress.done[-1], after_task)
+                    if lesson is None:
+                        push_finished(self, task.name)
         return outputs
 
     def _learn(self, task: Task, resume: bool) -> TrainOutput:
@@ -212,7 +220,7 @@ class ContinualTrainer(Trainer):
             self.strategy.read_task(self, name, task.train)
             folder = self.progress.begin(bank.task_names)
             examples = protection.added_to(self.strategy.training_data(self, name, task.train))
-            with self._fresh_run(folder, examples, task.validation):
+            with self._fresh_run(folder, examples, task.validation), overridden(self, _named_sets=task.named_sets):
                 probe = Probe.of(self, examples)
                 output = self._take_steps(name, resume)
                 if task.validation is not None:
@@ -278,8 +286,9 @@ class ContinualTrainer(Trainer):
     # The steps of one task.
 
     def train(self, *args: object, **kwargs: object) -> TrainOutput:
-        self._step_loss = 0.0
-        with self._own_folder():
+        self._watch = LossWatch()
+        # The stock filter would wait for the device at every step, to hide losses that end this run anyway.
+        with self._own_folder(), overridden(self.args, logging_nan_inf_filter=False):
             return super().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:
@@ -340,26 +349,31 @@ class ContinualTrainer(Trainer):
         return (loss, outputs) if return_outputs else loss
 
     def training_step(self, *args: object, **kwargs: object) -> torch.Tensor:
-        """Stop at a loss that is not finite. Gradients that overflow in fp16 are not that, and only skip their step."""
         loss = super().training_step(*args, **kwargs)
-        self._step_loss = self._step_loss + loss
-        if self.accelerator.sync_gradients:
-            total, self._step_loss = self.accelerator.reduce(self._step_loss, "sum"), 0.0  # so all processes stop
-            if not total.isfinite():
-                raise FloatingPointError(
-                    f"Task {self.model.open_task!r} diverged: its loss is {total.item()} at step "
-                    f"{self.state.global_step + 1}. Lower the learning rate, or use bf16 in place of fp16."
-                )
+        self._watch.add(loss, self.state.global_step + 1 if self.accelerator.sync_gradients else None)
         return loss
 
     # Evaluation.
 
     def evaluate_task(self, name: str, dataset: Dataset) -> dict[str, float]:
-        """Evaluate with the task known: `loss`, `completion_loss` and `prompt_loss` for each token, and any metrics."""
-        forget_eval_dataloaders(self)
-        with use_task(self.model, name):
+        """Evaluate with the task known: `loss`, `completion_loss` and `prompt_loss` for each token, and any metrics.
+
+        While a task trains, as from a callback, the result is only returned: no log and no callback gets it.
+        """
+        with use_task(self.model, name), unobserved(self) if self.is_in_train else nullcontext():
             metrics = self.evaluate(self._encoder.encode(dataset, f"The dataset to evaluate {name!r} on"))
         return {key.removeprefix("eval_"): value for key, value in metrics.items()}
+
+    def evaluate(
+        self,
+        eval_dataset: Dataset | Mapping[str, Dataset] | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> dict[str, float]:
+        if eval_dataset is None and self._named_sets:
+            evaluate = partial(self.evaluate, ignore_keys=ignore_keys)
+            return evaluate_named(self, self._named_sets, evaluate, metric_key_prefix)
+        return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
 
     def _final_evaluation(self) -> dict[str, float]:
         self.is_in_train = True  # or `bf16_full_eval` would round the base model for all later tasks
@@ -367,8 +381,10 @@ class ContinualTrainer(Trainer):
         return {key: value for key, value in metrics.items() if key.startswith("eval_")}
 
     def get_eval_dataloader(self, eval_dataset: Dataset | str | None = None) -> DataLoader:
-        if isinstance(eval_dataset, str):
+        if eval_dataset is not None or not self._last_set_was_own:
             forget_eval_dataloaders(self)
+        self._last_set_was_own = eval_dataset is None
+        if isinstance(eval_dataset, str):
             eval_dataset = self.eval_dataset[eval_dataset]
         encoded = self._encoder.encode(self.eval_dataset if eval_dataset is None else eval_dataset, "eval_dataset")
         # `Trainer` would apply `group_by_length` here too, and return predictions shuffled.
@@ -418,12 +434,14 @@ class ContinualTrainer(Trainer):
         token: str | None = None,
         revision: str | None = None,
         private: bool | None = None,
+        **kwargs: str | list[str] | None,
     ) -> CommitInfo | Future[CommitInfo] | None:
         """Save the bank, its card and the tokenizer in `output_dir`, and upload those files.
 
         Checkpoints and the memory stay behind. Kept examples go along only if `memory_in_bank` put them in the bank.
+        Edits to the card on the Hub are kept, and `kwargs` are those of `create_model_card`.
         """
-        args = self.args
+        args, metadata = self.args, card_metadata(**kwargs)
         self.callback_handler.on_push_begin(args, self.state, self.control)
         if self.hub_model_id is None:
             self.init_hf_repo(token=token, private=private)
@@ -432,8 +450,14 @@ class ContinualTrainer(Trainer):
             return None
         token, revision = token or args.hub_token, revision or args.hub_revision
         return upload_bank(
-            args.output_dir, self.hub_model_id, commit_message, token, revision, self._saved_files, blocking
+            args.output_dir, self.hub_model_id, commit_message, token, revision, self._saved_files, blocking, metadata
         )
+
+    def create_model_card(self, *args: str | list[str] | None, **kwargs: str | list[str] | None) -> None:
+        """Put `Trainer`'s `language`, `license`, `tags` and so on in the card in `output_dir`, which saves keep."""
+        metadata = card_metadata(*args, **kwargs)
+        if self.is_world_process_zero():
+            merge_into_card(self.args.output_dir, None, metadata)
 
     def _save_now(self) -> None:
         self._save_checkpoint(self.model_wrapped, None)
@@ -451,19 +475,19 @@ class ContinualTrainer(Trainer):
         if not self.control.should_training_stop:
             self._seeds.epoch = epoch
             super()._run_epoch(model=model, epoch=epoch, **kwargs)
+            self._watch.check(self.model)
             self._checkpoints.settle(self.args, self.state, self.control)
 
     def _maybe_log_save_evaluate(self, *args: object, **kwargs: object) -> None:
         """Reason: no event follows a step's evaluation, after which its checkpoint is to be written and sealed."""
+        if self.control.should_log or self.control.should_evaluate:  # which wait for the device anyway
+            self._watch.check(self.model)
         with self._checkpoints.step_end(self.args, self.state, self.control, self._seeds.epoch):
             super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
-        """Reason: `Trainer` would remove older checkpoints before this one is sealed, and upload a pickle."""
-        args = self.args
-        with self._checkpoints.writing(args, self.state) as folder, overridden(args, push_to_hub=False):
+        """Reason: `Trainer` would remove older checkpoints before this one is sealed, and upload half a task."""
+        self._watch.check(self.model)
+        check_weights(self.model)
+        with self._checkpoints.writing(self.args, self.state), overridden(self.args, push_to_hub=False):
             super()._save_checkpoint(model, trial)
-        if args.push_to_hub and args.hub_strategy != "end" and self.is_world_process_zero():
-            self.callback_handler.on_push_begin(args, self.state, self.control)
-            message = f"Training in progress, step {self.state.global_step}"
-            upload_bank(folder, self.hub_model_id, message, args.hub_token, args.hub_revision)

@@ -18,6 +18,9 @@ def write_whole(path: Path, content: bytes | Iterable[str]) -> None:
     try:
         partial.write_bytes(content)
         move_in(partial, path)
+    except OSError as error:
+        error.filename = str(path)  # a full disk names no file, and other errors the partial one
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

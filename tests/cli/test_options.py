@@ -1,10 +1,8 @@
 import dataclasses
 import re
-from types import SimpleNamespace
 
 import pytest
 import tiny
-from huggingface_hub import HfApi
 from transformers import TrainingArguments
 from transformers.integrations import TensorBoardCallback
 
@@ -157,15 +155,6 @@ def test_each_task_has_a_tensorboard_run_outside_the_checkpoints(tmp_path, monke
     report_by_task(trainer, tmp_path)
     trainer.train_tasks({task: tiny.dataset(task) for task in ("hotel", "taxi")})
     assert set(folders) == {str(tmp_path / "runs" / name) for name in ("task-000-hotel", "task-001-taxi")}
-
-
-@pytest.mark.filterwarnings("ignore:This bank's base model")
-def test_push_to_hub_uploads_the_finished_bank_once(command, tmp_path, monkeypatch):
-    uploads = []
-    monkeypatch.setattr(HfApi, "create_repo", lambda api, name, **options: SimpleNamespace(repo_id=f"me/{name}"))
-    monkeypatch.setattr(HfApi, "upload_folder", lambda api, **options: uploads.append(options))
-    command("train", "--push-to-hub --save-steps 1")
-    assert [(each["repo_id"], each["folder_path"]) for each in uploads] == [("me/out", tmp_path / "out")]
 
 
 def test_training_shows_a_bar_for_the_task_and_no_raw_logs(command, tmp_path):

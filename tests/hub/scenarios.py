@@ -9,12 +9,14 @@ from urllib.parse import urlsplit
 import pytest
 import tiny
 import torch
-from huggingface_hub import ModelCard, constants, create_repo, hf_hub_download, upload_file, upload_folder
+from huggingface_hub import HfApi, ModelCard, constants, create_repo, hf_hub_download, upload_file, upload_folder
+from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 from peft import AutoPeftModelForCausalLM, PeftModel
-from transformers import AutoModelForCausalLM, pipeline
+from transformers import AutoModelForCausalLM, TrainerCallback, pipeline
 
 from peft_tcl import MaskedAdapterConfig
 from peft_tcl.bank.loading import load_bank, read_bank
+from peft_tcl.bank.saving import BANK_FILES
 from peft_tcl.cli import main
 
 ENDPOINT = urlsplit(constants.ENDPOINT)
@@ -186,3 +188,97 @@ def test_a_config_on_the_hub_is_checked_against_its_weights(model):
     upload_file(repo_id="team/wrong", path_or_fileobj=content, path_in_repo="adapter_config.json")
     with pytest.raises(ValueError, match="saved with"):
         PeftModel.from_pretrained(base(), "team/wrong")
+
+
+def test_this_hub_refuses_what_the_real_one_is_documented_to():
+    repo = create_repo("team/rules").repo_id
+
+    def commit(header="{}", **options):
+        content = f"---\n{header}\n---\n".encode()
+        return upload_file(repo_id=repo, path_or_fileobj=content, path_in_repo="README.md", **options)
+
+    for header in ("base_model: /models/base", "base_model: ./base", "base_model: ''", "license: Mine", "tags: [1]"):
+        with pytest.raises(ValueError, match="Invalid metadata"):
+            commit(header)
+    for revision in ("missing", commit().oid):
+        with pytest.raises(RevisionNotFoundError):
+            commit("license: mit", revision=revision)
+    for status, call in (
+        (401, lambda: commit("license: mit", token=False)),
+        (409, lambda: create_repo(repo)),
+        (409, lambda: HfApi().create_branch(repo, branch="main")),
+        (400, lambda: HfApi().create_branch(repo, branch="refs/pr/5")),
+    ):
+        with pytest.raises(HfHubHTTPError) as caught:
+            call()
+        assert caught.value.response.status_code == status
+
+
+@pytest.mark.parametrize("place", ["absolute", "relative and gone", "nowhere"])
+def test_the_trainer_pushes_a_bank_whose_base_is_not_on_the_hub(place, base_dir, tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(base_dir).parent)
+    name = {"absolute": base_dir, "relative and gone": f"./{Path(base_dir).name}"}.get(place)
+    model = tiny.bank_model(base=name and AutoModelForCausalLM.from_pretrained(name))
+    monkeypatch.chdir(tmp_path)
+    with pytest.warns(UserWarning, match="is not on the Hub"):
+        tiny.trainer(model, tmp_path / "own").push_to_hub()
+    card = ModelCard.load("me/own")
+    assert card.data.base_model is None and not any(":" in tag for tag in card.data.tags)
+
+
+def test_the_trainer_pushes_again_and_keeps_every_edit_to_the_card(model, tmp_path):
+    trainer = tiny.trainer(tiny.bank_model(base=base()), tmp_path, hub_model_id="team/again")
+    trainer.create_model_card(language="en", tags="local")
+    trainer.push_to_hub(tags=["first"], dataset_tags="team/logs")
+    card = ModelCard.load("team/again")
+    card.data.license, card.text = "mit", f"Ask Ada.\n{card.text}"
+    upload_file(repo_id="team/again", path_or_fileobj=str(card).encode(), path_in_repo="README.md")
+    with (tmp_path / "README.md").open("a") as local:
+        local.write("\n\nOr ask Bo.\n")
+    trainer.model.delete_task("taxi")
+    for _ in range(2):
+        trainer.push_to_hub(tags="second")
+    card = ModelCard.load("team/again")
+    assert (card.data.license, card.data.language, card.data.datasets) == ("mit", "en", ["team/logs"])
+    assert {"local", "first", "second", "peft_tcl"} <= set(card.data.tags) and card.data.base_model == "team/base"
+    assert (card.text.count("Ask Ada."), card.text.count("Or ask Bo."), card.text.count("taxi")) == (1, 1, 0)
+    with pytest.raises(TypeError, match="licence"):
+        trainer.push_to_hub(licence="mit")
+
+    trainer.model.delete_task("hotel")
+    pushed = trainer.push_to_hub(revision="v2", blocking=False)
+    trainer.model.rename_task("train", "later")
+    trainer.save_model()
+    pushed.result()
+    assert [read_bank(f"team/again@{each}")[1].tasks for each in ("main", "v2")] == [["hotel", "train"], ["train"]]
+    text = Path(hf_hub_download("team/again", "README.md", revision="v2")).read_text()
+    assert "'team/again', revision='v2'" in text and "Ask Ada." in text
+
+
+def test_every_save_publishes_finished_tasks_and_outlasts_a_hub_that_fails(model, tmp_path, caplog):
+    seen = []
+
+    class Look(TrainerCallback):
+        def on_save(self, args, state, control, model, **kwargs):
+            if model.open_task == "hotel":
+                seen.append(HfApi().list_repo_files("team/steps"))
+            else:
+                seen.append(read_bank("team/steps")[1].task_names)
+                upload_file(repo_id="team/steps", path_or_fileobj=b"", path_in_repo="FAIL")
+
+    hub = {"push_to_hub": True, "hub_model_id": "team/steps", "save_strategy": "steps", "max_steps": 1}
+    trainer = tiny.trainer(tiny.fresh_model(base()), tmp_path, options={"callbacks": [Look()]}, **hub)
+    trainer.train_tasks({task: tiny.dataset(task) for task in ("hotel", "taxi")})
+    assert seen == [[], ["hotel"]] and trainer.model.task_names == ["hotel", "taxi"]
+    assert "'taxi' could not be pushed" in caplog.text and "500" in caplog.text
+    assert torch.equal(tiny.logits(load_bank("team/steps")[0], "hotel"), tiny.logits(trainer.model, "hotel"))
+
+
+def test_the_train_command_pushes_the_finished_bank_to_a_new_branch(model, tmp_path):
+    data = tmp_path / "taxi.jsonl"
+    data.write_text("".join(json.dumps(row) + "\n" for row in tiny.rows("taxi")))
+    flags = "--model team/base --router-encoder none --max-steps 2 --save-steps 1 --push-to-hub --hub-revision v1"
+    assert main(["train", "--data", str(data), "--output-dir", str(tmp_path / "out"), *flags.split()]) == 0
+    assert HfApi().list_repo_files("me/out") == []
+    assert set(HfApi().list_repo_files("me/out", revision="v1")) == set(BANK_FILES)
+    assert read_bank("me/out@v1")[1].tasks == ["taxi"]

@@ -7,12 +7,10 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from huggingface_hub import HfApi
 from torch.utils.data import RandomSampler, SequentialSampler
 from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
 
 from peft_tcl import ContinualTrainingArguments
-from peft_tcl.bank.saving import save_bank, upload_bank
 from peft_tcl.training.evaluation import LossTotals, logged_evaluation
 from peft_tcl.training.examples import collate
 from peft_tcl.training.inputs import Encoder
@@ -104,18 +102,6 @@ def test_a_checkpoint_at_an_epochs_end_waits_for_its_evaluation_and_restores_wha
     assert [checkpoint] == list(tmp_path.iterdir()) == [tmp_path / "checkpoint-4"]
     assert (restored, control.should_training_stop) == ([{"logged": 2.5}], True)
     assert stopping.early_stopping_patience_counter == 3
-
-
-@pytest.mark.filterwarnings("ignore:This bank's base model")
-@pytest.mark.parametrize("blocking", [True, False])
-def test_an_upload_has_the_banks_files_and_a_card_that_names_its_repo(blocking, tmp_path, monkeypatch):
-    monkeypatch.setattr(HfApi, "upload_folder", lambda api, **options: (api.token, options))
-    save_bank(tiny.bank_model(), tmp_path)
-    result = upload_bank(tmp_path, "team/bank", "Hello", "secret", "v2", blocking=blocking)
-    token, options = result if blocking else result.result()
-    assert (token, options["revision"], options["commit_message"]) == ("secret", "v2", "Hello")
-    assert set(options["allow_patterns"]) == {"adapter_config.json", "adapter_model.safetensors", "README.md"}
-    assert "'team/bank', revision='v2'" in (tmp_path / "README.md").read_text()
 
 
 def test_overridden_attributes_come_back_after_an_error():

@@ -193,7 +193,7 @@ def test_a_resume_of_something_else_is_refused_with_the_cause(tmp_path):
             make(tmp_path).train_tasks(TASKS, resume_from_checkpoint=True)
 
 
-def test_a_loss_that_is_not_finite_stops_at_once_and_the_task_can_be_tried_again(tmp_path):
+def test_a_loss_that_is_not_finite_stops_the_task_and_the_task_can_be_tried_again(tmp_path):
     model = tiny.bank_model(["hotel"])
     head = model.get_base_model().transformer.ln_f
     hooks = []

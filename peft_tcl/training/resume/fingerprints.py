@@ -64,10 +64,14 @@ def data_fingerprint(*datasets: Dataset | None) -> str:
     return digest.hexdigest()
 
 
+def bank_weights(model: PeftModel) -> dict[str, torch.Tensor]:
+    return get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+
+
 def bank_fingerprint(model: PeftModel) -> str:
     """Of the tasks' names and all weights. The rest of the manifest changes when the base model merely moves."""
     digest = hashlib.sha256(json.dumps(require_bank(model).task_names).encode())
-    for key, tensor in sorted(get_peft_model_state_dict(model, save_embedding_layers=False).items()):
+    for key, tensor in sorted(bank_weights(model).items()):
         if not key.endswith("_extra_state"):
             digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
     return digest.hexdigest()[:32]

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import PeftModel, set_peft_model_state_dict
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
@@ -27,7 +27,7 @@ from ...bank.tasks import Bank, require_bank
 from ...utils.files import write_whole
 from ...utils.options import overridden
 from .checkpoints import last_whole_checkpoint
-from .fingerprints import bank_fingerprint, differences, shape_of
+from .fingerprints import bank_fingerprint, bank_weights, differences, shape_of
 
 logger = logging.getLogger(__name__)
 
@@ -128,8 +128,7 @@ class Progress:
             raise self._refusal(f"has a bank with {changes}")
         if require_bank(model).has_trained_task and bank_fingerprint(model) not in self.states:
             raise self._refusal("never had this bank, whose tasks it would replace")
-        before = get_peft_model_state_dict(model, save_embedding_layers=False)
-        before = {key: tensor.to("cpu", copy=True) for key, tensor in before.items()}
+        before = {key: tensor.to("cpu", copy=True) for key, tensor in bank_weights(model).items()}
         with overridden(require_bank(model).archive, is_replaceable=True):
             model.load_adapter(str(self.folder / self.bank), model.active_adapter, is_trainable=True)
             try:
