@@ -29,6 +29,9 @@ class TunerType(StrEnum):
     OLORA = "OLORA"
     SAPT = "SAPT"
 
+    def __str__(self) -> str:
+        return f"{type(self).__name__}.{self.value}"  # as `PeftType`'s, whose second half `get_model_status` reports
+
 
 def is_reentrant(layer: GradientCheckpointingLayer) -> bool:
     """Whether a block is checkpointed in the old way, which `torch.autograd.grad` cannot pass through."""

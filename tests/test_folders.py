@@ -1,4 +1,5 @@
 import itertools
+import json
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,11 +9,13 @@ import pytest
 import tiny
 from huggingface_hub import HfApi
 from huggingface_hub.utils import filter_repo_objects
+from transformers import AutoModelForCausalLM
 
 from peft_tcl import MaskedAdapterConfig
 from peft_tcl.bank.files import check_new_folder, holds_adapter
 from peft_tcl.bank.loading import read_bank
 from peft_tcl.bank.saving import save_bank
+from peft_tcl.cli import main
 
 BANK_FILES = {"adapter_config.json", "adapter_model.safetensors", "README.md"}
 
@@ -102,3 +105,29 @@ def test_the_trainer_uploads_the_bank_alone_and_examples_only_if_asked(in_bank, 
     assert (tmp_path / "memory").is_dir()
     assert any(b'"prompt_length"' in content for files in uploads for content in files.values()) == in_bank
     assert b"team/bank" in uploads[-1]["README.md"]
+
+
+@pytest.mark.parametrize("command", ["save", "export", "evaluate"])
+def test_a_write_that_fails_says_so_in_one_line_and_leaves_no_half_file(command, base_dir, tmp_path, capsys):
+    resource = pytest.importorskip("resource")
+    bank, out, data = tmp_path / "bank", tmp_path / "out", tmp_path / "data.jsonl"
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens([f"word{number}" for number in range(3000)])  # so that its file is the largest
+    model = tiny.bank_model(["taxi"], AutoModelForCausalLM.from_pretrained(base_dir), adapter_type="lora", rank=1)
+    save_bank(model, bank, tokenizer)
+    data.write_text("".join(json.dumps(row) + "\n" for row in tiny.rows("taxi")))
+    file, limit, argv = {
+        "save": ("tokenizer.json", 200_000, ["tasks", "rename", bank, "taxi", "cab"]),
+        "export": ("tokenizer.json", 200_000, ["export", bank]),
+        "evaluate": ("predictions.jsonl", 2000, ["evaluate", bank, "--data", data, "--max-new-tokens", 1]),
+    }[command]
+    argv, limits = [*map(str, argv), "--output-dir", str(out)], resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
+    try:
+        status = main(argv)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    error = capsys.readouterr().err.splitlines()[-1]
+    assert status == 1 and error.startswith("peft-tcl: error:") and file.partition(".")[0] in error
+    assert not list(out.rglob(f"*{file}*"))
+    assert main(argv) == 0 and (out / file).stat().st_size > limit

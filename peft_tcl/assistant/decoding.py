@@ -12,7 +12,7 @@ from transformers import LogitsProcessorList, PreTrainedTokenizerBase, StoppingC
 
 from ..chat.prompts import EncodedPrompt
 from ..routing.batching import run_batches
-from ..routing.generation import left_padded
+from ..routing.generation import left_padded, safe_batches
 from ..routing.router import Router
 from ..routing.tasks import without_dropout
 from .grammar import GrammarProcessor, change_grammar, vocabulary
@@ -156,6 +156,7 @@ class Decoder:
             members = [index for index, (task, _) in enumerate(prompts) if self.transcripts[task] is transcript]
             members.sort(key=lambda index: -len(prompts[index][1]))
             batches += [members[first : first + self.batch_size] for first in range(0, len(members), self.batch_size)]
+        batches = safe_batches(model, batches, [len(ids) for _, ids in prompts])
         with without_dropout(model):
             return run_batches(run, batches, self.accelerator, None)
 

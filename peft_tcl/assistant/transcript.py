@@ -21,6 +21,7 @@ from itertools import chain
 from transformers import PreTrainedTokenizerBase
 
 from ..chat.prompts import token_ids
+from ..chat.turns import CHARACTERS_A_TOKEN
 from ..kernels.losses import IGNORE
 from .state import Exchange, State, write_change, write_result
 
@@ -109,7 +110,8 @@ class Transcript:
         return [*self._start.ids, *summary.ids, *chain.from_iterable(reversed(kept)), *self._tags[tag]], count
 
     def _encode(self, lines: Sequence[Line]) -> Tokens:
-        texts = [f"{tag} {text}\n" if text else f"{tag}\n" for tag, text, _ in lines]
+        read = CHARACTERS_A_TOKEN * self.line_tokens  # of a line's end; the rest would be cut anyway
+        texts = [f"{tag} {text[-read:]}\n" if text else f"{tag}\n" for tag, text, _ in lines]
         tokens = Tokens([], [])
         for (tag, _, learned), ids in zip(lines, token_ids(self.tokenizer, texts), strict=True):
             head = self._tags[tag]

@@ -67,6 +67,7 @@ class BankConfig(PeftConfig):
             f"{DEFAULT_ENCODER}, or none in a bank without sketches."
         },
     )
+    embedding_rows: int | None = field(default=None, kw_only=True)  # where PEFT saved resized embeddings with the bank
 
     def __post_init__(self) -> None:
         # Only a saved config comes with its `peft_version`, and one that names no encoder never had one.
@@ -89,9 +90,12 @@ class BankConfig(PeftConfig):
             raise newer_format(version)
         return kwargs
 
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().to_dict().items() if (key, value) != ("embedding_rows", None)}
+
     def structure(self) -> dict[str, Any]:
         """The settings that give the stored tensors their meaning. A load refuses weights saved under others."""
-        return {"peft_type": str(self.peft_type), "sketch_size": self.sketch_size}
+        return {"peft_type": self.peft_type.value, "sketch_size": self.sketch_size}
 
     def check_structure(self, saved: dict[str, Any]) -> None:
         ours = self.structure()
@@ -115,6 +119,9 @@ class BankConfig(PeftConfig):
         weights, pickled = folder / SAFETENSORS_WEIGHTS_NAME, folder / WEIGHTS_NAME
         if weights.is_file():
             flush(weights)
+            if not PEFT_TYPE_TO_TUNER_MAPPING[self.peft_type].uses_shared_state:  # which Transformers does not load
+                tables = (tensor for key, tensor in read_weights(weights).items() if key.endswith(".weight"))
+                self.embedding_rows = next(map(len, tables), None)
         with tempfile.TemporaryDirectory() as staging:
             super().save_pretrained(staging, **kwargs)
             write_whole(folder / CONFIG_NAME, Path(staging, CONFIG_NAME).read_bytes())

@@ -64,8 +64,9 @@ def _stage(
     model: PeftModel | DetachedBank, tokenizer: PreTrainedTokenizerBase | None, staging: Path, card: Path
 ) -> None:
     """Write the files side by side, whatever the adapter's name. What its user wrote in the `card` is kept."""
-    with overridden(require_bank(model).archive, is_staging=True):
-        model.save_pretrained(staging, save_embedding_layers=False)
+    bank = require_bank(model)
+    with overridden(bank.archive, is_staging=True):
+        model.save_pretrained(staging, save_embedding_layers=bank.has_own_embeddings)
     for subfolder in [path for path in staging.iterdir() if path.is_dir()]:  # PEFT's, for a name other than "default"
         for name in (SAFETENSORS_WEIGHTS_NAME, CONFIG_NAME):
             (subfolder / name).rename(staging / name)

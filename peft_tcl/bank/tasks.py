@@ -35,6 +35,7 @@ class Bank(nn.Module):
         self.base = base
         self.states: list[State] = [shared, *blocks]
         self.archive = Archive()
+        self.has_own_embeddings = False  # whether its file had the base model's, which every save then has to keep
         self._awaited: list[tuple[State, str, torch.Tensor]] = []
         self._adopt(Manifest(config.structure(), base, open_task=DEFAULT_TASK))
 

@@ -178,7 +178,7 @@ class LoraBankLayer(BankLayer):
 
     def _after_block(self, block: nn.Module, args: tuple[torch.Tensor, ...], output: Output) -> Output:
         assert isinstance(output, torch.Tensor)
-        if self.disable_adapters or (selection := current_selection(self.bank)).all_base:
+        if self.is_off or (selection := current_selection(self.bank)).all_base:
             return output
         return selection.adapted(output, (output + self(args[0]).view(output.shape)).to(output.dtype))
 

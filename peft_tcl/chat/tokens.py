@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import threading
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedTokenizerBase
 
@@ -15,6 +17,7 @@ from .messages import Message
 
 SPLIT = "\ufdd0"  # a noncharacter. No token reaches across it, and it has none itself.
 _TOKENIZING = threading.Lock()  # `split_special_tokens` is a switch on the tokenizer, which threads share
+_copies: WeakKeyDictionary[PreTrainedTokenizerBase, tuple[object, PreTrainedTokenizerBase]] = WeakKeyDictionary()
 
 Span = tuple[int, int]  # the start and end of some characters, or of some tokens
 
@@ -54,13 +57,27 @@ class EncodedPrompt:
         return replace(self, own=[start <= index < end for index in range(len(self.ids))]) if end > start else self
 
 
+def _own_copy(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """A fast tokenizer keeps each call's truncation and padding as switches, which its owner's other threads also set.
+
+    The copy is made again when tokens are added, or the way in which text is split has changed.
+    """
+    if not tokenizer.is_fast:
+        return tokenizer
+    core = tokenizer.backend_tokenizer
+    state = len(tokenizer), tokenizer.all_special_tokens, str(core.normalizer), str(core.pre_tokenizer)
+    if tokenizer not in _copies or _copies[tokenizer][0] != state:
+        _copies[tokenizer] = state, copy.deepcopy(tokenizer)
+    return _copies[tokenizer][1]
+
+
 def token_ids(tokenizer: PreTrainedTokenizerBase, texts: list[str], special: bool = False) -> list[list[int]]:
     """Each text's tokens, with none added. Without `special`, text that spells a special token stays text."""
     if not texts:
         return []
     options = {"add_special_tokens": False, "split_special_tokens": not special, "return_attention_mask": False}
     with _TOKENIZING:
-        return tokenizer(texts, verbose=False, **options)["input_ids"]
+        return _own_copy(tokenizer)(texts, verbose=False, **options)["input_ids"]
 
 
 def guarded(text: str, markers: re.Pattern[str]) -> str:
@@ -80,7 +97,7 @@ def tokenised(
         return [], [(0, 0) for _ in spans]
     options = {"add_special_tokens": False, "split_special_tokens": False, "return_offsets_mapping": tokenizer.is_fast}
     with _TOKENIZING:
-        encoded = tokenizer([text[start:end] for start, end in parts], verbose=False, **options)
+        encoded = _own_copy(tokenizer)([text[start:end] for start, end in parts], verbose=False, **options)
     ids, starts, ends = [], [], []
     for index, (start, end) in enumerate(parts):
         own = encoded["input_ids"][index]

@@ -5,14 +5,18 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from transformers import PreTrainedTokenizerBase
 
 from .arranging import Note
 from .messages import Message
 from .syntax import Syntax
 from .template import Template
-from .tokens import SPLIT, EncodedPrompt, Span, tokenised
+from .tokens import SPLIT, EncodedPrompt, Span, token_ids, tokenised
 
 CHARACTERS_A_TOKEN = 32  # more than any text has on average, so what lies further back is cut unread
+LONG_TEXT = 20_000  # characters
 SLACK = 0.75  # of the room, to which a history is cut if more turns follow, so that those can share its pass
 
 
@@ -31,7 +35,7 @@ class Pass:
 
 def fitted_prompt(template: Template, messages: Sequence[Message], limit: int | None) -> EncodedPrompt | None:
     """The prompt of a conversation, cut to `limit` tokens as by `fitted`."""
-    if limit is None or sum(len(message["content"]) for message in messages) <= CHARACTERS_A_TOKEN * limit:
+    if limit is None or _may_fit(template, messages, limit):
         prompt = template.prompt(messages)
         if limit is None or len(prompt.ids) <= limit:
             return prompt
@@ -47,8 +51,7 @@ def fitted(template: Template, messages: Sequence[Message], room: int, share: fl
     """
 
     def fits(kept: Sequence[Message], tokens: float) -> bool:
-        is_short = sum(len(message["content"]) for message in kept) <= CHARACTERS_A_TOKEN * tokens
-        return is_short and len(template.tokens(template.render(kept).text)[0]) <= tokens
+        return _may_fit(template, kept, tokens) and len(template.tokens(template.render(kept).text)[0]) <= tokens
 
     roles = [message["role"] for message in messages]
     first = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
@@ -68,6 +71,20 @@ def fitted(template: Template, messages: Sequence[Message], room: int, share: fl
     sizes = range(1, min(max(len(message["content"]) for message in kept), CHARACTERS_A_TOKEN * room))
     size = bisect_left(sizes, True, key=lambda size: not fits([_cut(message, size) for message in kept], room))
     return [_cut(message, size) for message in kept] if size else None
+
+
+def _may_fit(template: Template, messages: Sequence[Message], tokens: float) -> bool:
+    """False only if they clearly do not. A very long turn is counted once, and not again with every later one."""
+    texts = [message["content"] for message in messages]
+    if sum(map(len, texts)) > CHARACTERS_A_TOKEN * tokens:
+        return False
+    earlier = (text for text in texts[:-1] if len(text) > max(tokens, LONG_TEXT))
+    return all(_count(template.tokenizer, text) <= tokens for text in earlier)
+
+
+@lru_cache(maxsize=16)
+def _count(tokenizer: PreTrainedTokenizerBase, text: str) -> int:
+    return len(token_ids(tokenizer, [text.strip()])[0])
 
 
 def _cut(message: Message, size: int) -> Message:

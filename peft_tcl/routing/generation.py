@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
+from .._compat import is_recurrent
 from ..chat.prompts import EncodedPrompt, PromptFormat, context_length
+
+RELATIVE_POSITIONS = ("bloom", "mpt")
 
 
 def default_new_tokens(model: PreTrainedModel, wanted: int = 64) -> int:
@@ -63,6 +67,20 @@ def generation_options(
         raise ValueError(f"Neither the router nor generate takes {unknown}. Check the spelling.")
     config.max_length, config.max_new_tokens = None, new_tokens  # after `update`, which refuses 0
     return {**unused, "generation_config": config}
+
+
+def safe_batches(model: PreTrainedModel, batches: Iterable[list[int]], lengths: Sequence[int]) -> list[list[int]]:
+    """The batches, split into rows of equal length if padding on the left could change what this model writes.
+
+    A recurrent layer may read the padding, and a model that takes no positions counts it.
+    """
+    if model.config.model_type == "rwkv":  # In Transformers, its steps with a cache mix the rows of any batch.
+        return [[row] for batch in batches for row in batch]
+    has_positions = "position_ids" in inspect.signature(model.forward).parameters
+    if not is_recurrent(model) and (has_positions or model.config.model_type in RELATIVE_POSITIONS):
+        return list(batches)
+    by_length = (groupby(sorted(batch, key=lengths.__getitem__), lengths.__getitem__) for batch in batches)
+    return [list(rows) for groups in by_length for _, rows in groups]
 
 
 def left_padded(prompts: Sequence[EncodedPrompt], device: torch.device) -> dict[str, torch.Tensor]:

@@ -14,7 +14,7 @@ from ..bank.prototypes import TaskPrototypes
 from ..chat.messages import Message
 from ..chat.tokens import EncodedPrompt
 from .batching import by_length
-from .generation import default_new_tokens, generation_options, left_padded
+from .generation import default_new_tokens, generation_options, left_padded, safe_batches
 from .router import Router
 from .sketch import endings_of, pair_counters, token_keys
 from .tasks import without_dropout
@@ -40,7 +40,8 @@ def imitated_requests(router: Router, task: str, histories: Sequence[Sequence[Me
     asked = [[*history, {"role": "user", "content": "x"}] if history else "x" for history in histories]
     prompts = list(map(_before_last_turn, router.encode(asked, new_tokens, quietly=True)))
     writer, texts = _Writer(router, task, seed), [""] * len(prompts)
-    for batch in by_length([len(each.ids) + new_tokens for each in prompts], BATCH_TOKENS, BATCH_ROWS):
+    lengths = [len(each.ids) + new_tokens for each in prompts]
+    for batch in safe_batches(router.model, by_length(lengths, BATCH_TOKENS, BATCH_ROWS), lengths):
         inputs = left_padded([prompts[row] for row in batch], router.model.device)
         writer.width = inputs["input_ids"].shape[1]
         with torch.no_grad(), without_dropout(router.model), router.tasks.run_as([task]):

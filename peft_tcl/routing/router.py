@@ -25,7 +25,7 @@ from .choice import Rule, Scores, by_meaning, by_words, with_pins
 from .confidence import Likelihoods, Step, of_avoiding, of_tokens, task_chances
 from .conversations import SWITCH_COST
 from .evidence import Evidence
-from .generation import default_new_tokens, generation_options, left_padded
+from .generation import default_new_tokens, generation_options, left_padded, safe_batches
 from .pins import Pins
 from .scoring import ScoredRow, completion_row, loss_sums, prompt_row, scoring_batches
 from .shortlist import MARGIN, MAX_CANDIDATES
@@ -252,10 +252,11 @@ class Router:
         config = options["generation_config"]
         if config.stop_strings:
             options = {"tokenizer": self.tokenizer, **options}
+        fitted = [self.for_task(*request, config.max_new_tokens) for request in requests]
 
         def run(batch: list[int]) -> list[list[Response]]:
             tasks = [requests[index][1] for index in batch]
-            prompts = [self.for_task(*requests[index], config.max_new_tokens) for index in batch]
+            prompts = [fitted[index] for index in batch]
             inputs, toolsets = (
                 left_padded(prompts, self.model.device),
                 [self.toolsets.get(task or "") for task in tasks],
@@ -278,7 +279,7 @@ class Router:
 
         order = sorted(range(len(requests)), key=lambda index: -len(requests[index][0].ids))
         batches = [order[first : first + batch_size] for first in range(0, len(order), batch_size)]
-        return self._run(run, batches, "Generating")
+        return self._run(run, safe_batches(self.model, batches, [len(each.ids) for each in fitted]), "Generating")
 
     def _response(
         self,

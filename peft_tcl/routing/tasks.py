@@ -15,6 +15,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 
 from ..bank.tasks import Bank, find_bank
+from ..tuners.layer import BankLayer
 from ..tuners.selection import select
 
 
@@ -38,7 +39,8 @@ class Tasks:
 
     @classmethod
     def of(cls, model: nn.Module) -> Tasks:
-        if any(module.disable_adapters for module in model.modules() if isinstance(module, BaseTunerLayer)):
+        tuned = (module for module in model.modules() if isinstance(module, BaseTunerLayer))
+        if any(each.is_disabled_here if isinstance(each, BankLayer) else each.disable_adapters for each in tuned):
             raise ValueError(
                 "The adapters are disabled, so all tasks would score alike. Leave disable_adapter() first."
             )

@@ -6,6 +6,7 @@ make `output_hidden_states` return the states from before the adapter.
 
 from __future__ import annotations
 
+import threading
 import warnings
 
 import torch
@@ -14,7 +15,7 @@ from torch import nn
 from transformers import GradientCheckpointingLayer
 
 from ..bank.tasks import Bank
-from .selection import Selection, current_selection
+from .selection import Selection, chosen_selection, current_selection
 
 Output = torch.Tensor | tuple[object, ...] | list[object]  # a block's hidden states, alone or before others
 
@@ -27,11 +28,12 @@ class BankLayer(nn.Module, BaseTunerLayer):
 
     child_name: str
     _anchor: torch.Tensor
+    _disabled_by: frozenset[int] = frozenset()  # threads
 
     def __init__(self, bank: Bank, index: int, adapter_name: str) -> None:
         super().__init__()
         self._bank = (bank,)  # in a tuple, so that only the first layer has it as a child
-        self.index = index
+        self.index, self.adapter_name = index, adapter_name
         self.merged_adapters: list[str] = []
         # Loaders go in this order, which is also alphabetical: the manifest sizes the tensors that follow it.
         self.add_module(f"{self.child_name}_bank", nn.ModuleDict({adapter_name: bank} if index == 0 else {}))
@@ -42,6 +44,36 @@ class BankLayer(nn.Module, BaseTunerLayer):
     @property
     def bank(self) -> Bank:
         return self._bank[0]
+
+    @property
+    def is_off(self) -> bool:
+        """Disabling holds for all threads, as in PEFT, but not over another thread's `use_task`."""
+        if self.disable_adapters:
+            return self.is_disabled_here or chosen_selection(self.bank) is None
+        return not self.active_adapter
+
+    @property
+    def is_disabled_here(self) -> bool:
+        return threading.get_ident() in self._disabled_by
+
+    def enable_adapters(self, enabled: bool) -> None:
+        """PEFT's also freezes and unfreezes, which would stop another thread's training, or unfreeze a frozen bank."""
+        self._disabled_by = frozenset() if enabled else self._disabled_by | {threading.get_ident()}
+        self._disable_adapters = not enabled
+
+    def set_adapter(self, adapter_names: str | list[str], inference_mode: bool = False) -> None:
+        names = [adapter_names] if isinstance(adapter_names, str) else adapter_names
+        if unknown := [name for name in names if name != self.adapter_name]:
+            raise ValueError(
+                f"The model's one adapter is {self.adapter_name!r}, and not {unknown[0]!r}. Pick a task with use_task."
+            )
+        super().set_adapter(adapter_names, inference_mode)
+
+    def delete_adapter(self, adapter_name: str) -> None:
+        """Transformers' own `delete_adapter` calls the layers alone, which then stay in the model as PEFT's do."""
+        super().delete_adapter(adapter_name)
+        if adapter_name == self.adapter_name:
+            self._remove_hooks()
 
     def residual(self, hidden: torch.Tensor, selection: Selection) -> torch.Tensor:
         """What to add to `hidden`, which is `(choices, tokens, width)` with one choice for each selected task."""
@@ -82,18 +114,22 @@ class BankLayer(nn.Module, BaseTunerLayer):
         self.register_buffer("_anchor", torch.empty(0, device=device_of(block)), persistent=False)
         block.add_module(self.child_name, self)
         self.train(block.training)
-        self._handle = block.register_forward_hook(self._hook, prepend=True)
+        self.hooks = [block.register_forward_hook(self._hook, prepend=True)]
 
     def detach_from(self, block: nn.Module) -> None:
-        self._handle.remove()
+        self._remove_hooks()
         delattr(block, self.child_name)
+
+    def _remove_hooks(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
 
     @torch.compiler.disable(reason="A bank picks its tasks at each call, outside the graph. Use fullgraph=False.")
     def _hook(self, block: nn.Module, args: tuple[torch.Tensor, ...], output: Output) -> Output:
         return self._after_block(block, args, output)
 
     def _after_block(self, block: nn.Module, args: tuple[torch.Tensor, ...], output: Output) -> Output:
-        if self.disable_adapters:
+        if self.is_off:
             return output
         return (self(output[0]), *output[1:]) if isinstance(output, tuple | list) else self(output)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,12 +25,15 @@ from ..bank.overwriting import guard_saves, learned_tasks, make_way
 from ..bank.rows import check_tensors
 from ..bank.tasks import Bank, find_bank, require_bank
 from .blocks import check_supported, find_targets
+from .contracts import SoleConfig, fit_embeddings, refuse_adapter_names, resize_embeddings, second_adapter, tasks_named
 from .layer import BankLayer, device_of
+from .selection import select
 
 
 class BankModel(BaseTuner):
     """Base of the tuners. `PeftModel` passes attribute look-ups on, so users call these methods on their model."""
 
+    peft_config: dict[str, Any]
     tuner_layer_cls: type[BankLayer]
     bank_cls: Callable[..., Bank]  # takes the tuner's own config and a `BaseModelInfo`
 
@@ -40,6 +44,7 @@ class BankModel(BaseTuner):
         config = peft_config if isinstance(peft_config, PeftConfig) else peft_config[adapter_name]
         # The bank writes its tasks to the config, and the caller may use theirs again for another model.
         super().__init__(model, {adapter_name: copy.deepcopy(config)}, adapter_name, **kwargs)
+        self.peft_config = self.model.peft_config = SoleConfig(self.peft_config)
 
     @classmethod
     def build_layers(cls, config: BankConfig, base: BaseModelInfo, adapter_name: str) -> list[BankLayer]:
@@ -135,10 +140,7 @@ class BankModel(BaseTuner):
     def inject_adapter(self, model: nn.Module, adapter_name: str, *args: object, **kwargs: object) -> None:
         if others := [name for name in self.peft_config if name != adapter_name]:
             del self.peft_config[adapter_name]
-            raise ValueError(
-                f"The model already has the adapter {others[0]!r}, and a bank must be a model's only adapter. "
-                "Call add_task(name) to add a task to a bank, or unload() first."
-            )
+            raise second_adapter(others[0])
         config = self.peft_config[adapter_name]
         check_supported(model)
         self._detach_layers()
@@ -146,13 +148,26 @@ class BankModel(BaseTuner):
         base = BaseModelInfo.of(model, names)
         config.check_size(base)
         layers = self.build_layers(config, base, adapter_name)
+        # Transformers' own loader gives no later chance. PEFT's, which alone may be making empty weights here, does.
+        if config.embedding_rows is not None and not any(weight.is_meta for weight in layers[-1].parameters()):
+            resize_embeddings(model, config.embedding_rows)
         model.requires_grad_(False)
         guard_compiled_code_on_hooks()
         keep_4_bit_layers_differentiable(model)
         for name, layer in zip(names, layers, strict=True):
             self._create_and_replace(layer, name)
+        layers[0].hooks.append(model.register_forward_pre_hook(refuse_adapter_names, with_kwargs=True))
         self.targeted_module_names = names
         self.set_adapter(adapter_name, inference_mode=config.inference_mode)
+
+    def _enable_peft_forward_hooks(
+        self, *args: object, adapter_names: Sequence[str] | None = None, **kwargs: object
+    ) -> AbstractContextManager[None]:
+        """What `PeftModel` enters around `forward` and `generate`."""
+        if adapter_names is None:
+            return nullcontext()
+        bank = require_bank(self)
+        return select(bank, tasks_named(bank, next(iter(self.peft_config)), adapter_names))
 
     def _create_and_replace(self, layer: BankLayer, name: str) -> None:
         parts = name.split(".")
@@ -199,6 +214,7 @@ class BankModel(BaseTuner):
         check_tensors(model.named_modules(), remapped, manifest)
         make_way(bank, manifest, state_dict)
         bank.make_room(manifest)
+        bank.has_own_embeddings |= fit_embeddings(model, state_dict)
         bank.archive = bank.config.__dict__.pop(ARCHIVE, bank.archive)
         guard_saves(model)
         return remapped

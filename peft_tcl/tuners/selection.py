@@ -93,11 +93,14 @@ _selections: ContextVar[tuple[Selection, ...]] = ContextVar("peft_tcl_selections
 _in_any_thread: list[Selection] = []
 
 
+def chosen_selection(bank: Bank) -> Selection | None:
+    return next((selection for selection in reversed(_selections.get()) if selection.bank is bank), None)
+
+
 def current_selection(bank: Bank) -> Selection:
     """The innermost `use_task` on this bank; outside one, the open task, or else the last one learned."""
-    for selection in reversed(_selections.get()):
-        if selection.bank is bank:
-            return selection
+    if selection := chosen_selection(bank):
+        return selection
     if _in_any_thread and any(selection.bank is bank for selection in [*_in_any_thread]):
         warnings.warn(
             "use_task holds only in the thread that entered it, so this call runs the last task. Enter it here too.",

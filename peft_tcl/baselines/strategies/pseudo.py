@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from ...chat.prompts import EncodedPrompt, PromptFormat, context_length
 from ...kernels.losses import IGNORE, causal_lm
 from ...routing.batching import run_batches
-from ...routing.generation import generation_options, left_padded
+from ...routing.generation import generation_options, left_padded, safe_batches
 from ...routing.tasks import without_dropout
 from ...training.examples import Row, as_row
 from ...training.strategy import Learner, Strategy
@@ -80,5 +80,6 @@ class Writer:
 
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
         batches = [order[first : first + BATCH_SIZE] for first in range(0, len(order), BATCH_SIZE)]
+        batches = safe_batches(causal_lm(self.model, "replay"), batches, [len(prompt.ids) for prompt in prompts])
         with without_dropout(self.model):
             return run_batches(run, batches, accelerator, None)

@@ -36,7 +36,7 @@ def shape_of(model: PeftModel) -> dict[str, object]:
     """The bank's method, and its config less what only describes it."""
     bank = require_bank(model)
     described = ("tasks", "base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping")
-    config = {key: value for key, value in bank.config.to_dict().items() if key not in described}
+    config = {key: value for key, value in bank.config.to_dict().items() if key not in (*described, "embedding_rows")}
     del config["router_encoder"]  # It may have moved. The prototypes tell it from another.
     method = bank.manifest.info.get("method")
     return _plain({**config, **({"method": method} if method else {})})
@@ -73,5 +73,5 @@ def bank_fingerprint(model: PeftModel) -> str:
     digest = hashlib.sha256(json.dumps(require_bank(model).task_names).encode())
     for key, tensor in sorted(bank_weights(model).items()):
         if not key.endswith("_extra_state"):
-            digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+            digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:32]

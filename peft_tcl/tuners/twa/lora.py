@@ -171,7 +171,7 @@ class LoraLayer(TWALayer):
 
     def _after_block(self, block: nn.Module, args: tuple[torch.Tensor, ...], output: Output) -> Output:
         assert isinstance(output, torch.Tensor)
-        if self.disable_adapters:
+        if self.is_off:
             return output
         selection, x = current_selection(self.bank), args[0]
         if self.training:
