@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from huggingface_hub import CommitInfo
 from peft import mapping
 from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import CONFIG_NAME
-from transformers.utils import PushToHubMixin
+from transformers.utils import PushToHubMixin, output_capturing
 
 if TYPE_CHECKING:
-    from transformers import GradientCheckpointingLayer, Trainer
+    from torch.distributed.device_mesh import DeviceMesh
+    from transformers import Cache, GradientCheckpointingLayer, PreTrainedModel, Trainer
 
 
 class TunerType(StrEnum):
@@ -36,6 +38,24 @@ class TunerType(StrEnum):
 def is_reentrant(layer: GradientCheckpointingLayer) -> bool:
     """Whether a block is checkpointed in the old way, which `torch.autograd.grad` cannot pass through."""
     return getattr(layer._gradient_checkpointing_func, "keywords", {}).get("use_reentrant", True)
+
+
+def is_checkpointed(model: torch.nn.Module) -> bool:
+    """Transformers 5.17 and 5.27 have no name for this in common that does not warn."""
+    return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+
+
+def cache_argument(model: PreTrainedModel, cache: Cache) -> dict[str, Cache]:
+    """The keyword that hands a model its cache. Transformers 5.17 would take the new name, and ignore it."""
+    return {"cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values": cache}
+
+
+def last_hidden_state_only(model: PreTrainedModel) -> list[int]:
+    """A value for `output_hidden_states`. Transformers 5.17 takes no negative index, and starts at the first block."""
+    if hasattr(output_capturing, "resolve_hidden_states_indices"):
+        return [-1]
+    blocks = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
+    return [blocks - 1, blocks]
 
 
 def is_recurrent(model: torch.nn.Module) -> bool:
@@ -73,6 +93,19 @@ def guard_compiled_code_on_hooks() -> None:
         torch.compiler.reset()
 
 
+def cpu_capabilities() -> Mapping[str, Any]:
+    """`torch.cpu.get_capabilities()`. Torch 2.9 lacks it, and tells a part of it through private functions."""
+    cpu = torch.cpu
+    if hasattr(cpu, "get_capabilities"):
+        return cpu.get_capabilities()
+    return {
+        "architecture": "x86_64" if cpu._is_avx2_supported() else "unknown",
+        "avx512_bf16": cpu._is_avx512_bf16_supported(),
+        "amx_bf16": cpu._is_amx_tile_supported(),
+        "amx_fp16": cpu._is_amx_fp16_supported(),
+    }
+
+
 def keep_4_bit_layers_differentiable(model: torch.nn.Module) -> None:
     """On a CPU with AVX-512 bf16, bitsandbytes 0.50 repacks a layer when it is first evaluated.
 
@@ -82,6 +115,19 @@ def keep_4_bit_layers_differentiable(model: torch.nn.Module) -> None:
         if getattr(module, "support_avx512bf16_for_cpu", False):
             vars(module)["support_avx512bf16_for_cpu"] = False
             module.state_dict()  # which undoes the packing
+
+
+def shard_root(decoder: torch.nn.Module, mesh: DeviceMesh) -> None:
+    """Make the parent of sharded blocks the root of FSDP2, which then overlaps their exchanges. It shards no more.
+
+    FSDP2 gives it a new class, and Transformers 5.27 looks up by class which modules' outputs a model can return.
+    """
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor
+
+    own_class, whole = type(decoder), {weight for weight in decoder.parameters() if not isinstance(weight, DTensor)}
+    fully_shard(decoder, mesh=mesh, ignored_params=whole)
+    decoder.__class__ = own_class
 
 
 def release_model(trainer: Trainer) -> None:

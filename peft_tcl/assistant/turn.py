@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+from .._compat import cache_argument
 from ..chat.prompts import Messages
 from ..chat.replies import Response, text_so_far
 from ..routing.generation import default_new_tokens
@@ -67,7 +68,7 @@ class Responder:
         so_far = partial(text_so_far, router.syntax, router.toolsets.get(task))
         streamer = Streamer(lambda ids: so_far(ids).rstrip(), on_text) if on_text else None
         with self.cache.reused(task, prompt.ids) as (cache, tokens):
-            options |= {"streamer": streamer} | ({} if cache is None else {"cache": cache})
+            options |= {"streamer": streamer} | ({} if cache is None else cache_argument(router.model, cache))
             [[response]] = router.responses([(prompt, task)], options, 1, self.constrained)
             tokens += response.ids
         if streamer:

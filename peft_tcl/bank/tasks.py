@@ -229,6 +229,10 @@ class Bank(nn.Module):
             raise damaged(f"tensors named {missing} are missing")
         self._awaited = []
 
+    def train(self, mode: bool = True) -> Self:
+        self.check_loaded()  # Transformers 5.17 ends a load with `eval()`, and does not ask for the state dict
+        return super().train(mode)
+
     def get_extra_state(self) -> torch.Tensor:
         self.check_loaded()
         return self.manifest.to_tensor()

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 COMMON = (
     *("num_train_epochs", "max_steps", "learning_rate", "lr_scheduler_type", "per_device_train_batch_size"),
     *("gradient_accumulation_steps", "max_length", "prompt_loss_weight", "bf16", "activation_checkpointing"),
-    "report_to",
+    *("gradient_checkpointing", "report_to"),
 )
 OTHER_NAMES = {
     "num_train_epochs": "epochs",
@@ -41,7 +41,7 @@ NO_FLAG = (
     *("output_dir", "seed", "resume_from_checkpoint", "do_train", "do_eval", "do_predict", "local_rank"),
     *("remove_unused_columns", "label_names", "length_column_name", "parallelism_config", "debug"),
     *("enable_jit_checkpoint", "hub_strategy", "hub_always_push"),  # which would keep or publish a half-trained task
-    *("gradient_checkpointing", "gradient_checkpointing_kwargs", *PeftConfig.__dataclass_fields__),
+    *PeftConfig.__dataclass_fields__,
 )
 # `Trainer` takes 0 for these, and then learns nothing or reads it as unset.
 ABOVE_ZERO = (
@@ -112,10 +112,11 @@ class Option:
 def _options(owner: type) -> dict[str, Option]:
     """The fields that describe themselves. The others are bookkeeping."""
     hints, least, options = get_type_hints(owner), getattr(owner, "LEAST", {}), {}
+    renamed = [old for name, old in OTHER_NAMES.items() if name in hints]  # Transformers 5.17 has only the old names
     for field in dataclasses.fields(owner):
         hint = hints[field.name]
         types = (hint,) if get_origin(hint) in (None, list) else get_args(hint)
-        if field.init and "help" in field.metadata and field.name not in NO_FLAG:
+        if field.init and "help" in field.metadata and field.name not in (*NO_FLAG, *renamed):
             options[field.name] = Option(
                 field, tuple(kind for kind in types if kind is not NoneType), least.get(field.name)
             )
@@ -147,7 +148,7 @@ def add_options(parser: ArgumentParser, left_out: tuple[str, ...] = ()) -> None:
     training = {name: option for name, option in training_options().items() if not name.startswith(left_out)}
     stock = {field.name for field in dataclasses.fields(TrainingArguments)}
     groups = {
-        "training (default: the method's)": {name: training[name] for name in COMMON},
+        "training (default: the method's)": {name: training[name] for name in COMMON if name in training},
         "a new bank's shape": tuner_options(),
         "further training options": {name: each for name, each in training.items() if name not in {*stock, *COMMON}},
     }

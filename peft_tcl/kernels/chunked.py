@@ -12,6 +12,7 @@ import math
 
 import torch
 
+from .._compat import cpu_capabilities
 from .head import IGNORE_INDEX, Context, Head, refuse_second_order
 
 TOKEN_CHUNK = 1024
@@ -61,7 +62,7 @@ def _is_emulated(hidden: torch.Tensor) -> bool:
     """Whether this is a 16-bit dtype on an x86 CPU that has no instructions to multiply it."""
     if not hidden.is_cpu or hidden.dtype not in NATIVE_X86_FLAGS:
         return False
-    cpu = torch.cpu.get_capabilities()
+    cpu = cpu_capabilities()
     return cpu["architecture"] == "x86_64" and not any(cpu.get(flag) for flag in NATIVE_X86_FLAGS[hidden.dtype])
 
 
@@ -69,7 +70,7 @@ def _prefers_onednn(hidden: torch.Tensor) -> bool:
     """PyTorch multiplies fp32 with MKL, which leaves AVX-512 unused on AMD's processors. Elsewhere MKL is faster."""
     if not (hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
         return False
-    cpu = torch.cpu.get_capabilities()
+    cpu = cpu_capabilities()
     return bool(torch.backends.mkldnn.enabled and "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f"))
 
 

@@ -14,6 +14,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from .._compat import last_hidden_state_only
 from . import linear_cross_entropy
 from .sharing import is_exact, states_in_two
 
@@ -106,9 +107,9 @@ def token_losses(
     if fused and (head := _Head.of(base)) is not None:
         checked = head.linear in _matches_model
         keep = torch.zeros(0 if checked else 1, dtype=torch.long, device=head.linear.weight.device)
-        run = partial(model, output_hidden_states=[-1], logits_to_keep=keep)
+        run = partial(model, output_hidden_states=last_hidden_state_only(base), logits_to_keep=keep)
         if checked and shared and is_exact(base, inputs):
-            first, rest = states_in_two(lambda **part: run(**part).hidden_states[-1], inputs, shared)
+            first, rest = states_in_two(base, lambda **part: run(**part).hidden_states[-1], inputs, shared)
             once = head.losses(first, targets[:1, :shared]).expand(len(targets), -1)
             return torch.cat([once, head.losses(rest, targets[:, shared:])], dim=1).to(targets.device)
         output = run(**inputs, use_cache=False)

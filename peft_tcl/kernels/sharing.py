@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from .._compat import is_recurrent
+from .._compat import cache_argument, is_checkpointed, is_recurrent
 
 
 def is_exact(base: PreTrainedModel, inputs: Mapping[str, torch.Tensor]) -> bool:
@@ -26,7 +26,7 @@ def is_exact(base: PreTrainedModel, inputs: Mapping[str, torch.Tensor]) -> bool:
     return (
         set(inputs) == {"input_ids", "attention_mask"}
         and base.is_backend_compatible()
-        and not (base.training and (drops or base.is_activation_checkpointing))
+        and not (base.training and (drops or is_checkpointed(base)))
         and not is_recurrent(base)
         and rope.get("rope_type") not in ("dynamic", "longrope")
         and all(type(layer) is DynamicLayer for layer in DynamicCache(config=base.config).layers)
@@ -34,12 +34,13 @@ def is_exact(base: PreTrainedModel, inputs: Mapping[str, torch.Tensor]) -> bool:
 
 
 def states_in_two(
-    last_states: Callable[..., torch.Tensor], inputs: Mapping[str, torch.Tensor], shared: int
+    base: PreTrainedModel, last_states: Callable[..., torch.Tensor], inputs: Mapping[str, torch.Tensor], shared: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The states of one row's first `shared` tokens, and those of every row's others."""
     ids, cache = inputs["input_ids"], DynamicCache()
-    first = last_states(input_ids=ids[:1, :shared], cache=cache, use_cache=True)
+    cached = {**cache_argument(base, cache), "use_cache": True}
+    first = last_states(input_ids=ids[:1, :shared], **cached)
     for layer in cache.layers:
         layer.keys, layer.values = (each.expand(len(ids), -1, -1, -1) for each in (layer.keys, layer.values))
     mask = inputs["attention_mask"]
-    return first, last_states(input_ids=ids[:, shared:], attention_mask=mask, cache=cache, use_cache=True)
+    return first, last_states(input_ids=ids[:, shared:], attention_mask=mask, **cached)

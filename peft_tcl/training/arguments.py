@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from transformers import SchedulerType, TrainingArguments
 
+from .._compat import cpu_capabilities
 from ..utils.options import option
 
 DEFAULT_EPOCHS = 3.0
@@ -115,6 +116,12 @@ class ContinualTrainingArguments(TrainingArguments):
         return max(self.num_train_epochs or 0.0, min(for_min_steps, MAX_EXTRA_EPOCHS))
 
     @property
+    def device(self) -> torch.device:
+        """Never `cpu:0`, to which Transformers 5.17 fails to load an optimiser when several processes resume."""
+        device = super().device
+        return torch.device("cpu") if device.type == "cpu" else device
+
+    @property
     def n_gpu(self) -> int:
         """At most 1. `DataParallel` copies layers without their bank; use `accelerate launch` for more GPUs."""
         return min(super().n_gpu, 1)
@@ -123,6 +130,6 @@ class ContinualTrainingArguments(TrainingArguments):
 def has_native_bf16(on_cpu: bool) -> bool:
     """Emulated bf16 is several times slower than fp32, so merely being able to run it is not enough."""
     if on_cpu:
-        capabilities = torch.cpu.get_capabilities()
+        capabilities = cpu_capabilities()
         return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)

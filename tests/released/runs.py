@@ -32,9 +32,10 @@ QUICK = "--model base --epochs 2 --batch-size 6 --learning-rate 2e-2"
 @contextmanager
 def plain_cpu():
     """As on a machine with no accelerator and no bf16, whatever this one has."""
-    capabilities = {key: value for key, value in torch.cpu.get_capabilities().items() if "bf16" not in key}
+    known = getattr(torch.cpu, "get_capabilities", lambda: {"architecture": "unknown"})()  # which torch 2.9 lacks
+    capabilities = {key: value for key, value in known.items() if "bf16" not in key}
     with (
-        patch("torch.cpu.get_capabilities", return_value=capabilities),
+        patch("torch.cpu.get_capabilities", return_value=capabilities, create=True),
         patch("torch.accelerator.current_accelerator", return_value=None),
         patch("torch.accelerator.is_available", return_value=False),
     ):

@@ -118,7 +118,7 @@ def test_activation_checkpointing_changes_nothing(tmp_path, method, second_order
     for checkpointing in (False, True):
         base, shape = tiny.base_model(), {"bottleneck_size": 32} if method == "metaltds" else {}
         if checkpointing:
-            base.activation_checkpointing_enable({"use_reentrant": reentrant})
+            base.gradient_checkpointing_enable({"use_reentrant": reentrant})
         model = get_peft_model(base, METHODS[method].make_config(**shape))
         recipe = {**META, "meta_second_order": second_order, "max_steps": 2, "bf16": False, "disable_tqdm": True}
         arguments = METHODS[method].make_arguments(str(tmp_path / str(checkpointing)), False, **recipe)

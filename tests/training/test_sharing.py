@@ -65,5 +65,5 @@ def test_the_loss_and_gradient_are_those_of_whole_rows(model_type, options, adap
 def test_rows_stay_whole_where_sharing_would_change_them(model_type, options, checkpoints, tmp_path):
     trainer, batch = trainer_of(tiny.base_model(model_type, **options), tmp_path), collate(rows(False))
     if checkpoints:
-        trainer.model.activation_checkpointing_enable({"use_reentrant": False})
+        trainer.model.gradient_checkpointing_enable({"use_reentrant": False})
     assert "shared" in batch and step(trainer, batch)[2] == batch["input_ids"].numel()

@@ -220,7 +220,7 @@ def test_bf16_full_eval_leaves_finished_tasks_alone(tmp_path):
 
 @pytest.mark.parametrize(("capabilities", "expected"), [({"avx512_f": True}, False), ({"amx_bf16": True}, True)])
 def test_bf16_is_picked_only_where_it_is_native(capabilities, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(arguments.torch.cpu, "get_capabilities", lambda: capabilities)
+    monkeypatch.setattr(arguments.torch.cpu, "get_capabilities", lambda: capabilities, raising=False)
     assert ContinualTrainingArguments(str(tmp_path), use_cpu=True).bf16 is expected
     assert ContinualTrainingArguments(str(tmp_path), use_cpu=True, bf16=False).bf16 is False
 

@@ -165,10 +165,10 @@ def test_checkpointing_leaves_gradients_equal_even_after_use_task(enable_first, 
     def gradients(checkpointing):
         base = tiny.base_model()
         if checkpointing and enable_first:
-            base.activation_checkpointing_enable({"use_reentrant": reentrant})
+            base.gradient_checkpointing_enable({"use_reentrant": reentrant})
         model = tiny.bank_model(base=base).train()
         if checkpointing and not enable_first:
-            model.activation_checkpointing_enable({"use_reentrant": reentrant})
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         model.add_task("bus")
         tiny.perturb(model)
         with use_task(model, ["taxi", "bus", "hotel"]):
@@ -201,6 +201,6 @@ def test_import_loads_nothing_heavy_beyond_what_peft_does():
 
 def test_a_choice_that_checkpointing_would_lose_is_refused():
     model = tiny.bank_model(target_modules=["mlp"]).train()
-    model.activation_checkpointing_enable()
+    model.gradient_checkpointing_enable()
     with pytest.raises(ValueError, match="checkpointing would recompute"), use_task(model, "hotel"):
         model(input_ids=tiny.INPUT_IDS)
