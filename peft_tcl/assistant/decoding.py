@@ -158,7 +158,7 @@ class Decoder:
             batches += [members[first : first + self.batch_size] for first in range(0, len(members), self.batch_size)]
         batches = safe_batches(model, batches, [len(ids) for _, ids in prompts])
         with without_dropout(model):
-            return run_batches(run, batches, self.accelerator, None)
+            return run_batches(run, batches, self.accelerator, None, model)
 
     def _decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -7,12 +7,15 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+from accelerate import PartialState
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
 
 from ..bank.loading import load_bank
 from ..dialogue.names import MODES, SCORERS, STREAMS
 from ..routing.generation import default_new_tokens
+from ..tuners.sharding import check_fsdp_settings, fsdp_is_launched, shard_base
 
 SOURCE_HELP = (
     f"a stream ({', '.join(STREAMS)}); chat logs or prompts in a JSON Lines, JSON, CSV, TSV, Parquet, Excel or Rasa "
@@ -59,7 +62,14 @@ def add_bank(parser: ArgumentParser, encoder: str = "the same for the router's e
 
 
 def load(source: str, args: Namespace) -> tuple[PeftModel, PreTrainedTokenizerBase]:
-    return load_bank(source, args.model, router_encoder=... if args.router_encoder is None else args.router_encoder)
+    if fsdp_is_launched():
+        check_fsdp_settings()
+    model, tokenizer = load_bank(
+        source, args.model, router_encoder=... if args.router_encoder is None else args.router_encoder
+    )
+    if fsdp_is_launched():
+        shard_base(model, PartialState(cpu=not torch.accelerator.is_available()).device)
+    return model, tokenizer
 
 
 def add_fallback(parser: ArgumentParser) -> None:

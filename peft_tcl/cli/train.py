@@ -31,6 +31,7 @@ from ..bank.tasks import require_bank
 from ..bank.uploading import upload_bank
 from ..dialogue.names import STREAMS
 from ..methods import METHODS
+from ..tuners.sharding import is_sharded
 from ..utils.locks import locked_by_run
 from ..utils.options import overridden
 from . import flags, options, stateful
@@ -121,7 +122,7 @@ def run(args: Namespace) -> Result:
             if arguments.push_to_hub and processes.is_main_process:
                 files = [*BANK_FILES, *TOKENIZER_FILES]
                 upload_bank(output, trainer.hub_model_id, "End of training", args.hub_token, args.hub_revision, files)
-    if processes.is_main_process and not args.no_check:
+    if (processes.is_main_process or is_sharded(model)) and not args.no_check:
         try:
             warn_of_taking(model, tokenizer, [task for task in runs if task not in known and task in model.task_names])
         except (ValueError, FloatingPointError) as error:

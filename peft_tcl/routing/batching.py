@@ -5,9 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import torch
 from accelerate import Accelerator
-from accelerate.utils import gather_object
+from accelerate.utils import broadcast_object_list, gather_object
+from torch import nn
 from tqdm.auto import tqdm
+
+from ..tuners.sharding import is_sharded
+from ..utils.seeds import seeded
 
 Result = TypeVar("Result")
 
@@ -33,14 +38,28 @@ def run_batches(
     batches: list[list[int]],
     accelerator: Accelerator | None,
     progress: str | None,
+    model: nn.Module | None = None,
 ) -> list[Result]:
     """The results of all rows in the order of their indexes, on every process.
 
-    Processes take whole batches, so each row is computed exactly as one process alone would compute it.
+    Processes take whole batches, so each row is computed exactly as one process alone would compute it. Each pass
+    of a sharded `model` needs them all, so then they all run every batch, with the first one's random numbers.
     """
+    if model is not None and is_sharded(model):
+        (seed,) = broadcast_object_list([int(torch.randint(2**31, ()))])
+        with seeded(seed):
+            return _in_order(_run(run, batches, progress if torch.distributed.get_rank() == 0 else None))
     rank, processes = (0, 1) if accelerator is None else (accelerator.process_index, accelerator.num_processes)
-    ours = tqdm(batches[rank::processes], desc=progress, disable=progress is None or rank > 0 or not batches)
-    results = [pair for batch in ours for pair in zip(batch, run(batch), strict=True)]
-    if processes > 1:
-        results = gather_object(results)
+    results = _run(run, batches[rank::processes], progress if rank == 0 else None)
+    return _in_order(gather_object(results) if processes > 1 else results)
+
+
+def _run(
+    run: Callable[[list[int]], Sequence[Result]], batches: list[list[int]], progress: str | None
+) -> list[tuple[int, Result]]:
+    shown = tqdm(batches, desc=progress, disable=progress is None or not batches)
+    return [pair for batch in shown for pair in zip(batch, run(batch), strict=True)]
+
+
+def _in_order(results: list[tuple[int, Result]]) -> list[Result]:
     return [result for _, result in sorted(results, key=lambda pair: pair[0])]

@@ -22,6 +22,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from ..kernels.losses import causal_lm
+from ..tuners.sharding import is_sharded
 from .router import Router
 
 IMPLEMENTATION = "peft_tcl_sdpa"
@@ -155,7 +156,12 @@ def packed(router: Router) -> Iterator[bool]:
 def _prepare(base: PreTrainedModel) -> RemovableHandle:
     kinds = set(getattr(base.config.get_text_config(), "layer_types", None) or ())
     is_plain = kinds <= {"full_attention", "sliding_attention"}
-    if base.config._attn_implementation != "sdpa" or not (is_plain and base.is_backend_compatible()):
+    # FSDP cannot gather weights under `inference_mode`.
+    if (
+        is_sharded(base)
+        or base.config._attn_implementation != "sdpa"
+        or not (is_plain and base.is_backend_compatible())
+    ):
         raise _unsupported(base)
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)

@@ -171,7 +171,7 @@ class Router:
 
     def _run(self, run: Callable[[list[int]], list[Result]], batches: list[list[int]], label: str) -> list[Result]:
         with torch.no_grad(), without_dropout(self.model):
-            return run_batches(run, batches, self.accelerator, label if self.progress else None)
+            return run_batches(run, batches, self.accelerator, label if self.progress else None, self.model)
 
     def choose(
         self,

@@ -12,6 +12,7 @@ from transformers import DataCollator, DataCollatorForLanguageModeling, Training
 
 from ..bank.tasks import require_bank
 from ..kernels.losses import causal_lm
+from ..tuners.sharding import is_sharded
 from .arguments import ContinualTrainingArguments
 
 
@@ -41,16 +42,16 @@ def checked_arguments(
 
 
 def check_launch(model: nn.Module, args: TrainingArguments) -> None:
-    """Raise for sharded training. A bank reads its weights whole, across blocks and outside any forward pass."""
+    """Raise for any sharding but ours. A bank reads its weights whole, across blocks and outside any forward pass."""
+    has_shards = any(hasattr(weight, "device_mesh") for weight in model.parameters())
     sharding = {
-        "FSDP": args.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP"),
         "DeepSpeed": args.deepspeed or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"),
-        "A sharded model": any(hasattr(weight, "device_mesh") for weight in model.parameters()),
+        "A model that is sharded already": has_shards and not is_sharded(model),
     }
     for name in filter(sharding.get, sharding):
         raise ValueError(
-            f"{name} cannot train a bank, which reads its weights whole. Use DDP; for a model that does not fit on "
-            "one device, use device_map or a 4-bit base."
+            f"{name} cannot train a bank, which reads its weights whole. For a model that does not fit on one device, "
+            "load it unsharded and launch with FSDP2, or use device_map or a 4-bit base."
         )
     if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
         raise ValueError("This hub_strategy would upload pickles into the bank. Use 'every_save' or 'end'.")

@@ -52,7 +52,7 @@ def measure(trainer: Runner, task: str, rows: Sequence[Row], seed: int = 0) -> t
 
     order, size = sorted(range(len(rows)), key=lambda index: rows[index]["length"]), trainer.args.eval_batch_size
     batches = [order[first : first + size] for first in range(0, len(order), size)]
-    return torch.tensor(run_batches(run, batches, trainer.accelerator, None), dtype=torch.float64)
+    return torch.tensor(run_batches(run, batches, trainer.accelerator, None, trainer.model), dtype=torch.float64)
 
 
 @contextmanager

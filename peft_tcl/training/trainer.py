@@ -31,6 +31,7 @@ from ..routing.prototypes import check_encoder, learn_prototypes
 from ..routing.sketch import add_to_sketch
 from ..tuners.masked.weights import MaskedBank
 from ..tuners.selection import use_task
+from ..tuners.sharding import copy_from_first_process, is_sharded
 from ..tuners.twa.weights import HyperBank
 from ..utils.locks import locked_by_run
 from ..utils.options import overridden
@@ -51,6 +52,7 @@ from .resume.checkpoints import Checkpoints
 from .resume.fingerprints import data_fingerprint, settings_of
 from .resume.progress import Progress
 from .resume.seeds import Seeds
+from .sharded import average_gradients, leave_unwrapped, sharded_if_asked
 from .strategy import Strategy
 
 logger = logging.getLogger(__name__)
@@ -82,15 +84,18 @@ class ContinualTrainer(Trainer):
     ) -> None:
         args = checked_arguments(model, args, data_collator, kwargs)
         # `Trainer` wants an evaluation set now if it is to evaluate at all, and ours come with their tasks.
-        super().__init__(
-            model=model,
-            args=args,
-            data_collator=data_collator or collate,
-            train_dataset=train_dataset,
-            eval_dataset={} if eval_dataset is None else eval_dataset,
-            processing_class=processing_class,
-            **kwargs,
-        )
+        with sharded_if_asked(model, args):
+            super().__init__(
+                model=model,
+                args=args,
+                data_collator=data_collator or collate,
+                train_dataset=train_dataset,
+                eval_dataset={} if eval_dataset is None else eval_dataset,
+                processing_class=processing_class,
+                **kwargs,
+            )
+        if is_sharded(model):
+            leave_unwrapped(self.accelerator)
         self.train_dataset: Dataset = train_dataset
         self.eval_dataset: Dataset = eval_dataset
         self.memory = Memory(self._bank, args.output_dir, args.memory_in_bank, writes=args.should_save)
@@ -286,6 +291,8 @@ class ContinualTrainer(Trainer):
     # The steps of one task.
 
     def train(self, *args: object, **kwargs: object) -> TrainOutput:
+        if is_sharded(self.model):
+            copy_from_first_process(weight for weight in self.model.parameters() if weight.requires_grad)
         self._watch = LossWatch()
         # The stock filter would wait for the device at every step, to hide losses that end this run anyway.
         with self._own_folder(), overridden(self.args, logging_nan_inf_filter=False):
@@ -330,7 +337,9 @@ class ContinualTrainer(Trainer):
             stock = {key: value for key, value in inputs.items() if key not in OUR_COLUMNS}
             loss, outputs = super().compute_loss(model, stock, True, num_items_in_batch)
         else:
-            losses = self._losses(model, inputs, return_outputs, one_task=isinstance(self._bank, HyperBank))
+            # Sharing takes a second pass on some batches only, and a sharded base needs every process in each.
+            shares = isinstance(self._bank, HyperBank) and not is_sharded(self.model)
+            losses = self._losses(model, inputs, return_outputs, one_task=shares)
             loss, outputs = (
                 losses.weighted_sum(self.args.prompt_loss_weight, self.args.call_loss_weight, inputs.get("decisive")),
                 losses.outputs,
@@ -350,6 +359,8 @@ class ContinualTrainer(Trainer):
 
     def training_step(self, *args: object, **kwargs: object) -> torch.Tensor:
         loss = super().training_step(*args, **kwargs)
+        if self.accelerator.sync_gradients and is_sharded(self.model):
+            average_gradients(self.model, self.accelerator)
         self._watch.add(loss, self.state.global_step + 1 if self.accelerator.sync_gradients else None)
         return loss
 

@@ -26,7 +26,7 @@ def check_supported(model: PreTrainedModel) -> None:
 
 def find_targets(model: PreTrainedModel, config: BankConfig) -> list[str]:
     """Names of the modules to adapt, in the natural order in which Transformers loads their tensors."""
-    stack, blocks = _block_stack(model)
+    stack, blocks = block_stack(model)
     if config.target_modules is None:
         names = [f"{stack}.{index}" for index in range(len(blocks))]
     elif config.target_modules == "all-linear":
@@ -68,7 +68,7 @@ def linear_shapes(model: PreTrainedModel, config: BankConfig) -> list[list[int]]
     return shapes
 
 
-def _block_stack(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
+def block_stack(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
     """The list of transformer blocks: the `ModuleList` with the most weights, which is never a nested one.
 
     In a model with other parts, such as a vision tower, only the text decoder's lists count.

@@ -1,5 +1,8 @@
 """The same life, from training to a reload, on each architecture and in each way of running a model."""
 
+import json
+from functools import partial
+
 import pytest
 import tiny
 import torch
@@ -8,8 +11,10 @@ from peft import PeftModel, prepare_model_for_kbit_training
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, pipeline
 
-from peft_tcl import MaskedAdapterConfig, TWAConfig, encode_prompts, route_by_loss, score_tasks, use_task
+from peft_tcl import MaskedAdapterConfig, TWAConfig, encode_prompts, load_bank, route_by_loss, score_tasks, use_task
 from peft_tcl.bank.tasks import require_bank
+from peft_tcl.cli import main
+from peft_tcl.serving.export import export_bank
 
 ARCHITECTURES = {
     **{name: {} for name in ("gpt2", "llama", "qwen3", "gemma", "gemma2", "mistral", "phi", "phi3", "gpt_neox")},
@@ -99,6 +104,41 @@ def test_a_4_bit_base(tuner, prepared, llama_dir, tmp_path):
     live(load_base, tuner, tmp_path, tolerance=0.03)
     unquantised = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama_dir), tmp_path / "bank")
     assert unquantised.task_names == ["hotel", "taxi"]
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_lora_tasks_on_a_4_bit_base(checkpointing, llama_dir, tmp_path):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    lora = partial(TWAConfig, adapter_type="lora")
+    model = live(lambda: in_4_bits(llama_dir), lora, tmp_path, tolerance=0.03, gradient_checkpointing=checkpointing)
+    adapted = [module for module in model.modules() if "twa" in dict(module.named_children())]
+    assert len(adapted) == 14 and all(isinstance(module, bitsandbytes.nn.Linear4bit) for module in adapted)
+
+    export_bank(tmp_path / "bank", tmp_path / "loras", "peft")
+    (folder,) = [
+        path.parent for path in (tmp_path / "loras").rglob("adapter_config.json") if "taxi" in path.parent.name
+    ]
+    with torch.no_grad():
+        stock = PeftModel.from_pretrained(in_4_bits(llama_dir), folder)(input_ids=tiny.INPUT_IDS).logits
+    ours = tiny.logits(model, "taxi")
+    assert (stock - ours).norm() < 0.05 * (ours - tiny.logits(model, None)).norm()
+
+
+def test_the_commands_take_a_base_that_was_saved_in_4_bits(llama_dir, tmp_path):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    for part in (in_4_bits(llama_dir), tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "base")
+    (tmp_path / "data.jsonl").write_text(
+        "".join(json.dumps(row) + "\n" for row in tiny.rows("hotel") + tiny.rows("taxi"))
+    )
+    paths = [f"--data={tmp_path}/data.jsonl", f"--model={tmp_path}/base", f"--output-dir={tmp_path}/bank"]
+    recipe = ["--method", "tcl-lora", "--max-steps", "20", "--learning-rate", "0.01", "--bf16", "false", "--no-check"]
+    assert main(["train", *paths, *recipe]) == 0
+    model, tokenizer = load_bank(tmp_path / "bank")
+    assert isinstance(model.get_base_model().model.layers[0].mlp.up_proj, bitsandbytes.nn.Linear4bit)
+    assert [(out.task, out.text) for out in route_by_loss(model, tokenizer, PROMPTS)] == list(
+        zip(OWNERS, OWNERS, strict=True)
+    )
 
 
 def test_evaluating_a_4_bit_base_does_not_change_its_gradients(llama_dir):

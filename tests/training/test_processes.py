@@ -1,9 +1,5 @@
 import json
-import os
 import runpy
-import socket
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,18 +7,12 @@ import pytest
 import tiny
 import torch
 from accelerate.commands import launch
+from launching import CONFIGS, free_port, run_two
 
 from peft_tcl.bank.loading import load_bank, read_bank
 
 SCRIPT = Path(__file__).with_name("two_processes.py")
-CONFIGS = SCRIPT.parents[2] / "examples" / "accelerate"
 script = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 @pytest.fixture(scope="module")
@@ -32,16 +22,7 @@ def launched(tmp_path_factory):
     tiny.save_base(inputs / "base")
     rows = [*tiny.rows("hotel"), *tiny.rows("taxi")]
     (inputs / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    options = ["--config_file", CONFIGS / "cpu.yaml", "--main_process_port", free_port()]
-    path = os.pathsep.join(map(str, (SCRIPT.parents[1], SCRIPT.parents[2])))
-    done = subprocess.run(
-        [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch", *options, SCRIPT, inputs, folder],
-        env={**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-        timeout=1800,
-    )
-    assert done.returncode == 0, "\n".join(done.stderr.splitlines()[-150:])
+    run_two("cpu.yaml", SCRIPT, inputs, folder)
     return SimpleNamespace(inputs=inputs, folder=folder, ranks=[torch.load(folder / f"{rank}.pt") for rank in range(2)])
 
 
@@ -81,22 +62,16 @@ def test_the_commands_and_the_example_give_on_two_processes_what_they_give_on_on
         assert two["metrics"]["meta_after_loss"] < two["metrics"]["meta_before_loss"]
 
 
-@pytest.mark.parametrize(("config", "is_refused"), [("ddp.yaml", False), ("fsdp.yaml", True)])
-def test_the_gpu_configs_are_valid_and_fsdp_is_refused(config, is_refused, tmp_path, monkeypatch):
+def test_the_gpu_config_is_valid(tmp_path, monkeypatch):
     def start(arguments):
-        assert arguments.nproc_per_node == "2"
         tiny.trainer(tiny.fresh_model(), tmp_path)
-        started.append(config)
+        started.append(arguments.nproc_per_node)
 
-    started, options = [], ["--config_file", str(CONFIGS / config), "--main_process_port", free_port(), "script.py"]
+    started, options = [], ["--config_file", str(CONFIGS / "ddp.yaml"), "--main_process_port", free_port(), "script.py"]
     monkeypatch.setattr(launch, "_run_torchrun", start)
     monkeypatch.setattr("sys.argv", ["accelerate", *options])
-    if is_refused:
-        with pytest.raises(ValueError, match="FSDP cannot train a bank"):
-            launch.main()
-    else:
-        launch.main()
-    assert bool(started) != is_refused
+    launch.main()
+    assert started == ["2"]
 
 
 def test_deepspeed_and_pickles_on_the_hub_are_refused(tmp_path, monkeypatch):

@@ -1,12 +1,10 @@
 """Run by test_processes.py, alone and as two processes: learn, evaluate and route, and save what came out."""
 
 import gc
-import io
-import json
 import os
 import runpy
 import sys
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,6 +12,7 @@ import pytest
 import tiny
 import torch
 from filelock import FileLock
+from launching import command
 from transformers import TrainerCallback
 
 from peft_tcl import ContinualTrainer, route_by_loss, score_tasks
@@ -55,15 +54,6 @@ def library(folder, batch_size):
         "loss": trainer.evaluate_task("taxi", tiny.dataset("taxi").select(range(7)))["loss"],
         "broadcasts": trainer.accelerator.ddp_handler.broadcast_buffers,
     }
-
-
-def command(*arguments):
-    """What `python -m peft_tcl` prints."""
-    printed = io.StringIO()
-    argv = ["peft_tcl", *map(str, arguments), "--json"]
-    with patch("sys.argv", argv), redirect_stdout(printed), pytest.raises(SystemExit, match=r"^0$"):
-        runpy.run_module("peft_tcl", run_name="__main__")
-    return json.loads(printed.getvalue() or "null")
 
 
 def training(case, inputs, folder, accumulation):

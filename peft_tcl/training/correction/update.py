@@ -13,6 +13,7 @@ from datasets import Dataset
 from ...bank.manifest import DIALOGUE, STOCK_LORA
 from ...bank.tasks import require_bank
 from ...tuners.selection import use_task
+from ...tuners.sharding import is_sharded
 from ..conversations import conversations
 from ..examples import Row, as_dataset, form_of
 from ..inputs import Encoder, Task
@@ -48,7 +49,7 @@ class Protection:
             return cls(earlier=earlier)
         count, written = min(CONVERSATIONS if task.toolset else PAIRS, missing), []
         replies = Replies(encoder.model, encoder.args)
-        if encoder.args.process_index == 0:
+        if encoder.args.process_index == 0 or is_sharded(encoder.model):
             new = [each.messages for each, _ in conversations(task.given)] if form != "encoded" else []
             with replies.autocast():
                 written = rehearsal(encoder, task.name, count, new, cut_replies=False)
