@@ -96,7 +96,7 @@ def export_bank(
             write_whole(folder / ROUTER, [json.dumps({"adapters": adapters})])
         for task, adapter in adapters.items():
             if format == "gguf":
-                gguf.write(folder / adapter["path"], used_factors(bank, task))
+                gguf.write(folder / adapter["path"], used_factors(bank, task), adapter["name"])
             else:
                 write_lora(folder / adapter["path"], bank, used_factors(bank, task))
         save_tokenizer(tokenizer, folder)

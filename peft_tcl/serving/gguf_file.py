@@ -38,11 +38,13 @@ class GgufLora:
         is_llama = self._architecture == gguf.MODEL_ARCH.LLAMA
         self._heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads} if is_llama else {}
 
-    def write(self, path: Path, factors: Mapping[str, Factors]) -> None:
+    def write(self, path: Path, factors: Mapping[str, Factors], name: str) -> None:
+        """llama-server shows the `name` in its list of adapters."""
         draft = path.with_name(f".{path.name}")
         writer = gguf.GGUFWriter(draft, gguf.MODEL_ARCH_NAMES[self._architecture])
         writer.add_type(gguf.GGUFType.ADAPTER)
         writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+        writer.add_string("adapter.lora.task_name", name)
         writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, len(next(iter(factors.values()))[0]))
         for module, (down, up) in factors.items():
             heads = self._heads.get(module.rpartition(".")[2])

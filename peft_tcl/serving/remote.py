@@ -155,10 +155,13 @@ class LlamaCpp:
 
     def adapter(self, edition: Edition, task: str | None) -> Json:
         """Every adapter gets a scale: a request that names none runs them all."""
-        stems = {each["id"]: PureWindowsPath(each["path"]).stem for each in self._link.json("/lora-adapters")}
+        loaded = {each["id"]: each for each in self._link.json("/lora-adapters")}
+        stems = {number: PureWindowsPath(each["path"]).stem for number, each in loaded.items()}
         own = [number for number, stem in stems.items() if task and stem == file_stem(task)]
         if task is not None and len(own) != 1:
             raise _missing(task, f"Start llama-server with --lora {file_stem(task)}.gguf, and only one of that name.")
+        if task is not None and loaded[own[0]].get("task_name", "") not in ("", edition.adapter_names[task]):
+            raise _missing(task, "It has another version of it. Export the bank again, and restart llama-server.")
         return {"lora": [{"id": number, "scale": float(number in own)} for number in stems]}
 
     def steps(self, request: Json, sampling: Sampling, count: int, among: Sequence[int] | None) -> Iterator[Step]:

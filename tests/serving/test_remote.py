@@ -17,7 +17,7 @@ from peft import PeftModel
 from servers import EXACT, LLAMA_SERVER, listening, llama_server, serving, write_base
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from peft_tcl import use_task
+from peft_tcl import load_bank, use_task
 from peft_tcl.bank.saving import save_bank
 from peft_tcl.serving import export_bank
 
@@ -145,6 +145,24 @@ def test_llama_cpp_gives_the_local_engines_tokens(bank, server, tmp_path):
         assert ask(url, RIDE[:1]).confidence == pytest.approx(ask(server[0], RIDE[:1]).confidence, rel=1e-2)
         sampled = [message(ask(url, RIDE[:1], "base", temperature=1, seed=seed, max_tokens=9)) for seed in (1, 1, 2)]
         assert sampled[0] == sampled[1] != sampled[2]
+
+
+@needs_llama
+def test_llama_cpp_is_not_asked_for_a_task_of_which_it_has_another_version(bank, tmp_path):
+    export_bank(bank, tmp_path / "out", "gguf")
+    model, tokenizer = load_bank(bank)
+    model.add_task("hotels", update=True)
+    tiny.perturb(model)
+    model.finish_task()
+    save_bank(model, tmp_path / "changed", tokenizer)
+    path = write_base(AutoModelForCausalLM.from_pretrained(bank.parent / "base"), tokenizer, tmp_path / "b.gguf")
+    with (
+        llama_server(path, sorted(tmp_path.glob("out/*.gguf")), "-t", "1") as behind,
+        serving(tmp_path / "changed", engine="llama.cpp", engine_url=behind) as (url, _),
+    ):
+        assert ask(url, RIDE[:1], "rides", max_tokens=2).task == "rides"
+        with pytest.raises(openai.InternalServerError, match="another version of it"):
+            ask(url, RIDE[:1], "hotels", max_tokens=2)
 
 
 @needs_llama
