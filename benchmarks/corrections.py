@@ -21,8 +21,8 @@ from statistics import fmean
 import torch
 from common import describe_run
 from datasets import Dataset
-from peft import get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, set_seed
+from peft import PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PrinterCallback, set_seed
 
 from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig
 from peft_tcl.bank.config import DEFAULT_ENCODER
@@ -34,16 +34,17 @@ from peft_tcl.utils.files import write_whole
 from peft_tcl.utils.options import overridden
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CLOCK = time.perf_counter if DEVICE == "cuda" else time.process_time  # which other work on the machine does not stretch
 DOMAINS = ("banking", "credit_cards", "home", "auto_and_commute", "work")
-SERVICES = ("Events_2", "Movies_1", "Homes_1", "Restaurants_1", "Hotels_2")
+SERVICES = ("Movies_1", "Banks_1", "Media_1", "Services_3", "Music_2")
 # For `check`: ten siblings of those services, and ten services of other domains.
 NEW_SERVICES = (
-    *("Events_1", "Events_3", "Movies_2", "Movies_3", "Media_1", "Homes_2", "Restaurants_2", "Hotels_1", "Hotels_3"),
-    *("Hotels_4", "Alarm_1", "Banks_1", "Buses_1", "Flights_2", "Payment_1", "RentalCars_1", "RideSharing_1"),
-    *("Services_1", "Trains_1", "Weather_1"),
+    *("Banks_2", "Media_2", "Movies_2", "Movies_3", "Media_3", "Music_1", "Services_1", "Services_2", "Music_3"),
+    *("Services_4", "Alarm_1", "Hotels_1", "Buses_1", "Flights_2", "Payment_1", "RentalCars_1", "RideSharing_1"),
+    *("Homes_1", "Trains_1", "Weather_1"),
 )
 CORRECTIONS = 8
-PLACES = ("model", "encoder", "data_dir", "logs", "output")  # flags whose values depend on the machine
+PLACES = ("model", "encoder", "data_dir", "logs", "output", "work")  # flags whose values depend on the machine
 
 
 @dataclass(frozen=True)
@@ -74,31 +75,50 @@ def calls_in(message: dict) -> list:
     ]
 
 
-def new_trainer(args, **tuner) -> ContinualTrainer:
+def new_trainer(args) -> ContinualTrainer:
     set_seed(args.seed)
-    base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(DEVICE)
-    config = TWAConfig(task_type="CAUSAL_LM", router_encoder=args.encoder, adapter_type=args.adapter_type, **tuner)
-    arguments = ContinualTrainingArguments(args.scratch, seed=args.seed, disable_tqdm=True, max_steps=args.max_steps)
+    config = TWAConfig(task_type="CAUSAL_LM", router_encoder=args.encoder, adapter_type=args.adapter_type)
+    return trainer_of(args, get_peft_model(base_model(args), config))
+
+
+def base_model(args) -> PreTrainedModel:
+    return AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(DEVICE)
+
+
+def trainer_of(args, model) -> ContinualTrainer:
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    trainer = ContinualTrainer(model=get_peft_model(base, config), args=arguments, processing_class=tokenizer)
+    sizes = {"max_steps": args.max_steps, "per_device_train_batch_size": args.batch_size}
+    arguments = ContinualTrainingArguments(args.scratch, seed=args.seed, disable_tqdm=True, **sizes)
+    trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
     trainer.remove_callback(PrinterCallback)
     return trainer
 
 
+def trained(args, task: str, train: Dataset) -> tuple[ContinualTrainer, dict]:
+    """A bank with this task alone, and what its training took. It is kept in `--work` for other parts and runs."""
+    folder = args.work / task
+    if not (note := folder / "training.json").exists():
+        trainer = new_trainer(args)
+        record = {"examples": len(train), "training_seconds": timed(lambda: trainer.train_task(task, train))}
+        trainer.save_model(folder)
+        note.write_text(json.dumps(record | {"training_steps": trainer.state.global_step}))
+    return trainer_of(args, PeftModel.from_pretrained(base_model(args), folder)), json.loads(note.read_bytes())
+
+
 def timed(job: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    start = CLOCK()
     job()
     torch.get_device_module(DEVICE).synchronize()
-    return round(time.perf_counter() - start, 2)
+    return round(CLOCK() - start, 2)
 
 
 def are_met(trainer, task: str, cases: list[Case]) -> list[bool]:
     """By greedy generation under the task. The model sees the requests alone."""
     if not cases:
         return []
-    router, tokens = Router(trainer.model, trainer.processing_class), 12 if isinstance(cases[0].request, str) else 96
+    router, tokens = Router(trainer.model, trainer.processing_class), 12 if isinstance(cases[0].request, str) else 80
     replies = router.respond(
-        [case.request for case in cases], [task] * len(cases), 512 if tokens < 20 else 128, max_new_tokens=tokens
+        [case.request for case in cases], [task] * len(cases), 512 if tokens < 20 else 32, max_new_tokens=tokens
     )
     return [case.is_met_by(reply.message) for case, reply in zip(cases, replies, strict=True)]
 
@@ -112,7 +132,10 @@ def intent_cases(rows) -> list[Case]:
 
 
 def read_logs(args, service: str, split: str) -> list[dict]:
-    return shuffled(args, [json.loads(line) for line in (args.logs / split / f"{service}.jsonl").open()])
+    logs = [json.loads(line) for line in (args.logs / split / f"{service}.jsonl").open()]
+    for turns in (log["messages"] for log in logs if args.first_calls):
+        del turns[next((place for place, turn in enumerate(turns) if "tool_calls" in turn), len(turns)) + 1 :]
+    return shuffled(args, logs)
 
 
 def as_dataset(logs: list[dict]) -> Dataset:
@@ -132,42 +155,47 @@ def turn_cases(logs: list[dict], are_calls: bool) -> list[Case]:
     ]
 
 
-def rounds(args, trainer, task: str, train: Dataset, pool: list[Case], tests: dict[str, list[Case]]) -> Iterator[dict]:
+def next_mistakes(trainer, task: str, pool: list[Case]) -> list[Case]:
+    """Take requests from the front of the pool until the task, as it is now, has got 8 of them wrong."""
+    wrong: list[Case] = []
+    while pool and len(wrong) < CORRECTIONS:
+        some = pool[: 32 if isinstance(pool[0].request, str) else CORRECTIONS]
+        wrong += [case for case, is_met in zip(some, are_met(trainer, task, some), strict=True) if not is_met]
+        del pool[: len(some)]
+    pool[:0] = wrong[CORRECTIONS:]
+    return wrong[:CORRECTIONS]
+
+
+def rounds(args, task: str, train: Dataset, pool: list[Case], tests: dict[str, list[Case]]) -> Iterator[dict]:
     """Train a task, then correct 8 of its present mistakes among the `pool` in each round. Yields the record so far."""
 
     def scores() -> dict[str, int]:
-        met = iter(are_met(trainer, task, [case for cases in tests.values() for case in cases]))
-        return {name: sum(next(met) for _ in cases) for name, cases in tests.items()}
+        return {name: sum(are_met(trainer, task, cases)) for name, cases in tests.items()}
 
-    record = {"examples": len(train), "training_seconds": timed(lambda: trainer.train_task(task, train))}
-    record |= {"training_steps": trainer.state.global_step, "tests": {name: len(each) for name, each in tests.items()}}
-    record |= {"right_before": scores(), "rounds": []}
-    pool, taught = list({json.dumps(case.request): case for case in pool}.values()), []
-    wrong = [case for case, is_met in zip(pool, are_met(trainer, task, pool), strict=True) if not is_met]
-    unused = [case for case in pool if case not in wrong]
-    for number in range(1, args.rounds + 1):
-        if len(wrong) < CORRECTIONS:  # the earlier rounds have fixed the rest, and may have made new mistakes
-            wrong += [case for case, is_met in zip(unused, are_met(trainer, task, unused), strict=True) if not is_met]
-            unused = [case for case in unused if case not in wrong]
-        if not (new := wrong[:CORRECTIONS]):
-            break
-        if number == 1 and isinstance(new[0].request, str):
+    def score(entry: dict) -> None:
+        earlier = taught[: -entry["corrections"]]
+        entry |= {"right": scores(), "earlier": len(earlier), "earlier_held": sum(are_met(trainer, task, earlier))}
+
+    trainer, record = trained(args, task, train)
+    record |= {"tests": {name: len(each) for name, each in tests.items()}, "right_before": scores(), "rounds": []}
+    tested = {json.dumps(case.request) for cases in tests.values() for case in cases}
+    pool = [case for key, case in {json.dumps(case.request): case for case in pool}.items() if key not in tested]
+    taught: list[Case] = []
+    while len(record["rounds"]) < args.rounds and (new := next_mistakes(trainer, task, pool)):
+        if args.updates and not taught:
             record["updates"] = dict(updates(trainer, task, new, scores))
         # With no limit, so that the scores show what the limit would have kept out.
-        report = trainer.correct_task(task, pairs(new), max_damage=1)
+        start, report = CLOCK(), trainer.correct_task(task, pairs(new), max_damage=1)
         entry = {key: getattr(report, key) for key in ("corrections", "changed", "compared", "steps")}
-        entry |= {"seconds": round(report.seconds, 2), "over_the_limit": report.damage > MAX_DAMAGE}
-        waiting = wrong[CORRECTIONS:]
-        soon, later = waiting[: 3 * CORRECTIONS], waiting[3 * CORRECTIONS :]
-        met = iter(are_met(trainer, task, [*new, *taught, *soon]))
-        entry |= {"learned": sum(next(met) for _ in new), "earlier": len(taught)}
-        entry["earlier_held"] = sum(next(met) for _ in taught)
+        entry |= {"seconds": round(CLOCK() - start, 2), "over_the_limit": report.damage > MAX_DAMAGE}
+        entry["learned"] = sum(are_met(trainer, task, new))
         taught += new
-        wrong = [*(case for case in soon if not next(met)), *later]
-        record["rounds"].append(entry | ({"right": scores()} if number in (1, 5, args.rounds) else {}))
+        record["rounds"].append(entry)
+        if len(record["rounds"]) == 1:
+            score(entry)
         yield record
-    if record["rounds"] and "right" not in record["rounds"][-1]:
-        record["rounds"][-1]["right"] = scores()
+    if len(record["rounds"]) > 1:
+        score(record["rounds"][-1])
     yield record
 
 
@@ -185,20 +213,17 @@ def intents(args) -> Iterator[tuple[str, dict]]:
     for domain, splits in load_stream("clinc150", args.data_dir, tasks=args.domains).items():
         cases, tests = intent_cases(shuffled(args, splits["train"])), intent_cases(splits[args.split])[: args.tests]
         pool = [*cases[args.examples :], *intent_cases(splits["validation"] if args.split == "test" else ())]
-        found = rounds(
-            args, new_trainer(args), domain, pairs(cases[: args.examples]), pool[: args.pool], {"requests": tests}
-        )
+        found = rounds(args, domain, pairs(cases[: args.examples]), pool, {"requests": tests})
         yield from ((domain, record) for record in found)
 
 
 def calls(args) -> Iterator[tuple[str, dict]]:
     for service in args.services:
         logs, test = read_logs(args, service, "train"), read_logs(args, service, args.split)
-        tests = {"calls": turn_cases(test, True)[: min(args.tests, 200)]}
-        tests["turns_without_a_call"] = shuffled(args, turn_cases(test, False))[: min(args.tests, 50)]
+        tests = {"calls": turn_cases(test, True)[: args.tests]}
+        tests["turns_without_a_call"] = shuffled(args, turn_cases(test, False))[: args.tests // 4]
         unseen = [*logs[args.dialogues :], *(read_logs(args, service, "validation") if args.split == "test" else ())]
-        pool = turn_cases(unseen, True)[: min(args.pool, 400)]
-        found = rounds(args, new_trainer(args), service, as_dataset(logs[: args.dialogues]), pool, tests)
+        found = rounds(args, service, as_dataset(logs[: args.dialogues]), turn_cases(unseen, True), tests)
         yield from ((service, record) for record in found)
 
 
@@ -206,11 +231,12 @@ def taking(args, old: dict[str, tuple[Dataset, list]], new: dict[str, Dataset]) 
     """Each new task joins the old ones alone. For each old one: the share of its requests taken, and the estimate."""
     trainer = new_trainer(args)
     model, tokenizer = trainer.model, trainer.processing_class
-    with overridden(trainer.args, per_device_train_batch_size=16, max_steps=min(args.check_steps * 2, 100)):
-        trainer.train_tasks({task: train for task, (train, _) in old.items()})
+    for task, (train, _) in old.items():
+        trained(args, task, train)
+        model.import_tasks(args.work / task)
     written = {task: Imitations.of(Router(model, tokenizer), task) for task in old}
     for name, train in new.items():
-        with overridden(trainer.args, per_device_train_batch_size=16, max_steps=args.check_steps):
+        with overridden(trainer.args, max_steps=args.check_steps):
             trainer.train_task(name, train)
         router, record = Router(model, tokenizer), {}
         for task, (_, requests) in old.items():
@@ -267,7 +293,7 @@ def bad_task(args) -> Iterator[tuple[str, dict]]:
     model = trainer.model
 
     def learn(task: str, cases: list[Case], rate: float = 3e-3) -> None:
-        with overridden(trainer.args, learning_rate=rate, per_device_train_batch_size=16, max_steps=args.check_steps):
+        with overridden(trainer.args, learning_rate=rate, max_steps=args.check_steps):
             trainer.train_task(task, pairs(cases))
 
     def next_losses() -> dict[str, float]:
@@ -367,6 +393,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--merge", type=Path, nargs="+", default=[], help="the files of earlier runs")
+    parser.add_argument("--work", type=Path, help="keeps the trained tasks, for runs with the same model and sizes")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--encoder", default=DEFAULT_ENCODER)
     parser.add_argument("--data-dir", help="the folder that has clinc150/")
@@ -375,14 +402,16 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--services", nargs="+", default=SERVICES)
     parser.add_argument("--split", choices=("validation", "test"), default="test")
     parser.add_argument("--adapter-type", choices=("bottleneck", "lora"), default="bottleneck")
+    parser.add_argument("--updates", action="store_true", help="also give the first corrections to `train --update`")
+    parser.add_argument("--first-calls", action="store_true", help="end each dialogue at its first call, to save time")
     numbers = {
         "examples": (450, "that a domain trains on"),
         "dialogues": (100, "that a service trains on"),
-        "max-steps": (-1, "of a task that is then corrected; by default, as `train` has it"),
+        "max-steps": (-1, "of a task that is then corrected or checked; by default, as `train` has it"),
         "rounds": (10, "of corrections"),
-        "pool": (2000, "the most requests in which mistakes are looked for"),
+        "batch-size": (8, "of training"),
         "tests": (450, "the most requests that a task is scored on"),
-        "check-steps": (30, "of a task in the other parts, and twice as many for the old ones of `check`"),
+        "check-steps": (30, "of a new task of `check`, and of the tasks of `bad-task`"),
         "new-tasks": (20, "that `check` is tried on"),
         "next-tasks": (4, "that are tried after each bad one"),
         "seed": (42, "of samples and training"),
@@ -401,17 +430,17 @@ def main(argv: list[str]) -> None:
         runs += earlier["runs"]
         for part, found in earlier["results"].items():
             results.setdefault(part, {}).update(found)
-    names = {
-        str(value): Path(value).name for key in PLACES if (value := getattr(args, key)) and Path(value).is_absolute()
-    }
+    places = {key: str(value) for key in PLACES if (value := getattr(args, key)) and Path(value).is_absolute()}
+    names = {value: key.upper() for key, value in places.items()}
     runs += [describe_run(__file__, [names.get(word, word) for word in argv], DEVICE)] if args.parts else []
     with tempfile.TemporaryDirectory() as args.scratch:
+        args.work = args.work or Path(args.scratch, "tasks")
         for part in args.parts:
-            start = time.perf_counter()
+            start = CLOCK()
             for name, record in PARTS[part](args):
                 results.setdefault(part, {})[name] = record
                 write(args.output, runs, results)
-                print(f"{part}, {name}: {time.perf_counter() - start:.0f} s", flush=True)
+                print(f"{part}, {name}: {CLOCK() - start:.0f} s", flush=True)
     write(args.output, runs, results)
     print(json.dumps(json.loads(args.output.read_bytes())["summary"], indent=1))
 
