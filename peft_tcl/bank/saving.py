@@ -89,4 +89,4 @@ def _check_same_shape(folder: Path, staging: Path) -> None:
     structure = Manifest.in_weights(read_weights(staging / SAFETENSORS_WEIGHTS_NAME)).structure
     keys = [*structure, "target_modules", "layers_to_transform"]
     if differing := {key: old[key] for key in keys if key in old and old[key] != new.get(key)}:
-        raise ValueError(f"{folder} holds another bank, made with {differing}. Remove it, or save to another folder.")
+        raise ValueError(f"{folder} holds another bank, made with {differing}. Save to another folder.")

@@ -8,6 +8,7 @@ A row has a task, a request and the right reply. With no reply it only says wher
 
 from __future__ import annotations
 
+import shlex
 import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
@@ -20,8 +21,10 @@ from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
 
 from ..bank.files import check_new_folder
+from ..bank.history import present
 from ..bank.loading import is_hub_id, locate, own_tokenizer
 from ..bank.saving import save_bank
+from ..bank.tasks import require_bank
 from ..dialogue.names import STATEFUL, STREAMS
 from ..routing.router import Router
 from ..utils.locks import locked
@@ -38,7 +41,6 @@ NONE = "none"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    from ..training.correction.fitting import LEARNING_RATE
     from ..training.correction.task import MAX_DAMAGE
 
     flags.add_bank(parser)
@@ -47,7 +49,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--eval-data", metavar="SOURCE", help="real examples to measure the damage on")
     damage = f"the share of a task's other answers that may change (default: {MAX_DAMAGE})"
     parser.add_argument("--max-damage", type=flags.share, default=MAX_DAMAGE, metavar="SHARE", help=damage)
-    parser.add_argument("--learning-rate", type=flags.positive, metavar="N", help=f"(default: {LEARNING_RATE})")
     parser.add_argument("--batch-size", type=flags.count, default=8, metavar="N", help="long examples in one pass")
     parser.add_argument("--output-dir", metavar="DIR", help="save the result as a new bank, and leave BANK as it is")
     parser.add_argument("--dry-run", action="store_true", help="report what it would do, and save nothing")
@@ -70,16 +71,25 @@ def run(args: Namespace) -> Result:
         tasks = _by_task(given, model, tokenizer, args)
         arguments = ContinualTrainingArguments(scratch, seed=args.seed, per_device_train_batch_size=args.batch_size)
         trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
-        options = {"max_damage": args.max_damage, "learning_rate": args.learning_rate}
         if args.eval_data and (lacking := [task for task in tasks if task and task not in others]):
             raise ValueError(f"--eval-data has no examples of {lacking[0]!r}, only of {list(others)}.")
+        before = _versions(model)
         try:
-            reports = [trainer.correct_task(task, rows, others.get(task), **options) for task, rows in tasks.items()]
+            reports = [
+                trainer.correct_task(task, rows, others.get(task), max_damage=args.max_damage)
+                for task, rows in tasks.items()
+            ]
         except (ValueError, FloatingPointError) as error:
             raise ValueError(f"{error} Nothing was saved.") from error
         if not args.dry_run:
             save_bank(model, output, own_tokenizer(tokenizer))
-    return _result(reports, None if args.dry_run else output)
+    replaced = {task: before[task] for task, number in _versions(model).items() if number != before[task]}
+    return _result(reports, None if args.dry_run else output, replaced)
+
+
+def _versions(model: PeftModel) -> dict[str, int]:
+    bank = require_bank(model)
+    return {} if bank.why_inseparable() else {task: present(bank, task).number for task in bank.manifest.tasks}
 
 
 def _read(args: Namespace) -> dict[str, Dataset]:
@@ -131,7 +141,8 @@ def _by_task(
     return {task: Dataset.from_list([columns | row for row in rows]) for task, rows in tasks.items()}
 
 
-def _result(reports: Sequence[CorrectionReport], output: str | None) -> Result:
+def _result(reports: Sequence[CorrectionReport], output: str | None, replaced: Mapping[str, int]) -> Result:
+    """`replaced` has the earlier version of each changed task. A request of no task changes the one that had it."""
     header = [
         "task",
         "corrections",
@@ -160,9 +171,11 @@ def _result(reports: Sequence[CorrectionReport], output: str | None) -> Result:
         lines.append("Requests of no task are turned away under --threshold or --fallback.")
     if output is None:
         lines.append("Nothing was saved.")
-    elif any(each.steps or each.rerouted for each in reports):
-        lines.append(f"Saved in {output}. `peft-tcl tasks rollback {output} TASK` undoes it.")
+    elif replaced:
+        undo = (["tasks", "rollback", output, task, "--to", str(number)] for task, number in replaced.items())
+        lines += [f"Saved in {output}. To undo it:", *(f"  peft-tcl {shlex.join(words)}" for words in undo)]
     else:
         lines.append("The bank had all of these right already.")
-    data = {"bank": output, "tasks": [{**asdict(each), "damage": each.damage} for each in reports]}
+    tasks = [{**asdict(each), "damage": each.damage} for each in reports]
+    data = {"bank": output, "tasks": tasks, "replaced": replaced}
     return Result(data, [table(header, rows), "", *map(printable, lines)])

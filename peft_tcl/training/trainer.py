@@ -170,7 +170,6 @@ class ContinualTrainer(Trainer):
         eval_dataset: Dataset | None = None,
         *,
         max_damage: float = MAX_DAMAGE,
-        learning_rate: float | None = None,
     ) -> CorrectionReport:
         """Teach a finished task a few corrections, and keep the rest of it, with none of its old data.
 
@@ -183,13 +182,12 @@ class ContinualTrainer(Trainer):
                 row without a reply only says where its request belongs.
             eval_dataset: Real examples to measure the damage on, in place of ones that the task writes.
             max_damage: The share of the task's other answers that may change.
-            learning_rate: By default, one that suits corrections.
 
         Raises:
             ValueError: The damage would pass `max_damage`, or a row is broken. Nothing has changed.
         """
         try:
-            return correct(self._encoder, name, corrections, eval_dataset, max_damage, learning_rate)
+            return correct(self._encoder, name, corrections, eval_dataset, max_damage)
         finally:
             self.model.eval()
 

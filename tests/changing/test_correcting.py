@@ -1,4 +1,5 @@
 import json
+import shlex
 
 import chats
 import pytest
@@ -16,7 +17,6 @@ from peft_tcl.chat.tools import Toolset
 from peft_tcl.routing.router import Router
 from peft_tcl.training.conversations import survey
 
-RATE = 2e-2  # The tiny model is random, and needs larger steps than a real one.
 WEIGHTS = "adapter_model.safetensors"
 FIX = {"prompt": "room night ticket", "completion": "suite"}
 OTHER_FIX = {"prompt": "night bed rail", "completion": "night"}
@@ -32,7 +32,7 @@ def right(model, task, rows):
 
 
 def correct(trainer, task, *rows, **options):
-    return trainer.correct_task(task, Dataset.from_list(list(rows)), **{"learning_rate": RATE, **options})
+    return trainer.correct_task(task, Dataset.from_list(list(rows)), **options)
 
 
 def routed(model, *prompts, **options):
@@ -89,7 +89,7 @@ def test_earlier_corrections_are_rehearsed_after_a_reload_and_are_not_in_the_wei
     assert (report.earlier_held, report.earlier, right(later.model, "hotel", [FIX, OTHER_FIX])) == (1, 1, 2)
 
     again = {**FIX, "completion": "bed"}
-    assert correct(later, "hotel", again).earlier == 1
+    assert correct(later, "hotel", again, max_damage=1).earlier == 1
     assert right(later.model, "hotel", [again, OTHER_FIX]) == 2
     later.model.rollback_task("hotel", 1)
     assert correct(later, "hotel", OTHER_FIX).earlier == 0
@@ -145,7 +145,6 @@ def test_a_short_answer_is_moved_only_within_its_own_conversation(trainer):
         ("hotel", [FIX, {"prompt": "room", "completion": "bed " * 99}], {}, "row 1.*leaves no room"),
         ("hotel", [], {}, "is empty"),
         ("hotel", [FIX], {"max_damage": 5}, "from 0 to 1"),
-        ("hotel", [FIX], {"learning_rate": 3}, "below 1"),
     ],
 )
 def test_bad_corrections_are_refused_and_none_is_skipped(trainer, task, rows, options, message):
@@ -170,7 +169,9 @@ def test_tasks_that_share_weights_cannot_learn_a_reply(tuner, message, tmp_path)
 def test_a_call_is_corrected_and_the_words_before_it_are_not_taught(adapter_type, tmp_path, monkeypatch):
     monkeypatch.setattr("peft_tcl.training.correction.task.CONVERSATIONS", 24)
     tokenizer = chats.tokenizer()
-    model = tiny.fresh_model(chats.base_model(tokenizer), adapter_type=adapter_type, bottleneck_size=32, rank=16)
+    base = chats.base_model(tokenizer)
+    base.model.norm.weight.data *= 3  # so that it can be sure of a token
+    model = tiny.fresh_model(base, adapter_type=adapter_type, bottleneck_size=32, rank=16)
     trainer = tiny.trainer(model, tmp_path, options={"processing_class": tokenizer}, max_steps=120, learning_rate=1e-2)
     trainer.train_task("rides", chats.logs(chats.ride("Ely"), chats.ride("Ely")))
 
@@ -180,7 +181,7 @@ def test_a_call_is_corrected_and_the_words_before_it_are_not_taught(adapter_type
     usual, asked = chats.ride("Ely"), [*chats.ride("Ely")[:1], chats.reply("Seats?"), chats.user("three of us")]
     wanted = ("book_ride", {"to": "Ely", "seats": 3, "options": {"shared": False, "stops": ["Ash"]}})
     assert chats.called(reply_to(usual[:3])) == chats.called(usual[3])
-    report = trainer.correct_task("rides", chats.logs([*asked, chats.calls(wanted)]), learning_rate=5e-3, max_damage=1)
+    report = trainer.correct_task("rides", chats.logs([*asked, chats.calls(wanted)]), max_damage=1)
     assert (report.fixed, chats.called(reply_to(asked))) == (1, [wanted])
     assert reply_to(usual[:1])["content"] == "How many?"
     assert set(Toolset.of(require_bank(model), "rides").called) == {"book_ride"}
@@ -198,7 +199,7 @@ def test_a_value_that_nobody_said_is_allowed_and_the_others_must_still_be_said()
 def test_the_command_corrects_replies_and_routes_from_one_file(bank, cli, jsonl):
     moved, foreign = "room bed night suite room bed", "ride driver fare"
     rows = [{"task": "hotel", **FIX}, {"task": "taxi", "prompt": moved}, {"task": None, "prompt": foreign}]
-    command, before = ["correct", bank, "--data", jsonl(rows), "--learning-rate", RATE], (bank / WEIGHTS).read_bytes()
+    command, before = ["correct", bank, "--data", jsonl(rows)], (bank / WEIGHTS).read_bytes()
     assert cli(*command, "--dry-run")[1]["tasks"][0]["fixed"] == 1 and (bank / WEIGHTS).read_bytes() == before
     status, text, _ = cli(*command, as_json=False)
     assert status == 0 and "other answers changed" in text and "tasks rollback" in text
@@ -206,6 +207,22 @@ def test_the_command_corrects_replies_and_routes_from_one_file(bank, cli, jsonl)
     assert right(model, "hotel", [FIX]) == 1 and routed(model, moved, foreign, threshold=50) == ["taxi", None]
     versions = cli("tasks", "history", bank, "hotel")[1]["tasks"]["hotel"]["versions"]
     assert [(each["change"], each["scores"].get("fixed")) for each in versions] == [("train", None), ("correct", 1)]
+
+
+def test_the_commands_that_it_prints_undo_it_where_a_task_changed_twice_or_was_never_named(bank, cli, jsonl):
+    rows = [{"task": "hotel", **FIX}, *({"task": "none", "prompt": each} for each in ("bed bed night", "cab fare cab"))]
+    before = (bank / WEIGHTS).read_bytes()
+    text = cli("correct", bank, "--data", jsonl(rows), as_json=False)[1]
+    undo = [shlex.split(line)[1:] for line in text.splitlines() if line.startswith("  peft-tcl")]
+    assert len(versions_of(require_bank(load_bank(bank)[0]), "hotel")[0]) == 3
+    assert [(words[3], cli(*words)[0]) for words in undo] == [("hotel", 0), ("taxi", 0)]
+    assert (bank / WEIGHTS).read_bytes() == before
+
+
+def test_more_corrections_than_one_step_takes_are_all_learned(trainer, monkeypatch):
+    monkeypatch.setattr("peft_tcl.training.correction.fitting.IN_HAND", 1)
+    rows = [FIX, OTHER_FIX, {"prompt": "suite rail cab", "completion": "suite"}]
+    assert correct(trainer, "hotel", *rows, max_damage=1).fixed == right(trainer.model, "hotel", rows) == 3
 
 
 @pytest.mark.parametrize(
@@ -220,7 +237,7 @@ def test_the_command_corrects_replies_and_routes_from_one_file(bank, cli, jsonl)
 )
 def test_the_command_takes_the_layouts_of_train_and_finds_a_task_that_is_not_named(name, text, bank, cli, tmp_path):
     (tmp_path / name).write_text(text)
-    words = ["--data", tmp_path / name, "--learning-rate", RATE, "--output-dir", tmp_path / "new"]
+    words = ["--data", tmp_path / name, "--output-dir", tmp_path / "new"]
     status, result, log = cli("correct", bank, *words)
     assert status == 0, log
     assert [(each["task"], each["fixed"]) for each in result["tasks"]] == [("hotel", 1)]
@@ -234,7 +251,7 @@ def test_the_command_saves_nothing_if_one_task_is_refused(bank, cli, jsonl, requ
         jsonl([*requests["hotel"], *requests["taxi"]], "real.jsonl"),
     )
     before = (bank / WEIGHTS).read_bytes()
-    status, _, log = cli("correct", bank, "--data", data, "--eval-data", real, "--learning-rate", RATE)
+    status, _, log = cli("correct", bank, "--data", data, "--eval-data", real)
     assert status == 1 and "other answers of 'taxi'" in log and "Nothing was saved" in log
     for rows, message in (([{"task": "hotle", **FIX}], "Unknown task 'hotle'"), ([{"prompt": "room"}], "neither")):
         status, _, log = cli("correct", bank, "--data", jsonl(rows))

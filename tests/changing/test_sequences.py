@@ -123,7 +123,6 @@ def test_untouched_tasks_keep_their_logits_and_a_rollback_restores_the_old_ones(
     config, base_dir, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("peft_tcl.training.correction.task.PAIRS", 8)
-    monkeypatch.setattr("peft_tcl.training.correction.fitting.STEPS", 2)
     monkeypatch.setattr("peft_tcl.training.correction.fitting.MAX_STEPS", 2)
     done = Counter()
     for seed in range(4):

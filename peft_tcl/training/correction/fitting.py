@@ -1,15 +1,16 @@
 """The steps of a correction.
 
-Every token of a reply has a floor, the chance that the model should give it at least. That of a corrected token is
-`GOAL`, and that of a rehearsed one is the chance that it had before. A token pulls only while it is below its floor,
-so the steps do no more than they must.
+Every token of a reply has a floor, the chance that the model should give it at least. A step finds the change that
+would bring the tokens in hand to their floors if the model were linear, with the least effect on the rehearsed replies.
+At first only the corrections are in hand. An example that should have stayed joins them once it has fallen.
 
-A rehearsed token's pull goes by its log-odds. The requests that a task writes are easier than real ones, and when one
-of them falls from 0.998 to 0.95, which cross-entropy would hardly notice, a real one beside it goes wrong.
+All of it goes by log-odds. The requests that a task writes are easier than real ones, and when one of them falls from
+0.998 to 0.95, which cross-entropy would hardly notice, a real one beside it goes wrong.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -23,13 +24,15 @@ from ...routing.tasks import without_dropout
 from ..arguments import ContinualTrainingArguments
 from ..examples import Row, collate
 from ..objective import BatchLosses
+from .steering import Steering
 
 # Chosen on CLINC150's validation data.
-LEARNING_RATE = 5e-4
-STEPS, MAX_STEPS = 24, 72  # for up to `CORRECTIONS_A_STEP` corrections. It goes on while one is not learned.
-CORRECTIONS_A_STEP, EARLIER_A_STEP, REHEARSED_A_STEP = 8, 8, 16
-GOAL = 0.8
-PULL, MAX_FALL = 0.25, 4.0  # for each unit of log-odds that a rehearsed token has lost, and the most that count
+GOAL, ENOUGH = 0.85, 0.7  # for a corrected token: what a step aims at, and where it may stay
+MAX_RISE = 4.0  # of a token's log-odds in one step
+LEAST_PACE = 1 / 16  # of a full step
+MAX_FALL = 2.0  # of a rehearsed token's log-odds, before it is brought back
+SLACK, REHEARSED_SLACK = 0.02, 0.3  # so that a correction wins against a written example like it
+IN_HAND, MAX_STEPS = 32, 32  # the most examples that join at a time, and the most steps for as many corrections
 DOUBTFUL, LIKELY, SURE, CERTAIN = 0.3, 0.5, 0.6, 0.998
 
 
@@ -103,62 +106,111 @@ def have_changed(rows: Sequence[Row], before: Sequence[torch.Tensor], after: Seq
     return [bool(((old > SURE) & ~(new > LIKELY)).any()) for old, new in parts if old.max() > SURE]
 
 
-class _Pool:
-    """Rows to correct, or with their `floors` to rehearse. Those that were last furthest below are drawn most often."""
+@dataclass(frozen=True, eq=False)
+class _Demand:
+    """For each token of a row's replies, the log-odds that a step aims at, and the least that it may stay at."""
 
-    def __init__(self, rows: Sequence[Row], size: int, floors: Sequence[torch.Tensor] | None = None) -> None:
-        self.rows, self.floors, self.size = rows, floors, min(size, len(rows))
-        self.shortfall, self.least = torch.ones(len(rows)), torch.zeros(len(rows))
+    row: Row
+    goals: torch.Tensor
+    floors: torch.Tensor
+    is_correction: bool
 
-    def draw(self, generator: torch.Generator) -> list[int]:
-        return torch.multinomial(self.shortfall + 0.05, self.size, generator=generator).tolist() if self.size else []
+    @classmethod
+    def to_learn(cls, row: Row, floor: float) -> _Demand:
+        ones = torch.ones(len(reply_places(row)))
+        return cls(row, _odds(ones * GOAL), _odds(ones * floor), is_correction=True)
 
-    def pull(self, row: int, losses: torch.Tensor, wording_weight: float) -> torch.Tensor:
-        """A term whose gradient raises each token's log-odds in proportion to its gap."""
-        chances = (-losses.detach()).exp().cpu().clamp(1e-6, CERTAIN)
-        if self.floors is None:
-            gaps = (GOAL - chances).clamp(min=0)
-        else:
-            floors = self.floors[row].clamp(1e-6, CERTAIN)
-            weights = PULL * torch.where(decisive_tokens(self.rows[row]), 1.0, wording_weight) * (floors > DOUBTFUL)
-            gaps = weights * (floors.logit() - chances.logit()).clamp(0, MAX_FALL)
-        self.shortfall[row], self.least[row] = gaps.max().nan_to_num(), chances.min()
-        return (losses * (gaps / (1 - chances)).to(losses.device)).sum()
+    @classmethod
+    def to_keep(cls, row: Row, chances: torch.Tensor) -> _Demand:
+        odds = _odds(chances).masked_fill(~(decisive_tokens(row) & (chances > LIKELY)), -torch.inf)
+        floors = (odds - MAX_FALL).where(chances <= SURE, (odds - MAX_FALL).clamp(min=0))
+        return cls(row, (odds + floors) / 2, floors, is_correction=False)
+
+    def shortfall(self, chances: torch.Tensor) -> float:
+        return float((self.floors - _odds(chances)).clamp(min=0).sum())
+
+    def score(self, losses: torch.Tensor) -> tuple[torch.Tensor, float]:
+        """The mean log-odds of the tokens that are below their goals, or else of the nearest, and the rise it needs."""
+        chances = _chances(losses)
+        gaps = (self.goals - _odds(chances)).clamp(-4 * MAX_RISE, MAX_RISE)
+        weights = gaps.clamp(min=0) if gaps.max() > 0 else (gaps == gaps.max()).float()
+        weights = weights / weights.sum()
+        return _odds_along(losses, weights), float(weights @ gaps)
 
 
-def fit(
-    replies: Replies, new: Sequence[Row], earlier: Sequence[Row], rehearsed: Sequence[Row], learning_rate: float
-) -> int:
-    """Train the open task, and return the number of steps. `earlier` are the corrections that it has had before."""
-    is_chat = any(row.get("decisive") for row in (*new, *rehearsed))
-    pools = [
-        _Pool(new, CORRECTIONS_A_STEP),
-        _Pool(earlier, EARLIER_A_STEP // (1 + is_chat)),
-        _Pool(rehearsed, REHEARSED_A_STEP // (1 + is_chat), replies.chances(rehearsed)),
+def _chances(losses: torch.Tensor) -> torch.Tensor:
+    return (-losses.detach()).exp().cpu()
+
+
+def _odds(chances: torch.Tensor) -> torch.Tensor:
+    return chances.clamp(1e-30, CERTAIN).logit()
+
+
+def _odds_along(losses: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """A term with the gradient of the tokens' weighted log-odds, but for those that are all but certain."""
+    return -(losses * (weights / (1 - _chances(losses).clamp(max=CERTAIN))).to(losses.device)).sum()
+
+
+def fit(replies: Replies, new: Sequence[Row], earlier: Sequence[Row], rehearsed: Sequence[Row]) -> int:
+    """Change the open task, and return the number of steps. `earlier` are the corrections that it has had before."""
+    steering, steps = Steering(replies.model), 0
+    corrections = [*(_Demand.to_learn(row, ENOUGH) for row in new), *(_Demand.to_learn(row, LIKELY) for row in earlier)]
+    in_hand, limit = corrections[: min(len(new), IN_HAND)], MAX_STEPS * math.ceil(len(new) / IN_HAND)
+    with steering.watching():
+        chances = _protect(replies, steering, [*rehearsed, *earlier, *new])
+        written = [_Demand.to_keep(row, each) for row, each in zip(rehearsed, chances, strict=False)]
+        for look in range(limit):
+            steps += _settle(replies, steering, in_hand, limit - steps)
+            others = [each for each in (*corrections, *(() if look else written)) if each not in in_hand]
+            if steps == limit or not (fallen := _fallen(replies, others)):
+                break
+            in_hand = [*fallen, *in_hand][: 2 * IN_HAND]
+    return steps
+
+
+def _protect(replies: Replies, steering: Steering, rows: Sequence[Row]) -> list[torch.Tensor]:
+    """Show `steering` what the task is fairly sure of in these rows, and return their tokens' chances."""
+    found, generator = {}, torch.Generator().manual_seed(replies.args.seed)
+    wording = 1 / max(replies.args.call_loss_weight, 1) ** 0.5
+    for some in replies.losses(rows):
+        scores = []
+        for row, losses in some.items():
+            found[row] = _chances(losses)
+            # With random signs, no token's effect hides behind another's.
+            signs = 2 * torch.randint(2, found[row].shape, generator=generator) - 1
+            weights = torch.where(decisive_tokens(rows[row]), 1.0, wording) * (found[row] / DOUBTFUL).clamp(0.1, 1)
+            scores.append(_odds_along(losses, signs * weights))
+        steering.protect(torch.stack(scores))
+    return [found[row] for row in range(len(rows))]
+
+
+def _settle(replies: Replies, steering: Steering, demands: Sequence[_Demand], limit: int) -> int:
+    """Take a step, and more until no correction is below its floor. Returns their number.
+
+    Steps get shorter whenever one has made matters worse, since the model is then far from linear.
+    """
+    pace, last = 1.0, math.inf
+    for step in range(limit):
+        rises: list[float] = []
+        passes, slack, missing = [], [], 0.0
+        for some in replies.losses([each.row for each in demands]):
+            pairs = [(demands[row], losses) for row, losses in some.items()]
+            scores, needed = zip(*(demand.score(losses) for demand, losses in pairs), strict=True)
+            passes.append(steering.gradients(torch.stack(scores)))
+            rises += needed
+            slack += [SLACK if demand.is_correction else REHEARSED_SLACK for demand, _ in pairs]
+            missing += sum(demand.shortfall(_chances(losses)) for demand, losses in pairs if demand.is_correction)
+        if step and missing == 0:
+            return step
+        pace, last = max(pace / 2, LEAST_PACE) if missing > last else min(1.25 * pace, 1.0), missing or math.inf
+        steering.step(passes, pace * torch.tensor(rises), torch.tensor(slack))
+    return limit
+
+
+def _fallen(replies: Replies, demands: Sequence[_Demand]) -> list[_Demand]:
+    """Those below their floors, corrections first and then the lowest."""
+    chances = replies.chances([each.row for each in demands])
+    found = [(each.shortfall(now), each) for each, now in zip(demands, chances, strict=True)]
+    return [each for gap, each in sorted(found, key=lambda pair: (not pair[1].is_correction, -pair[0])) if gap > 0][
+        :IN_HAND
     ]
-    weights = [weight for weight in replies.model.parameters() if weight.requires_grad]
-    optimizer, generator = (
-        torch.optim.Adam(weights, betas=(0.7, 0.99)),
-        torch.Generator().manual_seed(replies.args.seed),
-    )
-    rounds, wording = max(len(new) / CORRECTIONS_A_STEP, 1) ** 0.5, 1 / max(replies.args.call_loss_weight, 1)
-    steps = step = 0
-    while step < steps or (step < MAX_STEPS * rounds and _is_wanting(pools[0], pools[1])):
-        steps = max(steps, round(STEPS * rounds), step + 4 * (step == steps))
-        optimizer.param_groups[0]["lr"] = learning_rate * min((step + 1) / 4, max(1 - step / steps, 0.3))
-        drawn = [(pool, row) for pool in pools for row in pool.draw(generator)]
-        for some in replies.losses([pool.rows[row] for pool, row in drawn]):
-            pulls = [drawn[index][0].pull(drawn[index][1], losses, wording) for index, losses in some.items()]
-            if not (total := torch.stack(pulls).sum()).isfinite():
-                raise FloatingPointError("The correction diverged and was not stored. Lower the learning rate.")
-            total.backward()
-        torch.nn.utils.clip_grad_norm_(weights, 10.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        step += 1
-    return step
-
-
-def _is_wanting(new: _Pool, earlier: _Pool) -> bool:
-    """Whether a correction was in doubt when last seen. Of many earlier ones, not all need have been seen."""
-    return bool((new.least <= SURE).any() or ((earlier.least > 0) & (earlier.least <= LIKELY)).any())

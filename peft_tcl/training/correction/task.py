@@ -26,15 +26,15 @@ from ..conversations import survey
 from ..examples import Row
 from ..inputs import Encoder
 from .examples import Correction, corrections_in
-from .fitting import LEARNING_RATE, Replies, fit, have_changed
+from .fitting import Replies, fit, have_changed
 from .kept import as_file, earlier_corrections
 from .rehearsal import rehearsal
 
 logger = logging.getLogger(__name__)
 
 MAX_DAMAGE = 0.1
-PAIRS, CONVERSATIONS = 256, 96  # that a task writes for itself
-HELD_OUT = 4  # One in so many of those is not rehearsed, and measures the damage.
+PAIRS, CONVERSATIONS = 128, 48  # that a task writes for itself
+HELD_OUT = 3  # One in so many of those is not rehearsed, and measures the damage.
 
 
 @dataclass(frozen=True)
@@ -77,11 +77,10 @@ def correct(
     dataset: Dataset,
     others: Dataset | None = None,
     max_damage: float = MAX_DAMAGE,
-    learning_rate: float | None = None,
 ) -> CorrectionReport:
     """`ContinualTrainer.correct_task`, which describes the arguments."""
     bank, notes, start = require_bank(encoder.model), Notes(), time.perf_counter()
-    _check(encoder, bank, task, max_damage, learning_rate)
+    _check(encoder, bank, task, max_damage)
     corrections = corrections_in(dataset, f"The corrections of {task!r}" if task else "The requests of no task", notes)
     taught = [each for each in corrections if each.example is not None]
     if taught and task is None:
@@ -92,7 +91,7 @@ def correct(
     report = CorrectionReport(task, len(corrections), len(taught), rerouted=len(wrong))
     with changing(bank, holders, Change("correct", _fingerprint(corrections))) as change, bank.undone_on_error():
         if task and taught:
-            report = _teach(encoder, task, taught, others, learning_rate or LEARNING_RATE, notes, change, report)
+            report = _teach(encoder, task, taught, others, notes, change, report)
         if report.damage > max_damage:
             raise ValueError(
                 f"These corrections would change {report.changed} of {report.compared} other answers of {task!r} "
@@ -107,11 +106,9 @@ def correct(
     return replace(report, seconds=time.perf_counter() - start)
 
 
-def _check(encoder: Encoder, bank: Bank, task: str | None, max_damage: float, learning_rate: float | None) -> None:
+def _check(encoder: Encoder, bank: Bank, task: str | None, max_damage: float) -> None:
     if not 0 <= max_damage <= 1:
         raise ValueError(f"max_damage is a share of the task's other answers, from 0 to 1; got {max_damage}.")
-    if learning_rate is not None and not 0 < learning_rate < 1:
-        raise ValueError(f"learning_rate must be above 0 and below 1; got {learning_rate}.")
     if encoder.tokenizer is None:
         raise ValueError("A task rehearses on text, and the trainer has no tokenizer. Pass processing_class=tokenizer.")
     if encoder.args.world_size > 1:
@@ -141,7 +138,6 @@ def _teach(
     task: str,
     taught: Sequence[Correction],
     others: Dataset | None,
-    learning_rate: float,
     notes: Notes,
     change: Change,
     report: CorrectionReport,
@@ -165,7 +161,7 @@ def _teach(
     rehearsed = [row for index, row in enumerate(written) if given is not None or index % HELD_OUT]
     model.add_task(task, update=True)
     chances = replies.chances(held_out)
-    steps = fit(replies, new, earlier, rehearsed, learning_rate)
+    steps = fit(replies, new, earlier, rehearsed)
     changed, after = have_changed(held_out, chances, replies.chances(held_out)), _are_given(replies, groups)
     held = sum(replies.are_given(earlier))
     model.finish_task()

@@ -20,10 +20,11 @@ from ..inputs import Encoder, Task
 from .fitting import Replies, have_changed
 from .kept import as_file, earlier_corrections
 from .rehearsal import rehearsal
-from .task import CONVERSATIONS, HELD_OUT, MAX_DAMAGE, PAIRS
+from .task import MAX_DAMAGE
 
 logger = logging.getLogger(__name__)
 
+PAIRS, CONVERSATIONS, HELD_OUT = 256, 96, 4  # as for a correction, whose steps need fewer
 NEW_SHARE = 0.25  # of the training data at least, for which few examples are repeated
 
 

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 
@@ -16,6 +18,8 @@ class TWALayer(BankLayer):
     child_name = "twa"
     adapter_layer_names = ("twa_bank", "twa_shared", "twa_weights")
     bank: TWABank
+    # Is shown each projection: which it is, its inputs and outputs, and whether its matrix is (inputs, outputs).
+    watcher: Callable[[tuple[int, int], torch.Tensor, torch.Tensor, bool], None] | None = None
 
     def _theta(self, selection: Selection) -> torch.Tensor:
         """`(choices, size)`. Always a copy, so that results do not depend on where in memory a row lies."""
@@ -36,8 +40,12 @@ class TWALayer(BankLayer):
 
         if config.norm == "pre":
             x = torch.addcmul(shift, F.layer_norm(x, (width,)), scale)
-        x = torch.baddbmm(down_bias, x, down.view(len(x), -1, width).mT)
-        x = torch.baddbmm(up_bias, ACTIVATIONS[config.activation](x), up.view(len(x), width, -1).mT)
+        inner = torch.baddbmm(down_bias, x, down.view(len(x), -1, width).mT)
+        active = ACTIVATIONS[config.activation](inner)
+        added = torch.baddbmm(up_bias, active, up.view(len(x), width, -1).mT)
+        if self.watcher:
+            self.watcher((self.index, 0), x, inner, False)
+            self.watcher((self.index, 1), active, added, False)
         if config.norm == "post":
-            x = torch.addcmul(shift, F.layer_norm(x, (width,)), scale)
-        return x
+            added = torch.addcmul(shift, F.layer_norm(added, (width,)), scale)
+        return added

@@ -184,7 +184,11 @@ class LoraLayer(TWALayer):
         inner = F.linear(x.to(dtype), down.to(dtype))
         if foreign is not None:
             inner = inner.view(len(foreign), -1, len(down)).masked_fill(foreign, 0).view_as(inner)
-        return output + (inner @ up.to(dtype)).to(output.dtype)
+        added = inner @ up.to(dtype)
+        if self.watcher:
+            self.watcher((self.index, 0), x, inner, False)
+            self.watcher((self.index, 1), inner, added, True)
+        return output + added.to(output.dtype)
 
     def _side_by_side(
         self, selection: Selection, device: torch.device
