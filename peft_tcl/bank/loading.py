@@ -7,6 +7,7 @@ from pathlib import Path
 from types import EllipsisType
 
 import torch
+from accelerate.utils import parse_flag_from_env
 from huggingface_hub import file_exists, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from peft import PeftConfig, PeftModel, get_peft_model
@@ -18,6 +19,7 @@ from .config import ARCHIVE, BankConfig, encoder_name
 from .detached import DetachedBank
 from .files import TOKENIZER_FILES, has_tokenizer, read_weights
 from .manifest import Manifest
+from .placement import Device, DType, pick_device, pick_dtype
 from .tasks import require_bank
 
 DEFAULT_BASE_MODEL = "distilbert/distilgpt2"
@@ -86,7 +88,12 @@ def read_bank(source: str | Path) -> tuple[BankConfig, Manifest, dict[str, torch
 
 
 def load_bank(
-    source: str | Path, base_model: str | None = None, *, router_encoder: str | Path | EllipsisType | None = ...
+    source: str | Path,
+    base_model: str | None = None,
+    *,
+    router_encoder: str | Path | EllipsisType | None = ...,
+    device: Device = None,
+    dtype: DType = None,
 ) -> tuple[PeftModel, PreTrainedTokenizerBase]:
     """A saved bank on its base model, ready to route or to learn on, and its tokenizer.
 
@@ -94,6 +101,10 @@ def load_bank(
         source: The bank's folder, or its Hub id as `user/bank[/sub/folder][@revision]`.
         base_model: Where the base model is, if no longer where the bank has it.
         router_encoder: The same for the router's encoder. With None, the bank routes without its prototypes.
+        device: Such as `"cpu"`, `"cuda:1"` or `"mps"`. By default the machine's accelerator, if it has one.
+            Under an FSDP launch the model stays on the CPU, from where the trainer shards it.
+        dtype: Of the base model: `"float32"`, `"bfloat16"` or `"float16"`. By default float32 on a CPU, and
+            elsewhere the one that it was saved in. The bank stays in float32.
     """
     folder = locate(source)
     config = open_bank(folder).bank.config
@@ -102,17 +113,17 @@ def load_bank(
     name = base_model or config.base_model_name_or_path
     if not name:
         raise ValueError(f"The bank in {source} does not name its base model. Pass --model.")
-    base, tokenizer = load_base(name, None if base_model else config.revision, tokenizer_folder=folder)
-    model = PeftModel.from_pretrained(base, str(folder), config=config)
+    base, tokenizer = load_base(name, None if base_model else config.revision, folder, device=device, dtype=dtype)
+    model = PeftModel.from_pretrained(base, str(folder), config=config, torch_device="cpu")
     model.active_peft_config.base_model_name_or_path = base.name_or_path
     return model, tokenizer
 
 
 def new_bank(
-    base_model: str, config: BankConfig, method: str | None = None
+    base_model: str, config: BankConfig, method: str | None = None, *, device: Device = None, dtype: DType = None
 ) -> tuple[PeftModel, PreTrainedTokenizerBase]:
     """A model with an empty bank that records its `method`, and its tokenizer."""
-    base, tokenizer = load_base(base_model)
+    base, tokenizer = load_base(base_model, device=device, dtype=dtype)
     model = get_peft_model(base, config)
     bank = require_bank(model)
     bank.update(info={**bank.manifest.info, "method": method})
@@ -125,7 +136,12 @@ def own_tokenizer(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase
 
 
 def load_base(
-    name: str, revision: str | None = None, tokenizer_folder: str | Path | None = None
+    name: str,
+    revision: str | None = None,
+    tokenizer_folder: str | Path | None = None,
+    *,
+    device: Device = None,
+    dtype: DType = None,
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     # A bank records this name, and must find its base from any working directory.
     name = str(Path(name).resolve()) if Path(name).is_dir() else name
@@ -137,10 +153,11 @@ def load_base(
         raise OSError(f"The base model {name!r} cannot be loaded. Pass its folder or id as --model. {error}") from error
     if config.is_encoder_decoder:
         raise ValueError(f"{name} is an encoder-decoder, which cannot score a prompt. Pass a causal LM as --model.")
-    device = torch.accelerator.current_accelerator(check_available=True)
-    # Few CPUs are quick in 16 bits, and `Trainer` picks bf16 arithmetic on those that are.
-    dtype = "auto" if device else torch.float32
-    base = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=dtype).to(device or "cpu")
+    device = pick_device(device)
+    dtype = pick_dtype(dtype, device, config.dtype)
+    base = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=dtype)
+    if not parse_flag_from_env("ACCELERATE_USE_FSDP"):  # under which it may not fit, and is moved as it is sharded
+        base.to(device)
     return base, load_tokenizer(tokenizer_folder, name, revision)
 
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ..bank.placement import Device, DType
 from ..dialogue.corpora.splits import shuffled
 from ..dialogue.names import SPLITS
 from ..dialogue.records import Dialogue, turns_to_json
@@ -76,6 +77,8 @@ class Benchmark:
     routed: bool = True
     stateful: bool = False
     first_orders: Sequence[list[str]] = ()
+    device: Device = None
+    dtype: DType = None
 
     def __post_init__(self) -> None:
         folders = [entry.folder for entry in self.entries]
@@ -86,6 +89,7 @@ class Benchmark:
     def settings(self) -> dict[str, object]:
         """What all the runs in one folder share."""
         shared = {"model": self.model, "seed": self.seed, "shuffle": self.shuffle, "scorer": self.scorer}
+        shared |= {"dtype": str(self.dtype)} if self.dtype else {}
         scope = {key: getattr(self, key) for key in DEFAULT_SCOPE}
         return {**shared, **scope, **self.routing, **self.generation, "data_hash": data_hash(self.tasks)}
 

@@ -145,12 +145,13 @@ class Run:
 
     def _model(self) -> tuple[PeftModel, PreTrainedTokenizerBase]:
         set_seed(self.seed)
+        base, device, dtype = self.benchmark.model, self.benchmark.device, self.benchmark.dtype
         if holds_adapter(self.folder / "bank"):
-            model, tokenizer = load_bank(self.folder / "bank", self.benchmark.model)
+            model, tokenizer = load_bank(self.folder / "bank", base, device=device, dtype=dtype)
             learned = model.task_names
         else:
             config = self.entry.method.make_config(**self.entry.config)
-            model, tokenizer = new_bank(self.benchmark.model, config, self.entry.label.partition(":")[0])
+            model, tokenizer = new_bank(base, config, self.entry.label.partition(":")[0], device=device, dtype=dtype)
             learned = []
         steps = self.record["steps"]
         if learned != [step["task"] for step in steps[: len(learned)]] or len(learned) < self.scored:

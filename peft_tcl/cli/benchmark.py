@@ -20,7 +20,7 @@ from ..benchmark.plan import SHUFFLES, Benchmark, Entry
 from ..dialogue.names import STATEFUL, STREAMS
 from ..dialogue.streams import published_orders
 from ..methods import METHODS, Method
-from . import flags, options, stateful
+from . import devices, flags, options, stateful
 from .output import Result, table
 from .sources import Tasks, load_tasks
 
@@ -70,6 +70,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--max-test-examples", type=flags.count, metavar="N", help="score at most N a task")
     group.add_argument("--eval-data", metavar="SOURCE", help="validation examples, to keep the best epoch by")
     group.add_argument("--max-eval-examples", type=flags.at_least(0), metavar="N", help="at most N of them a task")
+    devices.add_arguments(parser)
     flags.add_data_options(parser)
     flags.add_generation(parser)
     options.add_options(parser, left_out=NO_FLAGS)
@@ -107,6 +108,7 @@ def run(args: Namespace) -> Result:
         routed=not args.no_routing,
         stateful=is_stateful,
         first_orders=published_orders(args.data, list(tasks)),
+        **devices.placement(args),
     )
     for entry in entries:
         arguments = entry.method.make_arguments(args.output_dir, benchmark.has_validation, **entry.training)
@@ -150,7 +152,7 @@ def _entry(text: str, args: Namespace) -> Entry:
     shape = {key: value for key, value in options.given(merged, tuner).items() if key in own or _takes(method, key)}
     options.check_reporting(merged.report_to)
     options.warn_of_ignored([key for key in own if key in training or method.has_setting(key)], [(text, method, shape)])
-    return Entry(text, method, shape, options.given(merged, training))
+    return Entry(text, method, shape, devices.training_options(merged, options.given(merged, training)))
 
 
 def _takes(method: Method, setting: str) -> bool:

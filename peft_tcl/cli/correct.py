@@ -28,7 +28,7 @@ from ..bank.tasks import require_bank
 from ..dialogue.names import STATEFUL, STREAMS
 from ..routing.router import Router
 from ..utils.locks import locked
-from . import flags
+from . import devices, flags
 from .output import Result, printable, table
 from .sources import load_tasks, read_rows, request_in
 
@@ -69,7 +69,8 @@ def run(args: Namespace) -> Result:
             check_new_folder(output)
         model, tokenizer = flags.load(str(folder), args)
         tasks = _by_task(given, model, tokenizer, args)
-        arguments = ContinualTrainingArguments(scratch, seed=args.seed, per_device_train_batch_size=args.batch_size)
+        given_options = {"seed": args.seed, "per_device_train_batch_size": args.batch_size}
+        arguments = ContinualTrainingArguments(scratch, **devices.training_options(args, given_options))
         trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
         if args.eval_data and (lacking := [task for task in tasks if task and task not in others]):
             raise ValueError(f"--eval-data has no examples of {lacking[0]!r}, only of {list(others)}.")

@@ -18,7 +18,7 @@ from ..bank.saving import save_bank
 from ..benchmark.evaluation import average_over_tasks, predict, score_by_task
 from ..dialogue.synthetic import synthetic_tasks
 from ..methods import METHODS
-from . import flags
+from . import devices, flags
 from .output import Result, printable, table
 
 
@@ -27,6 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--output-dir", metavar="DIR", help="keep the bank there")
     parser.add_argument("--max-steps", type=flags.count, default=70, help="steps for each task (default: %(default)s)")
     parser.add_argument("--seed", type=flags.at_least(0), default=42, help="seeds the data and the training")
+    devices.add_arguments(parser)
 
 
 @contextmanager
@@ -49,12 +50,13 @@ def run(args: Namespace) -> Result:
         check_new_folder(args.output_dir)
     set_seed(args.seed)
     tasks, method = synthetic_tasks(args.seed), METHODS["tcl"]
-    model, tokenizer = new_bank(args.model, method.make_config(), "tcl")
+    model, tokenizer = new_bank(args.model, method.make_config(), "tcl", **devices.placement(args))
     held_out, rows, matrix = [], [], []
 
     with tempfile.TemporaryDirectory() as scratch:
         recipe = {"max_steps": args.max_steps, "per_device_train_batch_size": 6, "logging_strategy": "no"}
-        arguments = method.make_arguments(scratch, False, seed=args.seed, disable_tqdm=False, **recipe)
+        options = devices.training_options(args, recipe)
+        arguments = method.make_arguments(scratch, False, seed=args.seed, disable_tqdm=False, **options)
         trainer = method.make_trainer(model, arguments, tokenizer)
         report_by_task(trainer, Path(scratch))
         for task, splits in tasks.items():

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-import torch
 from accelerate import Accelerator
 from peft import PeftModel
 
@@ -22,7 +21,7 @@ from ..benchmark.coverage import Confusion, Coverage, Outcome, confusions, cover
 from ..benchmark.evaluation import Row, average_over_tasks, outcomes_of, predict, score_by_task
 from ..dialogue.names import SPLITS, STATEFUL, STREAMS
 from ..utils.files import write_whole
-from . import flags, stateful
+from . import devices, flags, stateful
 from .output import Result, as_json, printable, table
 from .sources import Tasks, load_tasks
 
@@ -47,7 +46,7 @@ def run(args: Namespace) -> Result:
     if predictions_file and predictions_file.exists():
         raise ValueError(f"{predictions_file} exists already. Remove it, or pass another --output-dir.")
     tasks = load_tasks(args.data, args, {args.split: args.max_examples})
-    accelerator = Accelerator(cpu=not torch.accelerator.is_available())
+    accelerator = Accelerator(cpu=devices.on_cpu(args))
     model, tokenizer = flags.load(args.bank, args)
     stateful.check_mode(model, tasks, args)
     rows = [row for task in _learned(tasks, model, args) for row in tasks[task][args.split]]

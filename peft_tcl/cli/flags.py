@@ -7,7 +7,6 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from accelerate import PartialState
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
@@ -16,6 +15,7 @@ from ..bank.loading import load_bank
 from ..dialogue.names import MODES, SCORERS, STREAMS
 from ..routing.generation import default_new_tokens
 from ..tuners.sharding import check_fsdp_settings, fsdp_is_launched, shard_base
+from . import devices
 
 SOURCE_HELP = (
     f"a stream ({', '.join(STREAMS)}); chat logs or prompts in a JSON Lines, JSON, CSV, TSV, Parquet, Excel or Rasa "
@@ -59,16 +59,16 @@ def add_bank(parser: ArgumentParser, encoder: str = "the same for the router's e
     parser.add_argument("bank", metavar="BANK", help="the folder of a saved bank")
     parser.add_argument("--model", help="the base model, if it is no longer where the bank has it")
     parser.add_argument("--router-encoder", metavar="NAME", help=encoder)
+    devices.add_arguments(parser)
 
 
 def load(source: str, args: Namespace) -> tuple[PeftModel, PreTrainedTokenizerBase]:
     if fsdp_is_launched():
         check_fsdp_settings()
-    model, tokenizer = load_bank(
-        source, args.model, router_encoder=... if args.router_encoder is None else args.router_encoder
-    )
+    encoder = ... if args.router_encoder is None else args.router_encoder
+    model, tokenizer = load_bank(source, args.model, router_encoder=encoder, **devices.placement(args))
     if fsdp_is_launched():
-        shard_base(model, PartialState(cpu=not torch.accelerator.is_available()).device)
+        shard_base(model, PartialState(cpu=devices.on_cpu(args)).device)
     return model, tokenizer
 
 

@@ -11,7 +11,6 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from accelerate import Accelerator
 
 from ..bank.tasks import require_bank
@@ -19,7 +18,7 @@ from ..chat.prompts import Prompt
 from ..dialogue.names import SPLITS, STREAMS
 from ..routing import route_by_loss
 from ..routing.router import Router
-from . import flags, stateful
+from . import devices, flags, stateful
 from .output import Result, printable
 from .sources import load_tasks, read_rows, request_in
 
@@ -37,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Result:
-    accelerator = Accelerator(cpu=not torch.accelerator.is_available())
+    accelerator = Accelerator(cpu=devices.on_cpu(args))
     prompts = _prompts(args, accelerator)
     model, tokenizer = flags.load(args.bank, args)
     options = flags.generation_options(args, model)

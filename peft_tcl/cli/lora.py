@@ -13,7 +13,7 @@ from ..bank.saving import save_bank
 from ..methods import METHODS
 from ..routing.importing import import_lora
 from ..utils.locks import locked
-from . import flags
+from . import devices, flags
 from .output import Result, printable
 from .sources import read_rows, request_in
 
@@ -26,6 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--model", help="the base model (default: the bank's, or for a new bank the LoRA's)")
     group.add_argument("--router-encoder", metavar="NAME", help="the router's encoder, or none")
     flags.add_columns(parser, ("task", "prompt", "messages"))
+    devices.add_arguments(parser)
 
 
 def run(args: Namespace, config: LoraConfig) -> Result:
@@ -44,7 +45,7 @@ def run(args: Namespace, config: LoraConfig) -> Result:
             model, tokenizer = flags.load(args.bank, args)
         elif base := args.model or config.base_model_name_or_path:
             chosen = {"router_encoder": args.router_encoder} if args.router_encoder else {}
-            model, tokenizer = new_bank(base, METHODS[METHOD].make_config(**chosen), METHOD)
+            model, tokenizer = new_bank(base, METHODS[METHOD].make_config(**chosen), METHOD, **devices.placement(args))
             if has_tokenizer(folder := locate(args.source)):  # which has the template that it was trained with
                 tokenizer = load_tokenizer(folder, base)
         else:

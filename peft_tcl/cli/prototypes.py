@@ -21,7 +21,7 @@ from ..dialogue.records import Dialogue
 from ..routing.prototypes import replace_prototypes
 from ..routing.turns import user_turns
 from ..utils.locks import locked
-from . import flags
+from . import devices, flags
 from .output import Result, printable
 from .sources import load_tasks, request_in
 
@@ -36,6 +36,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     if not args.output_dir and is_hub_id(args.bank):
         raise ValueError(f"{args.bank} is no folder to change in place. Pass --output-dir if it is a Hub id.")
+    if args.dtype not in (None, "auto", "float32"):
+        raise ValueError("This command runs only the router's encoder, which is always in float32. Leave --dtype out.")
+    device = devices.placement(args)["device"]
     folder, output = locate(args.bank), args.output_dir or args.bank
     tasks = load_tasks(args.data, args, {"train": args.max_examples}, required=("task", "prompt"))
     with nullcontext() if args.output_dir else locked(folder), locked(output):
@@ -51,6 +54,7 @@ def run(args: Namespace) -> Result:
         tokenizer = load_tokenizer(folder, args.model or config.base_model_name_or_path, revision)
         PromptFormat.saved_in(bank, tokenizer)  # which refuses another tokenizer
         requests = {task: [_turns(row, task) for row in splits["train"]] for task, splits in tasks.items()}
+        bank.shared.to(device)  # where the encoder then runs
         replace_prototypes(bank, tokenizer, requests, args.router_encoder)
         if args.output_dir:
             copy_tokenizer(folder, Path(output))

@@ -46,8 +46,8 @@ def run(args: Namespace) -> Result:
     _check(args)
     if args.source and (config := lora_config_in(locate(args.source))):
         return lora.run(args, config)
-    if args.data or args.model or args.router_encoder:
-        raise ValueError("--data, --model and --router-encoder are for importing a stock LoRA. Leave them out.")
+    if args.data or args.model or args.router_encoder or args.device or args.dtype:
+        raise ValueError("--data, --model, --router-encoder, --device and --dtype are for importing a stock LoRA only.")
     folder = locate(args.bank)
     if args.action == "history":
         return versions.history(open_bank(folder).bank, args.names)

@@ -18,7 +18,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
 from accelerate import PartialState
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, set_seed
@@ -34,7 +33,7 @@ from ..methods import METHODS
 from ..tuners.sharding import is_sharded
 from ..utils.locks import locked_by_run
 from ..utils.options import overridden
-from . import flags, options, stateful
+from . import devices, flags, options, stateful
 from .check import warn_of_taking
 from .dry_run import dry_run
 from .output import Result, table
@@ -77,6 +76,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument(
         "--memory-in-bank", action="store_true", default=None, help="save kept examples in the bank, readable to all"
     )
+    devices.add_arguments(parser)
     flags.add_data_options(parser)
     options.add_options(parser, left_out=("save_steps", "memory_in_bank"))
 
@@ -90,7 +90,7 @@ def run(args: Namespace) -> Result:
         return dry_run(partial(_planned, args))
     output = _output_dir(args)
     checkpoints = Path(args.checkpoint_dir or output / CHECKPOINTS)
-    processes = PartialState(cpu=bool(args.use_cpu) or not torch.accelerator.is_available())
+    processes = PartialState(cpu=devices.on_cpu(args))
     with locked_by_run(output, processes.is_main_process):
         # The trainer refuses a bank that the stopped run did not have, so no other is ever overwritten.
         resumes = holds_adapter(output) and Progress.saved_in(checkpoints) is not None
@@ -158,7 +158,9 @@ def _arguments(
     own = {"seed": args.seed, "save_total_limit": 2, "save_only_model": False}
     hub = {"hub_model_id": output.resolve().name, "hub_strategy": "end"} if args.push_to_hub else {}
     validated = all(len(splits.get("validation", ())) for splits in tasks.values())
-    arguments = METHODS[method].make_arguments(str(checkpoints), validated, **own | hub | given)
+    arguments = METHODS[method].make_arguments(
+        str(checkpoints), validated, **own | hub | devices.training_options(args, given)
+    )
     options.warn_of_ignored([*given, *shape], [(method, METHODS[method], settings)])
     options.check_together(METHODS[method], arguments, given)
     if args.update and args.hypernetwork_learning_rate is not None:
@@ -266,7 +268,7 @@ def _model(args: Namespace, source: str | None, tasks: Tasks) -> tuple[PeftModel
         base = args.model or (
             DEFAULT_BASE_MODEL if args.data in STREAMS else CHAT_MODEL if has_logs else OWN_DATA_MODEL
         )
-        return *new_bank(base, METHODS[method].make_config(**shape), method), method
+        return *new_bank(base, METHODS[method].make_config(**shape), method, **devices.placement(args)), method
 
     model, tokenizer = flags.load(source, args)
     manifest = require_bank(model).manifest

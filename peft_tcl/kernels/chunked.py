@@ -27,14 +27,22 @@ NATIVE_X86_FLAGS = {torch.bfloat16: ("avx512_bf16", "amx_bf16"), torch.float16: 
 
 def chunked_loss(hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> torch.Tensor:
     """Return the fp32 loss `(tokens,)` of hidden states `(tokens, width)`, computed in their dtype."""
-    return _ChunkedLoss.apply(hidden, head, targets, hidden.requires_grad and torch.is_grad_enabled())
+    with_grad = hidden.requires_grad and torch.is_grad_enabled()
+    if hidden.is_cpu or not with_grad:
+        rows = (targets != IGNORE_INDEX).nonzero().squeeze(1)
+        _check_range(targets[rows], len(head.weight))
+        return _ChunkedLoss.apply(hidden, head, targets, rows, with_grad)
+    # Picking rows would make a training step wait for the device, so all are computed and the others masked.
+    known, rows = (targets >= 0) & (targets < len(head.weight)), torch.arange(len(hidden), device=hidden.device)
+    losses = _ChunkedLoss.apply(hidden.where(known[:, None], 0), head, targets.where(known, 0), rows, True)
+    return losses.where(known, math.nan).where(targets != IGNORE_INDEX, 0)
 
 
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, hidden: torch.Tensor, head: Head, targets: torch.Tensor, with_grad: bool) -> torch.Tensor:
-        rows = (targets != IGNORE_INDEX).nonzero().squeeze(1)
-        _check_range(targets[rows], len(head.weight))
+    def forward(
+        ctx: Context, hidden: torch.Tensor, head: Head, targets: torch.Tensor, rows: torch.Tensor, with_grad: bool
+    ) -> torch.Tensor:
         losses = hidden.new_zeros(len(hidden), dtype=torch.float32)
         # Each token's gradient stays in fp32 until backward has scaled it, so fp16 loss scaling still works.
         grads = hidden.new_empty((len(rows) if with_grad else 0, hidden.shape[1]), dtype=_sum_dtype(hidden))
@@ -47,11 +55,11 @@ class _ChunkedLoss(torch.autograd.Function):
         return losses
 
     @staticmethod
-    def backward(ctx: Context, grad_losses: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+    def backward(ctx: Context, grad_losses: torch.Tensor) -> tuple[torch.Tensor, None, None, None, None]:
         refuse_second_order()
         rows, grads = ctx.saved_tensors
         scaled = (grads * grad_losses[rows, None]).to(ctx.hidden_dtype)
-        return scaled.new_zeros(len(grad_losses), grads.shape[1]).index_copy_(0, rows, scaled), None, None, None
+        return scaled.new_zeros(len(grad_losses), grads.shape[1]).index_copy_(0, rows, scaled), None, None, None, None
 
 
 def _sum_dtype(hidden: torch.Tensor) -> torch.dtype:

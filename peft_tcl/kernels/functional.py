@@ -46,7 +46,8 @@ def linear_cross_entropy(
 
     Raises:
         ValueError: The shapes, dtypes or devices disagree, or the head requires a gradient. A target outside the
-            vocabulary raises in the PyTorch backend; Triton, which never waits for the device, gives it a NaN loss.
+            vocabulary raises too, but gets a NaN loss where nothing waits for the device: in Triton, and in training
+            on any accelerator.
         RuntimeError: Triton was asked for and cannot run.
 
     Example:

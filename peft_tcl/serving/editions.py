@@ -22,6 +22,7 @@ from ..bank.config import BankConfig, encoder_name
 from ..bank.detached import DetachedBank
 from ..bank.loading import load_base, load_tokenizer, locate, open_bank
 from ..bank.manifest import DIALOGUE
+from ..bank.placement import pick_device
 from ..bank.prototypes import encoders_of
 from ..bank.tasks import Bank
 from ..chat.grammar import vocabulary
@@ -125,9 +126,10 @@ class Editions:
             base, tokenizer = self._base = self._base or self._load_base(config)
             model = copy.deepcopy(base, {id(each): each for each in (*base.parameters(), *base.buffers())})
             if is_local:
-                model = PeftModel.from_pretrained(model, folder, config=config)
+                model = PeftModel.from_pretrained(model, folder, config=config, torch_device="cpu")
             else:
                 model.add_module("bank", as_lora_tasks(saved.bank, "be served by another engine"))
+                model.bank.shared.to(pick_device(settings.device or "cpu"))  # where the encoder then runs
         router = Router(model.eval(), tokenizer)
         assert router.tasks.bank is not None
         threshold = router.threshold_for(settings.fallback, settings.threshold)  # type: ignore[arg-type]
@@ -142,12 +144,13 @@ class Editions:
         return edition
 
     def _load_base(self, config: BankConfig) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-        name = self._settings.model or config.base_model_name_or_path
-        revision = None if self._settings.model else config.revision
+        settings = self._settings
+        name = settings.model or config.base_model_name_or_path
+        revision = None if settings.model else config.revision
         if not name:
             raise ValueError("The bank does not name its base model. Pass --model.")
-        if self._settings.engine == "local":
-            base, tokenizer = load_base(name, revision, self._folder)
+        if settings.engine == "local":
+            base, tokenizer = load_base(name, revision, self._folder, device=settings.device, dtype=settings.dtype)
             return prepare(base), tokenizer
         with torch.device("meta"):
             shell = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name, revision=revision))

@@ -33,6 +33,8 @@ class ServeSettings:
     max_queue: int = option(64, "The replies that may wait beyond those.")
     prefix_cache_mb: int = option(512, "The memory for reusing earlier turns, in MiB. 0 keeps none.")
     reload_seconds: float = option(1.0, "How often to look for a change to the bank's folder. 0 never does.")
+    device: str | None = option(None, "Such as cpu, cuda:1 or mps. By default any accelerator; cpu before an engine.")
+    dtype: str | None = option(None, "Of the base model: float32, bfloat16 or float16. By default, as for load_bank.")
 
     def __post_init__(self) -> None:
         if self.engine not in ENGINES:
@@ -41,6 +43,8 @@ class ServeSettings:
             raise ValueError("--engine-url goes with --engine vllm or --engine llama.cpp, and each needs the other.")
         if self.engine_url is not None and not self.engine_url.startswith(("http://", "https://")):
             raise ValueError(f"engine_url must start with http:// or https://; got {self.engine_url!r}.")
+        if self.engine != "local" and self.dtype not in (None, "auto"):
+            raise ValueError("The other engine runs the base model, so --dtype belongs on its command line.")
         if self.threshold is not None and (self.fallback is None or math.isnan(self.threshold)):
             raise ValueError("A threshold is a number that says what goes to the fallback. Pass --fallback base too.")
         if self.api_key is not None and not self.api_key.strip():

@@ -45,5 +45,6 @@ def sampled_gradient(
     return [part.div_(tokens) for part in over_processes(trainer, total or [torch.zeros_like(w) for w in weights])]
 
 
-def dot(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> float:
-    return sum(float(a.flatten() @ b.flatten()) for a, b in zip(first, second, strict=True))
+def dot(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> torch.Tensor:
+    products = [(a.flatten() @ b.flatten()).to(first[0].device) for a, b in zip(first, second, strict=True)]
+    return torch.stack(products).sum()

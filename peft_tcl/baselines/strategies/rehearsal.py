@@ -70,7 +70,8 @@ class AGEM(_Rehearsal):
         seed = f"{args.seed}/agem/{self.bank.manifest.open_task}/{state.global_step}"
         reference = sampled_gradient(self.trainer, self.old, weights, seed)
         gradient = [weight.grad for weight in weights if weight.grad is not None]
-        if -math.inf < (agreement := dot(gradient, reference)) < 0:
-            share = agreement / dot(reference, reference)
-            for part, direction in zip(gradient, reference, strict=True):
-                part.sub_(direction, alpha=share)
+        agreement = dot(gradient, reference)
+        # Decided on the device, which the step then does not have to wait for.
+        conflicts, share = agreement.isfinite() & (agreement < 0), agreement / dot(reference, reference)
+        for part, direction in zip(gradient, reference, strict=True):
+            part.sub_(direction.mul_(share.to(part.device)).where(conflicts.to(part.device), 0))
