@@ -28,7 +28,7 @@ from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig
 from peft_tcl.bank.config import DEFAULT_ENCODER
 from peft_tcl.dialogue import load_stream
 from peft_tcl.routing.router import Router
-from peft_tcl.routing.taking import MAX_TAKEN, Imitations, estimated, measured
+from peft_tcl.routing.taking import MAX_TAKEN, estimated, measured
 from peft_tcl.training.correction.task import MAX_DAMAGE
 from peft_tcl.utils.files import write_whole
 from peft_tcl.utils.options import overridden
@@ -234,13 +234,12 @@ def taking(args, old: dict[str, tuple[Dataset, list]], new: dict[str, Dataset]) 
     for task, (train, _) in old.items():
         trained(args, task, train)
         model.import_tasks(args.work / task)
-    written = {task: Imitations.of(Router(model, tokenizer), task) for task in old}
     for name, train in new.items():
         with overridden(trainer.args, max_steps=args.check_steps):
             trainer.train_task(name, train)
         router, record = Router(model, tokenizer), {}
         for task, (_, requests) in old.items():
-            found = measured(router, task, requests[: args.tests]), estimated(router, task, written[task])
+            found = measured(router, task, requests[: args.tests]), estimated(router, task)
             record[task] = {
                 key: round(100 * each.taken.get(name, 0), 2)
                 for key, each in zip(("real", "estimate"), found, strict=True)

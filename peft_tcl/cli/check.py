@@ -1,6 +1,6 @@
 """Find the tasks that take each other's requests, and exit with status 1 if any takes too many.
 
-peft-tcl check bank                     # an estimate, from requests that each task writes for itself
+peft-tcl check bank                     # an estimate, with no data
 peft-tcl check bank --data held_out/    # a measurement
 """
 
@@ -18,17 +18,7 @@ from ..chat.prompts import Prompt
 from ..dialogue.names import SPLITS, STREAMS
 from ..dialogue.records import Dialogue
 from ..routing.router import Router
-from ..routing.taking import (
-    MAX_LOST,
-    MAX_TAKEN,
-    REQUESTS,
-    Imitations,
-    Routes,
-    can_imitate,
-    estimated,
-    measured,
-    neighbours,
-)
+from ..routing.taking import MAX_LOST, MAX_TAKEN, Routes, can_estimate, estimated, measured, neighbours
 from . import flags
 from .output import Result, printable, table
 from .sources import load_tasks, request_in
@@ -63,13 +53,13 @@ def run(args: Namespace) -> Result:
     for task in asked:
         bank.index_of(task)
     found: dict[str, Routes] = {}
+    able = set(can_estimate(bank))
     for task in asked:
         if given is not None:
             rows = given.get(task, {}).get(args.split, ())
             found[task] = measured(router, task, [each for row in rows for each in _requests(row)])
-        elif can_imitate(bank, task):
-            logger.info(f"Task {task!r} writes its requests.")
-            found[task] = estimated(router, task, Imitations.of(router, task, args.max_examples or REQUESTS, args.seed))
+        elif task in able:
+            found[task] = estimated(router, task, args.max_examples, args.seed)
     found = {task: routes for task, routes in found.items() if routes.requests}
     if not found:
         raise ValueError(f"There are no requests to check for {asked}. Pass some of theirs as --data.")
@@ -98,7 +88,7 @@ def _result(found: Mapping[str, Routes], unchecked: list[str], args: Namespace) 
         ]
         for task, routes in found.items()
     ]
-    title = "Measured on your requests" if args.data else "Estimated from requests that the tasks wrote"
+    title = "Measured on your requests" if args.data else "Estimated with no data"
     lines = [f"{title} (%)", table(["task", "requests", "go elsewhere", "mostly to"], rows), ""]
     lines += [printable(f"Not checked, for lack of requests: {unchecked}. Pass some as --data.")] * bool(unchecked)
     lines += map(printable, faults or [f"No task takes over {args.max_taken:.1%} of another's requests."])
@@ -115,7 +105,7 @@ def warn_of_taking(model: PeftModel, tokenizer: PreTrainedTokenizerBase, new: It
     logger.info(f"Checking whether the new tasks take requests from {older}.")
     router, faults = Router(model, tokenizer), []
     for task in older:
-        routes = estimated(router, task, Imitations.of(router, task))
+        routes = estimated(router, task)
         taken = {other: share for other, share in routes.taken.items() if other in new}
         faults += Routes(routes.requests, taken, routes.examples).faults(task)
     for fault in faults:

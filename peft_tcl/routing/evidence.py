@@ -131,6 +131,16 @@ class Evidence:
         """`(replies, tasks)` by meaning alone, since an assistant's words are not those of its users."""
         return MEANING_WEIGHT * self._of_all_tasks(self._turns, tokenizer, replies)
 
+    @torch.autocast("cpu", enabled=False)
+    def closeness(self, points: torch.Tensor) -> torch.Tensor:
+        """`(points, tasks)` for embeddings of opening requests, in a bank whose tasks all have prototypes."""
+        found = self._turns.closeness(points)
+        if self._openings is not None:
+            found[:, self._openings.tasks] = as_opening(
+                found[:, self._openings.tasks], self._openings.closeness(points)
+            )
+        return found
+
     def _sum(self, meaning: torch.Tensor, words: torch.Tensor | float) -> torch.Tensor:
         """Where a task without prototypes leads, a text loses nothing by being far from the other tasks."""
         total = MEANING_WEIGHT * meaning + words - self._limit

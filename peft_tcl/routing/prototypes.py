@@ -43,7 +43,10 @@ class Prototypes:
         self._bonus = torch.tensor(list(map(bonus, sets.values())))
 
     def costs(self, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
-        return -self._closeness(self.encoder.embed(as_texts(tokenizer, prompts))) - self._bonus
+        return -self.closeness(self.encoder.embed(as_texts(tokenizer, prompts)))
+
+    def closeness(self, points: torch.Tensor) -> torch.Tensor:
+        return self._closeness(points) + self._bonus
 
 
 def as_texts(tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Sequence[int]]) -> list[str]:

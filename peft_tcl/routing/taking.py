@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import compress
 
 import torch
 import torch.nn.functional as F
 
 from ..bank.manifest import DIALOGUE, STOCK_LORA
-from ..bank.prototypes import TaskPrototypes
+from ..bank.prototypes import TaskPrototypes, encoders_of
 from ..bank.tasks import Bank
 from ..chat.prompts import Prompt
-from .clusters import Closeness, whitening
 from .evidence import Evidence
 from .imitation import imitated_requests
-from .prototypes import as_opening, bonus, encoder_of, openings_of, scatter_of, turns_of
+from .prototypes import openings_of, turns_of
 from .router import Router
 
-REQUESTS = 200  # that a task writes for an estimate
+DRAWN, WRITTEN = 500, 200  # requests of a task, for an estimate
 # The most that one task may take of another's requests, and that all may.
 MAX_TAKEN, MAX_LOST = 0.03, 0.1
-NEIGHBOURS = 3
-# Chosen on CLINC150's validation data.
-UNLIKE = 0.03  # A written request is dropped if it is farther from its task than all but this share of real ones.
-NEAR_MISS = 0.2  # in scores by meaning
+NEIGHBOURS, WRITING_NEIGHBOURS = 32, 3
+# New requests lie farther from a centre than those that made it. Chosen on the validation data of CLINC150 and SGD.
+SPREAD = 1.5
+NEAR_MISS = 0.2  # in scores by meaning. Chosen on CLINC150's validation data.
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Routes:
 
     requests: int
     taken: dict[str, float]
-    examples: dict[str, Prompt]  # one of the requests that each takes
+    examples: dict[str, Prompt]  # one of the requests that each takes, if they have words
 
     @property
     def lost(self) -> float:
@@ -51,69 +49,65 @@ class Routes:
         return found or [f"{task!r} loses {self.lost:.1%} of its requests."] * (self.lost > max_lost)
 
 
-@dataclass(frozen=True)
-class Imitations:
-    """Requests that open a conversation with a task, as it writes them itself, and the weight of each."""
-
-    requests: list[str]
-    weights: list[float]
-
-    @classmethod
-    def of(cls, router: Router, task: str, count: int = REQUESTS, seed: int = 0) -> Imitations:
-        """The task's prototypes, which depend on no other task, weed out nonsense and even out the subjects."""
-        bank, texts = router.tasks.bank, list(filter(None, imitated_requests(router, task, [[]] * count, seed)))
-        own = TaskPrototypes.of(bank.manifest, task) if bank and texts and Evidence.of(bank) else None
-        if bank is None or own is None:
-            return cls(texts, [1.0] * len(texts))
-        points, turns, first = encoder_of(bank).embed(texts), turns_of(own), openings_of(own) or turns_of(own)
-        found = Closeness([turns, first], whitening([scatter_of(own)]))(points)
-        closeness = as_opening(found[:, 0] + bonus(turns), found[:, 1] + bonus(first))
-        is_kept = closeness >= own.held_out[:, 0].quantile(UNLIKE).minimum(closeness.median())
-        clusters = torch.cdist(points[is_kept], first.centres).argmin(1)
-        wanted = first.counts / first.counts.sum() * len(clusters)
-        weights = (wanted + 0.5) / (torch.bincount(clusters, minlength=len(wanted)) + 0.5)
-        return cls(list(compress(texts, is_kept.tolist())), weights[clusters].tolist())
-
-
 def measured(router: Router, task: str, requests: Sequence[Prompt]) -> Routes:
-    return _routes(router, task, requests, [1.0] * len(requests), 0.0)
+    return _routes(router, task, requests, 0.0)
 
 
-def estimated(router: Router, task: str, written: Imitations) -> Routes:
-    """A task is more at home with its own words than with its users', so a near miss counts as a lost request."""
-    return _routes(
-        router, task, written.requests, written.weights, NEAR_MISS if Evidence.of(router.tasks.bank) else 0.0
-    )
+def estimated(router: Router, task: str, count: int | None = None, seed: int = 0) -> Routes:
+    """For a task that `can_estimate`: from its prototypes if all tasks have some, and else from requests it writes.
+
+    A task is more at home with its own words than with its users', so a near miss counts as a lost request.
+    """
+    bank = router.tasks.bank
+    if bank and is_all_meaning(bank):
+        return _drawn_routes(bank, task, count or DRAWN, seed)
+    written = list(filter(None, imitated_requests(router, task, [[]] * (count or WRITTEN), seed)))
+    return _routes(router, task, written, NEAR_MISS if Evidence.of(bank) else 0.0)
 
 
-def _routes(router: Router, task: str, requests: Sequence[Prompt], weights: Sequence[float], lead: float) -> Routes:
-    taken: dict[str, float] = defaultdict(float)
+def _drawn_routes(bank: Bank, task: str, count: int, seed: int) -> Routes:
+    """Embeddings are drawn around the task's centres. Words would settle a close call, so here it is shared out."""
+    evidence, own = Evidence.of(bank), TaskPrototypes.of(bank.manifest, task)
+    assert evidence is not None and own is not None
+    clusters, generator = openings_of(own) or turns_of(own), torch.Generator().manual_seed(seed)
+    members = torch.searchsorted(clusters.counts.cumsum(0) / clusters.counts.sum(), (torch.arange(count) + 0.5) / count)
+    along, across = (torch.randn(count, len(each), generator=generator) for each in (own.directions, own.variances))
+    points = clusters.centres[members] + SPREAD * (along @ own.directions + across * own.variances.sqrt())
+    shares = dict(zip(bank.task_names, evidence.closeness(points).softmax(1).mean(0).tolist(), strict=True))
+    others = [other for other, share in shares.items() if other != task and share * count >= 0.5]
+    return Routes(count, {other: shares[other] for other in sorted(others, key=lambda other: -shares[other])}, {})
+
+
+def _routes(router: Router, task: str, requests: Sequence[Prompt], lead: float) -> Routes:
+    taken: Counter[str] = Counter()
     examples: dict[str, Prompt] = {}
-    outputs, total = router.choose(router.encode(requests, quietly=True)), sum(weights)
-    for request, weight, out in zip(requests, weights, outputs, strict=True):
+    for request, out in zip(requests, router.choose(router.encode(requests, quietly=True)), strict=True):
         winner = min(out.scores, key=lambda other: out.scores[other] + lead * (other == task))
         if winner != task:
-            taken[winner] += weight
+            taken[winner] += 1
             examples.setdefault(winner, request)
-    return Routes(
-        len(requests),
-        {other: taken[other] / total for other in sorted(taken, key=lambda other: -taken[other])},
-        examples,
-    )
+    return Routes(len(requests), {other: count / len(requests) for other, count in taken.most_common()}, examples)
 
 
-def can_imitate(bank: Bank, task: str) -> bool:
-    """Whether its adapter has learned its requests as well as its replies."""
-    info = bank.manifest.task_info.get(task, {})
-    return "examples" in info and DIALOGUE not in info and STOCK_LORA not in info
+def is_all_meaning(bank: Bank) -> bool:
+    """Whether the bank routes by prototypes, and every task has some."""
+    return bank.config.router_encoder is not None and len(encoders_of(bank.manifest)) == len(bank.task_names)
+
+
+def can_estimate(bank: Bank) -> list[str]:
+    """The tasks that need no data. To write its requests, an adapter must have learned them as well as its replies."""
+    if is_all_meaning(bank):
+        return bank.task_names
+    infos = ((task, bank.manifest.task_info.get(task, {})) for task in bank.task_names)
+    return [task for task, info in infos if "examples" in info and DIALOGUE not in info and STOCK_LORA not in info]
 
 
 def neighbours(bank: Bank, new: Iterable[str]) -> list[str]:
-    """For each of the `new` tasks, the few older ones whose words are most like its own, or else the latest."""
-    tasks, found = bank.manifest.tasks, set()
+    """For each of the `new` tasks, the older ones whose words are most like its own, or else the latest."""
+    able, found = list(map(bank.index_of, can_estimate(bank))), set()
     words = F.normalize(bank.shared.sketch.cpu().float().sqrt())
+    count = NEIGHBOURS if is_all_meaning(bank) else WRITING_NEIGHBOURS
     for row in map(bank.index_of, new):
         alike = (words[:row] @ words[row]).tolist()
-        older = [other for other in range(row) if can_imitate(bank, tasks[other])]
-        found.update(sorted(older, key=alike.__getitem__)[-NEIGHBOURS:])
-    return [tasks[row] for row in sorted(found)]
+        found.update(sorted((other for other in able if other < row), key=alike.__getitem__)[-count:])
+    return [bank.task_names[row] for row in sorted(found)]

@@ -1,5 +1,6 @@
 import re
 
+import pytest
 import tiny
 import torch
 
@@ -29,25 +30,30 @@ def test_a_task_writes_requests_like_its_own_and_ends_them(bank):
     assert written == imitated_requests(Router(model, tokenizer), "taxi", [[]] * 60, seed=1)
 
 
-def test_a_new_task_that_takes_requests_is_found_with_and_without_data(bank, cli, jsonl, requests):
+@pytest.mark.parametrize("encoder", [[], ["--router-encoder", "none"]], ids=["by meaning", "by words"])
+def test_a_new_task_that_takes_requests_is_found_with_and_without_data(encoder, bank, cli, jsonl, requests):
+    def check(*words, **options):
+        return cli("check", bank, *encoder, *words, **options)
+
     real = jsonl(
         [{key: row[key] for key in ("task", "prompt")} for rows in requests.values() for row in rows], "real.jsonl"
     )
     for words in ([], ["--data", real]):
-        status, result, _ = cli("check", bank, *words)
-        assert (status, [each["lost"] for each in result["tasks"].values()]) == (0, [0, 0])
+        status, result, _ = check(*words)
+        assert (status, [each["lost"] < 0.02 for each in result["tasks"].values()]) == (0, [True, True])
 
-    status, _, log = cli("train", "--from", bank, "--data", jsonl(thief(requests), "spa.jsonl"), *QUICK)
+    status, _, log = cli("train", "--from", bank, "--data", jsonl(thief(requests), "spa.jsonl"), *QUICK, *encoder)
     assert (
         status == 0 and "'spa' takes" in log and "of the requests of 'hotel'" in log and "requests of 'taxi'" not in log
     )
-    (status, estimate, _), (measured_status, measured, _) = cli("check", bank), cli("check", bank, "--data", real)
+    (status, estimate, _), (measured_status, measured, _) = check(), check("--data", real)
     assert (status, measured_status, measured["unchecked"]) == (1, 1, ["spa"])
     shares = [result["tasks"]["hotel"]["taken"]["spa"] for result in (estimate, measured)]
     assert shares[1] > 0.1 and shares[1] / 2 < shares[0] < shares[1] * 2
-    assert estimate["tasks"]["taxi"]["lost"] == 0 and "suite" in measured["tasks"]["hotel"]["examples"]["spa"]
-    assert cli("check", bank, "--data", real, "--max-taken", "90%", "--max-lost", 0.9)[0] == 0
-    assert "'spa' takes" in cli("check", bank, "--tasks", "hotel", as_json=False)[1]
+    assert bool(estimate["tasks"]["hotel"]["examples"]) == bool(encoder)  # which only written requests give
+    assert estimate["tasks"]["taxi"]["lost"] < 0.02 and "suite" in measured["tasks"]["hotel"]["examples"]["spa"]
+    assert check("--data", real, "--max-taken", "90%", "--max-lost", 0.9)[0] == 0
+    assert "'spa' takes" in check("--tasks", "hotel", as_json=False)[1]
 
 
 def test_a_new_task_of_its_own_gets_no_warning(bank, cli, jsonl):
