@@ -9,6 +9,13 @@ from released import runs
 from released.surface import RELEASES, read
 
 TOLERANCE = {"rel_tol": 1e-4, "abs_tol": 1e-4}
+# What has changed on purpose in training since fb32372. No stored task answers differently for it.
+# Steps are orthogonalised by products, where they were by an eigendecomposition.
+NEW_STEPS = {"rel_tol": 1e-3, "abs_tol": 3e-3}
+# A later task of `tcl` starts from those that suit its data, and takes over no `W`, which a bad task could ruin.
+NEW_START = {"rel_tol": 0.06, "abs_tol": 0.03}
+# These are blank between tasks, so that a deleted one leaves no trace in them.
+CLEARED = ("twa_shared.embedding", "twa_weights.hyper_weight")
 
 
 def each(file):
@@ -29,22 +36,28 @@ def in_a_copy(release, tmp_path, monkeypatch):
         yield
 
 
-def differences(recorded, found, where=""):
+def differences(recorded, found, where="", tolerance=TOLERANCE):
     """Keys that a later version adds are none."""
     if isinstance(recorded, dict) and isinstance(found, dict):
-        pairs = {key: (value, found.get(key, "missing")) for key, value in recorded.items()}
+        pairs = {
+            key: (value, found.get(key, "missing")) for key, value in recorded.items() if not key.endswith(CLEARED)
+        }
     elif isinstance(recorded, list) and isinstance(found, list) and len(recorded) == len(found):
         pairs = dict(enumerate(zip(recorded, found, strict=True)))
     else:
         are_numbers = isinstance(recorded, float) and isinstance(found, int | float)
-        is_same = math.isclose(recorded, found, **TOLERANCE) if are_numbers else recorded == found
+        is_same = math.isclose(recorded, found, **tolerance) if are_numbers else recorded == found
         return [] if is_same else [f"{where} was {recorded!r} and is {found!r}"]
-    return [line for key, pair in pairs.items() for line in differences(*pair, f"{where}/{key}")]
+    return [line for key, pair in pairs.items() for line in differences(*pair, f"{where}/{key}", tolerance)]
 
 
-def assert_same(recorded, found):
-    lines = differences(recorded, found)
+def assert_same(recorded, found, tolerance=TOLERANCE):
+    lines = differences(recorded, found, "", tolerance)
     assert not lines, "\n".join(lines)
+
+
+def tolerance_of(method):
+    return {"tcl": NEW_START, "warmstart": NEW_STEPS}.get(method, TOLERANCE)
 
 
 @each("flags")
@@ -55,14 +68,16 @@ def test_the_flags_of_train_set_what_they_did(release, name, recorded):
 
 @each("seeded")
 def test_a_seeded_run_takes_the_same_steps(release, name, recorded):
-    assert_same(recorded, runs.first_tasks(name))
+    found = runs.first_tasks(name)
+    assert_same(recorded, found, tolerance_of(name))
+    assert_same(*([step for step in run["steps"] if step[0] == "hotel"] for run in (recorded, found)))
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 @pytest.mark.parametrize("change", [{"seed": 43}, {"data_seed": 43}], ids=["seed", "order"])
 def test_another_seed_or_order_of_batches_is_noticed(release, change):
-    found = runs.learn("tcl", *runs.new_model("tcl"), ["hotel", "taxi"], **change)
-    parts = {line.split("/")[1] for line in differences(read(release, "seeded")["tcl"], found)}
+    found = runs.learn("tcl-paper", *runs.new_model("tcl-paper"), ["hotel", "taxi"], **change)
+    parts = {line.split("/")[1] for line in differences(read(release, "seeded")["tcl-paper"], found)}
     assert parts == {"steps", "metrics", "weights"}
 
 
@@ -82,18 +97,18 @@ def test_a_bank_learns_on(release, name, recorded):
         with pytest.raises(ValueError, match="at once"):
             runs.third_task(name)
     else:
-        assert_same(recorded["third task"], runs.third_task(name))
+        assert_same(recorded["third task"], runs.third_task(name), tolerance_of(name))
 
 
 @each("stopped")
 def test_a_stopped_run_resumes_at_its_checkpoint(release, name, recorded):
     runs.unpack(release / "stopped" / name)
     assert list(Path().rglob("complete.json"))
-    assert_same(recorded, runs.resumable(*name.split("-")))
+    assert_same(recorded, runs.resumable(*name.split("-")), NEW_STEPS if name.endswith("tcl") else TOLERANCE)
 
 
 @each("benchmarks")
 def test_a_benchmark_gives_the_same_scores_whole_or_resumed(release, name, recorded):
     if name != "whole":
         runs.unpack(release / "benchmarks" / name)
-    assert_same(recorded["result"], runs.benchmark(recorded["flags"]))
+    assert_same(recorded["result"], runs.benchmark(recorded["flags"]), tolerance_of(recorded["flags"].split()[1]))
