@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 from peft import PeftModel
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors import SafetensorError
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..utils.files import flush, flush_names, move_in
 from ..utils.locks import locked
@@ -66,7 +66,7 @@ def _stage(
     """Write the files side by side, whatever the adapter's name. What its user wrote in the `card` is kept."""
     bank = require_bank(model)
     with overridden(bank.archive, is_staging=True):
-        model.save_pretrained(staging, save_embedding_layers=bank.has_own_embeddings)
+        model.save_pretrained(staging, save_embedding_layers=bank.has_own_embeddings or _is_resized(model))
     for subfolder in [path for path in staging.iterdir() if path.is_dir()]:  # PEFT's, for a name other than "default"
         for name in (SAFETENSORS_WEIGHTS_NAME, CONFIG_NAME):
             (subfolder / name).rename(staging / name)
@@ -77,6 +77,20 @@ def _stage(
     if card.is_file():
         merge_into_card(staging, ModelCard.load(card))
         write_card(staging)
+
+
+def _is_resized(model: PeftModel | DetachedBank) -> bool:
+    """Whether the vocabulary has another size than the base model's files say. PEFT would ask the Hub at each save."""
+    config = require_bank(model).config
+    if isinstance(model, DetachedBank) or not config.base_model_name_or_path:
+        return False
+    try:
+        place = {"revision": config.revision, "local_files_only": True}
+        saved = PreTrainedConfig.get_config_dict(config.base_model_name_or_path, **place)[0]
+    except (OSError, ValueError):
+        return False
+    size = (saved.get("text_config") or saved).get("vocab_size")
+    return size not in (None, model.config.get_text_config().vocab_size)
 
 
 def _check_same_shape(folder: Path, staging: Path) -> None:

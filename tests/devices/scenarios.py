@@ -164,6 +164,7 @@ def test_so_do_those_that_train(flag, base_dir, tmp_path, monkeypatch):
         device.operations.clear()
         run(command, flag)
         assert bool(device.operations) == (not flag), command
+        assert flag or command.startswith("check") or any("backward" in name for name in device.operations), command
 
 
 @pytest.mark.parametrize("place", [None, "cpu"])

@@ -116,8 +116,8 @@ def test_transformers_own_adapter_methods(config, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
-@pytest.mark.parametrize("tied", [True, False])
-def test_a_bank_saved_with_resized_embeddings_loads_everywhere_and_keeps_them(tied, tmp_path):
+@pytest.mark.parametrize(("tied", "by_peft"), [(True, True), (False, False)])
+def test_a_bank_saved_with_resized_embeddings_loads_everywhere_and_keeps_them(tied, by_peft, tmp_path):
     base = tiny.save_base(tmp_path / "base", model_type="llama", tie_word_embeddings=tied)
     first, resized, again = (str(tmp_path / name) for name in ("first", "resized", "again"))
     tokenizer = tiny.tokenizer()
@@ -125,7 +125,7 @@ def test_a_bank_saved_with_resized_embeddings_loads_everywhere_and_keeps_them(ti
     save_bank(tiny.bank_model(["hotel"], AutoModelForCausalLM.from_pretrained(base)), first, tokenizer)
     assert "embedding_rows" not in (tmp_path / "first" / "adapter_config.json").read_text()
     model = AutoPeftModelForCausalLM.from_pretrained(first)
-    model.save_pretrained(resized)
+    (model.save_pretrained if by_peft else tiny.trainer(model, tmp_path).save_model)(resized)
     ids = torch.tensor([[7, len(tokenizer) - 1, 9]])
     expected = tiny.logits(model, "hotel", ids)
 
