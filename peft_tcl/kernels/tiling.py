@@ -10,7 +10,10 @@ WIDE = 2048
 
 
 class Tiling(NamedTuple):
-    """One program's block along each axis, its warps, and the depth of its load pipeline."""
+    """One program's block along each axis, its warps, the depth of its load pipeline, and whether `tma` loads.
+
+    That is Hopper's tensor memory accelerator, which copies a block with no address for each value.
+    """
 
     tokens: int
     vocab: int
@@ -21,7 +24,14 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(
-    tokens: int, width: int, dtype: torch.dtype, weight_dtype: torch.dtype, shared_bytes: int, *, backward: bool = False
+    tokens: int,
+    width: int,
+    dtype: torch.dtype,
+    weight_dtype: torch.dtype,
+    shared_bytes: int,
+    *,
+    backward: bool = False,
+    tma: bool = False,
 ) -> Tiling:
     """Return a tiling whose pipelined operands fit in `shared_bytes` of shared memory.
 
@@ -34,6 +44,8 @@ def choose_tiling(
         tiling = Tiling(tokens=64, vocab=128, width=64, warps=4, stages=4)
     elif weight_dtype != dtype:  # Converting the weight takes registers, which more warps provide.
         tiling = Tiling(tokens=128, vocab=128, width=64, warps=8, stages=3)
+    elif tma:  # Within 3% of the fastest on an H100, at 8,192 tokens of either width in benchmarks/tune_kernel.py.
+        tiling = Tiling(tokens=128, vocab=256, width=64, warps=8, stages=4, tma=True)
     elif width < WIDE or backward:  # Two programs share a multiprocessor: one multiplies while the other reduces.
         tiling = Tiling(tokens=128, vocab=128, width=64, warps=4, stages=3)
     else:

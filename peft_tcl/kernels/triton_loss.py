@@ -11,8 +11,8 @@ from .tiling import Tiling, choose_tiling
 from .triton_kernels import INTERPRETED, tile_kernel, token_kernel
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-# The logits' gradient is held for one run of tokens at a time: 256 MiB in bf16.
-CHUNK_VALUES = 2**27
+# The logits' gradient is held for one run of tokens at a time: 512 MiB in bf16.
+CHUNK_VALUES = 2**28
 ALIGNMENT = 64  # cuBLAS is slow along a vocabulary that this does not divide
 
 
@@ -117,10 +117,21 @@ def _shared_bytes(device: torch.device) -> int:
     return properties.shared_memory_per_block_optin
 
 
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def _has_aligned_rows(matrix: torch.Tensor) -> bool:
+    """As a tensor descriptor needs them: dense, apart, and each on a boundary of 16 bytes."""
+    stride, step = matrix.stride()
+    return step == 1 and stride >= matrix.shape[1] and stride * matrix.itemsize % 16 == matrix.data_ptr() % 16 == 0
+
+
 def _tiling(hidden: torch.Tensor, head: Head, *, backward: bool) -> Tiling:
-    tokens, width = hidden.shape
+    (tokens, width), device = hidden.shape, hidden.device
+    tma = _is_hopper(device) and _has_aligned_rows(hidden) and _has_aligned_rows(head.weight)
     return choose_tiling(
-        tokens, width, hidden.dtype, head.weight.dtype, _shared_bytes(hidden.device), backward=backward
+        tokens, width, hidden.dtype, head.weight.dtype, _shared_bytes(device), backward=backward, tma=tma
     )
 
 

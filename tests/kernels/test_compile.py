@@ -32,6 +32,7 @@ CASES = {
     "short": Case(20, 768, 50257, torch.float16, torch.float16),
     "backward": Case(4096, 768, 50257, torch.bfloat16, torch.bfloat16, backward=True),
     "wide": Case(4096, 4096, 128256, torch.bfloat16, torch.bfloat16),
+    "unaligned": Case(4096, 2050, 1000, torch.bfloat16, torch.bfloat16),
     "autocast": Case(4096, 768, 50257, torch.bfloat16, torch.float32),
     "fp32": Case(100, 75, 1000, torch.float32, torch.float32, capped=True),
 }
@@ -59,6 +60,7 @@ def compile_for(monkeypatch):
         )
         monkeypatch.setattr(triton.runtime.driver, "_active", card)
         monkeypatch.setattr(triton_loss, "_shared_bytes", lambda device: SHARED_BYTES[capability])
+        monkeypatch.setattr(triton_loss, "_is_hopper", lambda device: capability == 90)
         for kernel in (triton_loss.tile_kernel, triton_loss.token_kernel):
             monkeypatch.setitem(vars(kernel), "run", functools.partial(compile_only, kernel))
         with torch.device("meta"):
@@ -81,6 +83,8 @@ def test_tiles_fit_the_card(compile_for, capability, case):
     assert 0 < tile.metadata.shared <= SHARED_BYTES[capability]
     # 16-bit products use the card's tensor cores. fp32 ones must not, since that means tf32.
     assert ({80: "mma.sync", 90: "wgmma"}[capability] in tile.asm["ptx"]) == (case.dtype != torch.float32)
+    takes_tma = capability == 90 and case in (CASES["backward"], CASES["wide"])
+    assert ("cp.async.bulk.tensor" in tile.asm["ptx"]) == takes_tma
 
 
 @pytest.mark.parametrize("capability", [80, 90])
