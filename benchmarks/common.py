@@ -62,7 +62,8 @@ def profile(step: Callable[[], Any]) -> dict[str, float]:
 
 
 def describe_run(script: str, argv: list[str], device: str = "cpu") -> dict[str, Any]:
-    installed = {package.name.replace("_", "-"): package.version for package in distributions()}
+    # Of two copies of a package, the first on the path is the one that is imported.
+    installed = {package.name.replace("_", "-"): package.version for package in [*distributions()][::-1]}
     git = ["git", "describe", "--always", "--dirty", "--abbrev=12"]
     return {
         "command": shlex.join(["python", f"benchmarks/{Path(script).name}", *argv]),

@@ -30,7 +30,6 @@ RECIPES = {
     "lora": ({"adapter_type": "lora"}, {}, 0),
     "two-places": ({"target_modules": ["self_attn", "mlp"]}, {}, 0),
     "slower": ({}, {"learning_rate": 1.2e-3}, 0),
-    "lora-slower": ({"adapter_type": "lora"}, {"learning_rate": 1.2e-3}, 0),
     "swapped": ({}, {}, 7),
     "lora-swapped": ({"adapter_type": "lora"}, {}, 7),
 }
