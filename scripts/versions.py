@@ -88,8 +88,8 @@ def main() -> int:
             python = install(args.folder.resolve() / which, requirements(which, args.pin))
             # -I keeps the checkout off the path, so that the tests import the installed package.
             subprocess.run([python, "-I", "-m", "pytest", "-q", *(tests or core)], cwd=ROOT, check=True)
-        except subprocess.CalledProcessError:
-            failed.append(which)
+        except subprocess.CalledProcessError as error:
+            failed.append(f"{which} (status {error.returncode})")
     print(f"Failed: {', '.join(failed)}." if failed else "Passed.")
     return bool(failed)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from types import EllipsisType
 
 import torch
-from accelerate.utils import parse_flag_from_env
 from huggingface_hub import file_exists, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from peft import PeftConfig, PeftModel, get_peft_model
@@ -19,7 +18,7 @@ from .config import ARCHIVE, BankConfig, encoder_name
 from .detached import DetachedBank
 from .files import TOKENIZER_FILES, has_tokenizer, read_weights
 from .manifest import Manifest
-from .placement import Device, DType, pick_device, pick_dtype
+from .placement import Device, DType, fsdp_is_launched, pick_device, pick_dtype
 from .tasks import require_bank
 
 DEFAULT_BASE_MODEL = "distilbert/distilgpt2"
@@ -102,6 +101,7 @@ def load_bank(
         base_model: Where the base model is, if no longer where the bank has it.
         router_encoder: The same for the router's encoder. With None, the bank routes without its prototypes.
         device: Such as `"cpu"`, `"cuda:1"` or `"mps"`. By default the machine's accelerator, if it has one.
+            Under an FSDP launch the model stays on the CPU, until a `ContinualTrainer` shards it.
             Under an FSDP launch the model stays on the CPU, from where the trainer shards it.
         dtype: Of the base model: `"float32"`, `"bfloat16"` or `"float16"`. By default float32 on a CPU, and
             elsewhere the one that it was saved in. The bank stays in float32.
@@ -156,7 +156,7 @@ def load_base(
     device = pick_device(device)
     dtype = pick_dtype(dtype, device, config.dtype)
     base = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=dtype)
-    if not parse_flag_from_env("ACCELERATE_USE_FSDP"):  # under which it may not fit, and is moved as it is sharded
+    if not fsdp_is_launched():  # under which it may not fit, and is moved as it is sharded
         base.to(device)
     return base, load_tokenizer(tokenizer_folder, name, revision)
 

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import torch
+from accelerate.utils import parse_flag_from_env
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 Device = str | torch.device | None
 DType = str | torch.dtype | None
+
+
+def fsdp_is_launched() -> bool:
+    """Whether `accelerate launch` was given an FSDP config."""
+    return parse_flag_from_env("ACCELERATE_USE_FSDP")
 
 
 def pick_device(device: Device = None) -> torch.device:

@@ -12,9 +12,10 @@ from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
 
 from ..bank.loading import load_bank
+from ..bank.placement import fsdp_is_launched
 from ..dialogue.names import MODES, SCORERS, STREAMS
 from ..routing.generation import default_new_tokens
-from ..tuners.sharding import check_fsdp_settings, fsdp_is_launched, shard_base
+from ..tuners.sharding import check_fsdp_settings, shard_base
 from . import devices
 
 SOURCE_HELP = (

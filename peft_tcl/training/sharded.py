@@ -12,7 +12,8 @@ from accelerate.utils import patch_environment
 from torch import nn
 from transformers import TrainingArguments
 
-from ..tuners.sharding import check_fsdp_settings, fsdp_is_launched, is_sharded, shard_base
+from ..bank.placement import fsdp_is_launched
+from ..tuners.sharding import check_fsdp_settings, is_sharded, shard_base
 from ..utils.options import overridden
 
 

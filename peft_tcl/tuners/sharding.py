@@ -25,11 +25,6 @@ from .masked.weights import MaskedBank
 _SHARDED = "_peft_tcl_is_sharded"
 
 
-def fsdp_is_launched() -> bool:
-    """Whether `accelerate launch` was given an FSDP config."""
-    return parse_flag_from_env("ACCELERATE_USE_FSDP")
-
-
 def is_sharded(model: nn.Module) -> bool:
     """Whether `shard_base` has had this Transformers model, or the one inside this `PeftModel`."""
     return getattr(model, _SHARDED, False)

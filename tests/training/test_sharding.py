@@ -12,6 +12,7 @@ from peft import PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from peft_tcl import load_bank
+from peft_tcl.bank import loading
 from peft_tcl.methods import METHODS
 
 SCRIPT = Path(__file__).with_name("sharded_processes.py")
@@ -102,6 +103,16 @@ def test_a_method_whose_tasks_share_weights_is_refused(method, launch, tmp_path)
     model = get_peft_model(tiny.base_model(), METHODS[method].make_config())
     with pytest.raises(ValueError, match="shares weights between tasks"):
         tiny.trainer(model, tmp_path)
+
+
+def test_a_launch_keeps_the_whole_base_off_the_device(launch, tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "pick_device", lambda device: torch.device("meta"))
+    tiny.base_model().bfloat16().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    base = loading.load_base(str(tmp_path))[0]
+    assert (base.device.type, base.dtype) == ("cpu", torch.bfloat16)
+    del launch["ACCELERATE_USE_FSDP"]
+    assert loading.load_base(str(tmp_path))[0].device.type == "meta"
 
 
 def test_a_4_bit_base_is_refused(launch, tmp_path):
