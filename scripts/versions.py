@@ -36,6 +36,7 @@ CORE = (
     "cli/test_logs.py",
     "cli/test_options.py::test_stock_options_reach_the_trainer",
     "serving/test_endpoint.py",
+    "hub/test_hub.py",
     "released/test_runs.py::test_a_bank_loads_and_answers",
     "data/test_containers.py",
     "data/test_layouts.py",

@@ -453,7 +453,8 @@ class ContinualTrainer(Trainer):
         args, metadata = self.args, card_metadata(**kwargs)
         self.callback_handler.on_push_begin(args, self.state, self.control)
         if self.hub_model_id is None:
-            self.init_hf_repo(token=token, private=private)
+            with overridden(args, hub_private_repo=args.hub_private_repo if private is None else private):
+                self.init_hf_repo(token=token)  # which takes no `private` in Transformers 5.17
         self.save_model(_internal_call=True)
         if not self.is_world_process_zero():
             return None

@@ -64,7 +64,7 @@ def test_a_task_that_differs_from_the_banks_only_in_case_gets_a_warning(files, r
 
 
 def test_the_default_base_for_logs_is_a_chat_model(files, run, monkeypatch):
-    def refuse(name, *rest):
+    def refuse(name, *rest, **placement):
         raise ValueError(name)
 
     monkeypatch.setattr("peft_tcl.cli.train.new_bank", refuse)

@@ -115,9 +115,8 @@ class Hub(BaseHTTPRequestHandler):
         self.details = {"url": f"http://{self.headers['Host']}/{name}"}
         if name in self.server.repos:
             raise Refusal(409, "RepoExists")
-        self.server.repos[name] = Repo(
-            self.headers["Authorization"] if request.get("visibility") == "private" else None
-        )
+        is_private = request.get("visibility") == "private" or request.get("private")  # as older clients say it
+        self.server.repos[name] = Repo(self.headers["Authorization"] if is_private else None)
         return self.details
 
     def branch(self, repo, revision):
