@@ -22,7 +22,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..bank.files import check_new_folder
 from ..bank.history import present
-from ..bank.loading import is_hub_id, locate, own_tokenizer
+from ..bank.loading import is_hub_id, locate, open_bank, own_tokenizer
 from ..bank.saving import save_bank
 from ..bank.tasks import require_bank
 from ..dialogue.names import STATEFUL, STREAMS
@@ -83,6 +83,8 @@ def run(args: Namespace) -> Result:
         except (ValueError, FloatingPointError) as error:
             raise ValueError(f"{error} Nothing was saved.") from error
         if not args.dry_run:
+            # --router-encoder is for this run. No rollback would bring the bank's own back.
+            require_bank(model).config.router_encoder = open_bank(folder).bank.config.router_encoder
             save_bank(model, output, own_tokenizer(tokenizer))
     replaced = {task: before[task] for task, number in _versions(model).items() if number != before[task]}
     return _result(reports, None if args.dry_run else output, replaced)

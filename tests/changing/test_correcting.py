@@ -9,6 +9,7 @@ from datasets import Dataset
 from peft import get_peft_model
 
 from peft_tcl import MaskedAdapterConfig, load_bank, route_by_loss
+from peft_tcl.bank.config import DEFAULT_ENCODER
 from peft_tcl.bank.history import versions_of
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.baselines import OLoraConfig
@@ -217,6 +218,12 @@ def test_the_commands_that_it_prints_undo_it_where_a_task_changed_twice_or_was_n
     assert len(versions_of(require_bank(load_bank(bank)[0]), "hotel")[0]) == 3
     assert [(words[3], cli(*words)[0]) for words in undo] == [("hotel", 0), ("taxi", 0)]
     assert (bank / WEIGHTS).read_bytes() == before
+
+
+def test_the_bank_keeps_its_encoder_after_a_correction_without_it(bank, cli, jsonl):
+    data = jsonl([{"task": "taxi", "prompt": "room bed night"}])
+    assert cli("correct", bank, "--data", data, "--router-encoder", "none")[1]["replaced"] == {"taxi": 1}
+    assert json.loads((bank / "adapter_config.json").read_bytes())["router_encoder"] == DEFAULT_ENCODER
 
 
 def test_more_corrections_than_one_step_takes_are_all_learned(trainer, monkeypatch):

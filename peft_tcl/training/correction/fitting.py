@@ -26,7 +26,6 @@ from ..examples import Row, collate
 from ..objective import BatchLosses
 from .steering import Steering
 
-# Chosen on CLINC150's validation data.
 GOAL, ENOUGH = 0.85, 0.7  # for a corrected token: what a step aims at, and where it may stay
 MAX_RISE = 4.0  # of a token's log-odds in one step
 LEAST_PACE = 1 / 16  # of a full step
