@@ -14,6 +14,7 @@ import torch
 from peft import PeftModel
 
 from .. import __version__
+from ..bank.placement import Device, pick_device
 from ..bank.tasks import require_bank
 
 SAMPLE_SECONDS = 0.01
@@ -26,9 +27,11 @@ class PeakMemory:
     an earlier one. Resident memory is therefore sampled, once what earlier runs freed has been handed back.
     """
 
+    def __init__(self, device: Device = None) -> None:
+        self._on_accelerator = pick_device(device).type not in ("cpu", "mps")
+
     def __enter__(self) -> PeakMemory:
         gc.collect()
-        self._on_accelerator = torch.accelerator.is_available() and not torch.backends.mps.is_available()
         self._peak, self._done, self._process = 0, threading.Event(), psutil.Process()
         self._sampler = threading.Thread(target=self._sample, daemon=True)
         if self._on_accelerator:

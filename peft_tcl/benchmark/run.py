@@ -96,7 +96,7 @@ class Run:
     def finish(self) -> None:
         """Learn and evaluate the tasks that remain."""
         if self.scored < len(self.order):
-            with PeakMemory() as memory:
+            with PeakMemory(self.benchmark.device) as memory:
                 self._continue(memory)
         for scratch in ("cache", "checkpoints", "memory"):
             shutil.rmtree(self.folder / scratch, ignore_errors=True)

@@ -165,6 +165,8 @@ def test_so_do_those_that_train(flag, base_dir, tmp_path, monkeypatch):
         run(command, flag)
         assert bool(device.operations) == (not flag), command
         assert flag or command.startswith("check") or any("backward" in name for name in device.operations), command
+    (record,) = (tmp_path / "runs").rglob("run.json")
+    assert (json.loads(record.read_text())["peak_memory_bytes"] > 0) == bool(flag)  # this device reports none
 
 
 @pytest.mark.parametrize("place", [None, "cpu"])
