@@ -141,5 +141,6 @@ if __name__ == "__main__":
     result = {case: library(case, folder / case, batch_size=4) for case in CASES}
     result["resuming"] = resuming(folder)
     training(inputs, folder / "bank", batch_size=4)
+    torch.distributed.barrier()  # until the first process has saved the bank
     result["commands"] = inference(inputs, folder / "bank")
     torch.save(result, folder / f"{RANK}.pt")
