@@ -56,7 +56,7 @@ def run_part(arguments: str, seconds: float) -> dict:
         output, start = Path(folder, "part.json"), time.perf_counter()
         command = [sys.executable, *(word.format(output=output) for word in shlex.split(arguments))]
         places = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": places}
+        environment = os.environ | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "PYTHONPATH": places}
         process = psutil.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
         try:
             status = "failed" if process.wait(seconds) else "ok"

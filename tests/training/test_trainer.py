@@ -119,7 +119,7 @@ def test_the_best_step_is_restored_and_early_stopping_restarts_with_each_task(tm
         folder = tmp_path / f"task-00{index}-{task}" / f"checkpoint-{best_step}"
         saved = load_file(folder / "adapter_model.safetensors")
         block, prefix = require_bank(model).blocks[1], "base_model.model.transformer.h.1.twa.twa_weights"
-        assert torch.equal(block.hyper_weight, saved[f"{prefix}.hyper_weight"])
+        assert saved[f"{prefix}.hyper_weight"].any() and not block.hyper_weight.any()  # it is now in the task's row
         at_best = tiny.fresh_model()
         at_best.load_adapter(folder, "default")
         assert torch.equal(tiny.logits(model, task), tiny.logits(at_best, task))
