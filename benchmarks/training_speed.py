@@ -21,7 +21,7 @@ from random import Random
 import torch
 from common import report
 from datasets import Dataset
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import set_seed
 
 from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig
@@ -42,7 +42,9 @@ def read_logs(args, split, count):
     return Dataset.from_list([{column: json.dumps(value) for column, value in log.items()} for log in logs])
 
 
-def new_bank(base):
+def new_bank(base, args):
+    if args.bank:
+        return PeftModel.from_pretrained(base, args.bank)
     config = TWAConfig(task_type="CAUSAL_LM", adapter_type="lora", rank=RANK, router_encoder=None)
     return get_peft_model(base, config)
 
@@ -50,7 +52,7 @@ def new_bank(base):
 def tokenised(args):
     """The training and validation rows as our trainer encodes them, with labels on the assistant's turns alone."""
     base, tokenizer = load_base(args.model)
-    encoder = Encoder(new_bank(base), tokenizer, ContinualTrainingArguments("unused", max_length=args.max_length))
+    encoder = Encoder(new_bank(base, args), tokenizer, ContinualTrainingArguments("unused", max_length=args.max_length))
     logs = {"train": read_logs(args, "train", args.dialogues), "validation": read_logs(args, "validation", args.scored)}
     (task,) = encoder.tasks({"task": logs}, {"task": False}, None)
     return [
@@ -75,7 +77,7 @@ def peer(base, tokenizer, settings, rows, args):
 
 def ours(base, tokenizer, settings, rows, args):
     arguments = ContinualTrainingArguments(**settings, prompt_loss_weight=0, call_loss_weight=1)
-    trainer = ContinualTrainer(new_bank(base), arguments, processing_class=tokenizer)
+    trainer = ContinualTrainer(new_bank(base, args), arguments, processing_class=tokenizer)
     trainer.train_task("task", read_logs(args, "train", args.dialogues))
     return trainer
 
@@ -126,6 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
     parser.add_argument("--logs", type=Path, required=True, help="the output of examples/sgd_to_logs.py")
+    parser.add_argument("--bank", help="LoRA tasks of other services, to which we add this one")
     parser.add_argument("--service", default="RideSharing_1")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dialogues", type=int, default=1000, help="for training, at most")
