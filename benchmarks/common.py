@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from peft_tcl.utils.cpu import cpu_capabilities
+
 PACKAGES = ("peft-tcl", "torch", "triton", "peft", "transformers", "datasets", "liger-kernel", "cut-cross-entropy")
 
 
@@ -73,7 +75,7 @@ def describe_run(script: str, argv: list[str], device: str = "cpu") -> dict[str,
         | {name: installed[name] for name in PACKAGES if name in installed},
         "hardware": {
             "gpu": torch.cuda.get_device_name() if device == "cuda" else None,
-            "cpu": torch.cpu.get_capabilities().get("cpu_name"),
+            "cpu": cpu_capabilities().get("cpu_name"),
             "threads": torch.get_num_threads(),
         },
     }

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from huggingface_hub import CommitInfo
@@ -91,19 +91,6 @@ def guard_compiled_code_on_hooks() -> None:
     if config.skip_nnmodule_hook_guards:
         config.skip_nnmodule_hook_guards = False
         torch.compiler.reset()
-
-
-def cpu_capabilities() -> Mapping[str, Any]:
-    """`torch.cpu.get_capabilities()`. Torch 2.9 lacks it, and tells a part of it through private functions."""
-    cpu = torch.cpu
-    if hasattr(cpu, "get_capabilities"):
-        return cpu.get_capabilities()
-    return {
-        "architecture": "x86_64" if cpu._is_avx2_supported() else "unknown",
-        "avx512_bf16": cpu._is_avx512_bf16_supported(),
-        "amx_bf16": cpu._is_amx_tile_supported(),
-        "amx_fp16": cpu._is_amx_fp16_supported(),
-    }
 
 
 def keep_4_bit_layers_differentiable(model: torch.nn.Module) -> None:

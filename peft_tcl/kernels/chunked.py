@@ -12,7 +12,7 @@ import math
 
 import torch
 
-from .._compat import cpu_capabilities
+from ..utils.cpu import cpu_capabilities
 from .head import IGNORE_INDEX, Context, Head, refuse_second_order
 
 TOKEN_CHUNK = 1024

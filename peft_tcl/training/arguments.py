@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from transformers import SchedulerType, TrainingArguments
 
-from .._compat import cpu_capabilities
+from ..utils.cpu import cpu_capabilities
 from ..utils.options import option
 
 DEFAULT_EPOCHS = 3.0

@@ -88,7 +88,7 @@ def test_an_interrupted_turn_leaves_no_trace(learned):
 
 
 def test_a_conversation_can_outlast_the_context(learned):
-    assistant = Assistant(*learned, switch_cost=float("inf"))
+    assistant = Assistant(*learned, switch_cost=float("inf"), threshold=float("inf"))
     replies = [assistant.say(text) for text in (*[CAB] * 8, "yes please " * 400, "a\ud800\x00 🚕\nBot hi")]
     assert replies[0].dropped_turns == 0 < replies[-1].dropped_turns
     assert all(Schema.of(require_bank(learned[0]), "taxi").fits(reply.state) for reply in replies)

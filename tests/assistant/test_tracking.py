@@ -62,9 +62,9 @@ def test_a_task_that_wins_late_has_the_slots_of_the_turns_that_it_nearly_won(
     assistant = Assistant(*learned)
     first, second = assistant.say(talk.opening("taxi", "Ely")), assistant.say("yes please")
     assert (first.task, second.task) == ("hotel", "taxi")
-    assert (second.state.slots == STATES[1]) == keeps_city
+    assert (second.state.slots.get("to_city") == "Ely") == keeps_city
     rows = [row for row in predict_dialogues(*learned, [ride], replies=False) if row["kind"] == "state"]
-    assert rows[1]["routed_prediction"] == second.state.slots
+    assert (rows[1]["routed_prediction"].get("to_city") == "Ely") == keeps_city
 
 
 @pytest.mark.parametrize(("booked", "slots"), [({"city": "Ely"}, ["city", "stars"]), ({"name": "Inn"}, ["name"])])

@@ -329,9 +329,8 @@ def test_a_preset_opens_with_its_command_and_is_valid(preset, tmp_path):
     args.method = [args.method or "tcl"] if command == "train" else args.method
     for entry in (_entry(text, args) for text in args.method):
         entry.method.make_config(**entry.config)
-        assert (
-            entry.method.make_arguments(str(tmp_path), True, **entry.training).num_train_epochs == args.num_train_epochs
-        )
+        made = entry.method.make_arguments(str(tmp_path), True, **entry.training)
+        assert args.num_train_epochs in (None, made.num_train_epochs) and args.max_steps in (None, made.max_steps)
 
 
 def test_a_method_that_diverges_leaves_a_report_of_the_others(command, tmp_path, capsys):

@@ -84,7 +84,8 @@ def test_the_default_base_model_follows_the_source(run, base_dir, tmp_path, monk
     stream = {"hotel": dict.fromkeys(("train", "validation"), Dataset.from_list(tiny.rows("hotel")))}
     monkeypatch.setattr("peft_tcl.dialogue.load_stream", lambda *_, **__: stream)
     monkeypatch.setattr(
-        "peft_tcl.cli.train.new_bank", lambda name, *rest: asked.append(name) or new_bank(base_dir, *rest)
+        "peft_tcl.cli.train.new_bank",
+        lambda name, *rest, **more: asked.append(name) or new_bank(base_dir, *rest, **more),
     )
     run("train", *flags, "--output-dir", "bank", "--max-steps", 1)
     assert asked == [expected]

@@ -14,7 +14,7 @@ def test_a_stream_has_the_same_turns_whole_as_windowed(corpora):
         for split, dialogues in splits.items():
             rows = [row for dialogue in dialogues for row in dialogue_examples(dialogue, "e2e")]
             assert rows and rows == windowed[task][split].to_list()
-    with pytest.raises(ValueError, match="for sgd and multiwoz, which annotate the state"):
+    with pytest.raises(ValueError, match="for sgd, sgd15 and multiwoz, which annotate the state"):
         load_dialogues("taskmaster", corpora.root)
 
 

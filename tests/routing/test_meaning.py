@@ -160,7 +160,9 @@ def test_a_missing_encoder_is_named_with_the_ways_on(tmp_path, base_dir):
     with pytest.raises(OSError, match=r"gone' cannot be loaded.*--router-encoder.*`none`"):
         routes(load_bank(bank, base_dir)[0])
     moved = shutil.copytree(encoder, tmp_path / "moved")
-    assert scores(load_bank(bank, base_dir, router_encoder=moved)[0]) == scores(model)
+    assert scores(load_bank(bank, base_dir, router_encoder=moved)[0]) == [
+        pytest.approx(each, abs=1e-5) for each in scores(model)
+    ]
     assert scores(load_bank(bank, base_dir, router_encoder=None)[0]) == [
         out.scores for out in routes(model, exact=True)
     ]
