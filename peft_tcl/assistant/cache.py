@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from .._compat import is_recurrent
+from ..chat.tokens import shared_length
 from ..routing.router import Router
 
 
@@ -32,8 +33,7 @@ class PrefixCache:
         # Each layer keeps all of its past, so that it can be cut back; the attention mask still holds a window.
         cache = DynamicCache()
         if kept is not None and kept[0] == task and kept[1] is bank.manifest and task != bank.manifest.open_task:
-            limit = min(kept[3].get_seq_length(), len(kept[2]), len(prompt) - 1)
-            shared = next((index for index in range(limit) if kept[2][index] != prompt[index]), limit)
+            shared = min(kept[3].get_seq_length(), shared_length(kept[2], prompt[:-1]))
             if shared:
                 cache = kept[3]
                 if excess := cache.get_seq_length() - shared:

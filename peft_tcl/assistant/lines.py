@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ..chat.tokens import shared_length
 from ..routing.packing import Feed, Past, forward
 from ..routing.router import Router
 from .grammar import GrammarProcessor
@@ -28,8 +29,7 @@ class Reading:
 
     def turn_to(self, prompt: list[int]) -> None:
         """Keep as much as the prompt begins with."""
-        limit = min(self.past.length, len(prompt) - 1)
-        self.past.length = next((index for index in range(limit) if self.tokens[index] != prompt[index]), limit)
+        self.past.length = min(self.past.length, shared_length(self.tokens, prompt[:-1]))
         self.tokens = list(prompt)
 
 

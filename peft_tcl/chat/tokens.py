@@ -106,3 +106,9 @@ def tokenised(
         starts += [start + min(first, last - 1) for first, last in offsets]  # a space's offsets may be trimmed away
         ends += [start + last for _, last in offsets]
     return ids, [(bisect_left(ends, start + 1), bisect_left(starts, end)) for start, end in spans]
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens both begin with."""
+    limit = min(len(first), len(second))
+    return next((index for index in range(limit) if first[index] != second[index]), limit)
