@@ -14,24 +14,21 @@ from torch import nn
 from tqdm.auto import trange
 from transformers import PreTrainedTokenizerBase
 
-from ..bank.tasks import require_bank
 from ..dialogue.calls import Call, format_calls
 from ..dialogue.examples import RESULT_MARKER
 from ..dialogue.grouping import grouped
 from ..dialogue.records import Dialogue
 from ..dialogue.scoring import TaskScores, score_column, score_states
 from ..routing.batching import run_batches
-from ..routing.choice import Rule, scores_along, steps_of
-from ..routing.evidence import Evidence
 from ..routing.packing import packed
 from ..routing.scoring import loss_sums, scoring_batches
 from ..routing.tasks import without_dropout
-from ..routing.turns import Turn
 from .decoding import MAX_NEW_TOKENS, Decoder, Tracked
 from .lines import Reading
-from .rereading import contenders, missed_turns
+from .rereading import missed_turns
+from .routes import route_dialogues
 from .state import Exchange, annotated_exchanges, one_line
-from .topics import NO_MATCH, SWITCH_COST, TopicFilter
+from .topics import SWITCH_COST
 
 # A task, and the turns that went to it: the user's text, then the corpus's result and reply. No state is among them.
 Thread = tuple[str, tuple[tuple[str, tuple[Call, ...], str], ...]]
@@ -76,12 +73,8 @@ def predict_dialogues(
         "prediction": [[dialogue.task] * len(turns) for dialogue, turns in zip(dialogues, spoken, strict=True)]
     }
     close: list[list[frozenset[str]]] = [[frozenset()] * len(turns) for turns in spoken]
-    if routed and (evidence := Evidence.of(require_bank(model))):
-        rule = Rule(threshold=NO_MATCH if threshold is None else threshold, switch_cost=switch_cost)
-        choices["routed_prediction"], close = _route(decoder, evidence, list(map(_turns, spoken)), rule)
-    elif routed:
-        topics = TopicFilter(require_bank(model), tokenizer, decoder.schemas, switch_cost, threshold)
-        choices["routed_prediction"] = topics.follow([[user for user, _, _ in turns] for turns in spoken])
+    if routed:
+        choices["routed_prediction"], close = route_dialogues(decoder, dialogues, switch_cost, threshold)
 
     places: dict[tuple[str, int, int], Place] = {}  # by column, dialogue and turn
     for column, chosen in choices.items():
@@ -115,21 +108,6 @@ def predict_dialogues(
     return rows
 
 
-def _route(
-    decoder: Decoder, evidence: Evidence, conversations: list[list[Turn]], rule: Rule
-) -> tuple[list[list[str | None]], list[list[frozenset[str]]]]:
-    """The task of every turn, and its contenders."""
-    names = decoder.router.tasks.names
-    unknown = torch.full((len(conversations), len(names)), torch.nan)
-    steps, _ = steps_of(decoder.router, evidence, conversations, rule, unknown)
-    scores = [
-        [dict(zip(names, row.tolist(), strict=True)) for row in scores_along(evidence, each, rule)] for each in steps
-    ]
-    limit = torch.inf if rule.threshold is None else rule.threshold
-    tasks = [[None if min(row.values()) > limit else min(row, key=row.__getitem__) for row in each] for each in scores]
-    return tasks, [[contenders(row, rule.switch_cost) for row in each] for each in scores]
-
-
 def _turns_read(
     tasks: Sequence[str | None], close: Sequence[frozenset[str]], known: Collection[str]
 ) -> dict[str, list[int]]:
@@ -140,11 +118,6 @@ def _turns_read(
             own = read.setdefault(task, [])
             own += [*missed_turns(task, close[:index], own[-1] + 1 if own else 0), index]
     return read
-
-
-def _turns(spoken: Sequence[tuple[str, tuple[Call, ...], str]]) -> list[Turn]:
-    replies = ["", *(reply for _, _, reply in spoken)]
-    return [Turn(user, before) for (user, _, _), before in zip(spoken, replies, strict=False)]
 
 
 def _run(decoder: Decoder, threads: list[Thread], replies: bool, progress: bool) -> dict[Place, tuple[Tracked, str]]:

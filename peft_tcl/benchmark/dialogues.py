@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,8 +22,11 @@ CPU_BATCH, GPU_BATCH = 32, 512
 def evaluate_dialogues(
     model: PeftModel, tokenizer: PreTrainedTokenizerBase, dialogues: Sequence[Dialogue], benchmark: Benchmark
 ) -> tuple[list[dict[str, Any]], dict[str, TaskScores]]:
-    """The predictions and each task's scores. A bank without sketches is scored with the task known only."""
-    generation = benchmark.resolve_generation(model)
+    """The predictions and each task's scores. A bank without sketches is scored with the task known only.
+
+    As in the other modes, no turn is turned away unless the benchmark has a threshold.
+    """
+    generation, threshold = benchmark.resolve_generation(model), benchmark.routing.get("threshold")
     rows = []
     if generation["max_new_tokens"]:
         rows = predict_dialogues(
@@ -30,7 +34,7 @@ def evaluate_dialogues(
             tokenizer,
             dialogues,
             routed=benchmark.routed and bool(require_bank(model).config.sketch_size),
-            threshold=benchmark.routing.get("threshold"),
+            threshold=math.inf if threshold is None else threshold,
             max_new_tokens=generation["max_new_tokens"],
             batch_size=CPU_BATCH if model.device.type == "cpu" else GPU_BATCH,
             progress=True,

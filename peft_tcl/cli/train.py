@@ -23,12 +23,12 @@ from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, set_seed
 
 from ..bank.files import TOKENIZER_FILES, check_new_folder, holds_adapter
-from ..bank.loading import DEFAULT_BASE_MODEL, new_bank, own_tokenizer
+from ..bank.loading import CHAT_MODEL, DEFAULT_BASE_MODEL, new_bank, own_tokenizer
 from ..bank.prototypes import encoders_of
 from ..bank.saving import BANK_FILES
 from ..bank.tasks import require_bank
 from ..bank.uploading import upload_bank
-from ..dialogue.names import STREAMS
+from ..dialogue.names import STATEFUL, STREAMS
 from ..methods import METHODS
 from ..tuners.sharding import is_sharded
 from ..utils.locks import locked_by_run
@@ -52,7 +52,6 @@ CHECKPOINTS = ".checkpoints"
 SAVE_STEPS = 200
 # It reaches a lower loss from few examples. The streams keep the model that their documented scores come from.
 OWN_DATA_MODEL = "HuggingFaceTB/SmolLM2-135M"
-CHAT_MODEL = f"{OWN_DATA_MODEL}-Instruct"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -66,7 +65,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--update", action="store_true", help="train known tasks further, and do not skip them")
     parser.add_argument("--dry-run", action="store_true", help="show what would be learned, cut and skipped, and stop")
     parser.add_argument("--no-check", action="store_true", help="do not estimate what new tasks take from old ones")
-    models = f"{OWN_DATA_MODEL}, its Instruct version for chat logs, or {DEFAULT_BASE_MODEL} for a stream"
+    models = (
+        f"{OWN_DATA_MODEL}, its Instruct version for chat logs and dialogues, or else {DEFAULT_BASE_MODEL} for a stream"
+    )
     parser.add_argument("--model", help=f"the base model's folder or Hub id (default: {models})")
     parser.add_argument("--method", choices=METHODS, metavar="METHOD", help=f"{methods} (default: tcl)")
     group = parser.add_argument_group("checkpoints and kept examples")
@@ -265,9 +266,8 @@ def _model(args: Namespace, source: str | None, tasks: Tasks) -> tuple[PeftModel
     if not source:
         method = args.method or "tcl"
         has_logs = any("messages" in getattr(splits["train"], "column_names", ()) for splits in tasks.values())
-        base = args.model or (
-            DEFAULT_BASE_MODEL if args.data in STREAMS else CHAT_MODEL if has_logs else OWN_DATA_MODEL
-        )
+        plain = DEFAULT_BASE_MODEL if args.data in STREAMS else OWN_DATA_MODEL
+        base = args.model or (CHAT_MODEL if has_logs or args.mode == STATEFUL else plain)
         return *new_bank(base, METHODS[method].make_config(**shape), method, **devices.placement(args)), method
 
     model, tokenizer = flags.load(source, args)

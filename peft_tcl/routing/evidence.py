@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from ..bank.manifest import DIALOGUE
 from ..bank.prototypes import TaskPrototypes, encoders_of
 from ..bank.tasks import Bank
 from .clusters import whitening
@@ -79,6 +80,7 @@ class Evidence:
         self._sketches = sketches = Sketches.of(bank)
         self._follow_ups, self._width = encoder.embed(FOLLOW_UPS), len(names)
         self.has_later_turns = [task in openings for task in range(len(names))]
+        self._counts_replies = torch.tensor([DIALOGUE in bank.task_info(task) for task in names])
 
         self.unseen_tokens, expected = torch.full((len(names),), torch.nan), torch.zeros(len(names))
         if sketches is not None:
@@ -128,8 +130,12 @@ class Evidence:
 
     @torch.autocast("cpu", enabled=False)
     def reply_costs(self, tokenizer: PreTrainedTokenizerBase, replies: Sequence[Sequence[int]]) -> torch.Tensor:
-        """`(replies, tasks)` by meaning alone, since an assistant's words are not those of its users."""
-        return MEANING_WEIGHT * self._of_all_tasks(self._turns, tokenizer, replies)
+        """`(replies, tasks)`. Words count only among the stateful tasks, since no other sketch has any of a reply."""
+        costs = MEANING_WEIGHT * self._of_all_tasks(self._turns, tokenizer, replies)
+        if replies and self._sketches and self._counts_replies.any():
+            words = self._of_all_tasks(self._sketches, tokenizer, replies)[:, self._counts_replies]
+            costs[:, self._counts_replies] += WORDS_WEIGHT * (words - words.amin(1, keepdim=True))
+        return costs
 
     @torch.autocast("cpu", enabled=False)
     def closeness(self, points: torch.Tensor) -> torch.Tensor:

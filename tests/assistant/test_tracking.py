@@ -2,17 +2,22 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import talk
 import torch
 
-from peft_tcl import Assistant
+from peft_tcl import Assistant, load_bank
 from peft_tcl.assistant import Schema, State, predict_dialogues, score_dialogues
 from peft_tcl.assistant.rereading import contenders, missed_turns
 from peft_tcl.assistant.state import Exchange
+from peft_tcl.bank.tasks import require_bank
+from peft_tcl.benchmark.dialogues import evaluate_dialogues
+from peft_tcl.chat.tokens import token_ids
 from peft_tcl.cli import main
 from peft_tcl.dialogue import read_dialogues
+from peft_tcl.routing.evidence import Evidence
 
 STATES = ({"to_city": "Ely"}, {"to_city": "Ely", "people": "1"}, {"to_city": "Ely", "people": "1"})
 
@@ -57,7 +62,7 @@ def test_a_task_that_wins_late_has_the_slots_of_the_turns_that_it_nearly_won(
         """Taxi, then hotel."""
         return (torch.tensor([0.0, 9.0] if index else [lead, 0.0]) for index in range(len(steps)))
 
-    for module in ("assistant.evaluation", "routing.choice"):
+    for module in ("assistant.routes", "routing.choice"):
         monkeypatch.setattr(f"peft_tcl.{module}.scores_along", scores_along)
     assistant = Assistant(*learned)
     first, second = assistant.say(talk.opening("taxi", "Ely")), assistant.say("yes please")
@@ -90,3 +95,37 @@ def test_a_stateful_benchmark_gives_the_same_scores_in_one_process_and_in_two(ta
     assert scores[0] == scores[1]
     assert ours["known"]["jga"] == ours["routed"]["jga"] == [[100, None], [100, 100]]
     assert not adaptercl["routed"] and max(adaptercl["known"]["completion_loss"][1]) < 5
+
+
+def test_tasks_whose_users_speak_alike_are_told_apart_by_the_words_of_the_replies(talk_base, tmp_path):
+    def record(task, reply, city):
+        turns = [{"user": talk.opening("taxi", city), "intent": "Ride", "reply": reply}, {"user": "yes please"}]
+        return json.dumps({"task": task, "turns": turns}) + "\n"
+
+    replies, file = {"first": "It is five", "second": "It is nine"}, tmp_path / "dialogues.jsonl"
+    cities = (*talk.CITIES, "five Ely", "nine Ely", "Diss Ely")
+    file.write_text("".join(record(*each, city) for each in replies.items() for city in cities))
+    data = ["--data", file, "--mode", "stateful", "--model", talk_base, "--max-steps", 1, "--learning-rate", 1e-5]
+    assert main(list(map(str, ["train", *data, "--output-dir", tmp_path / "bank"]))) == 0
+    model, tokenizer = load_bank(tmp_path / "bank")
+    costs = Evidence.of(require_bank(model)).reply_costs(tokenizer, token_ids(tokenizer, list(replies.values())))
+    assert (costs[0, 1] - costs[0, 0]) > 0.2 < (costs[1, 0] - costs[1, 1])
+
+
+def test_a_stateful_benchmark_turns_no_turn_away_unless_it_has_a_threshold(learned, ride):
+    odd = replace(ride, turns=(replace(ride.turns[0], text="Explain photosynthesis in desert plants"),))
+    for routing, is_routed in (({}, True), ({"threshold": 0.5}, False)):
+        plan = SimpleNamespace(
+            routed=True, routing=routing, scorer=None, resolve_generation=lambda _: {"max_new_tokens": 4}
+        )
+        rows, _ = evaluate_dialogues(*learned, [odd], plan)
+        assert (rows[0]["routed_task"] is not None) == is_routed
+
+
+def test_the_default_base_of_a_stateful_bank_is_the_chat_model(dialogues_file, tmp_path, monkeypatch, capsys):
+    def refuse(name, *_, **__):
+        raise ValueError(name)
+
+    monkeypatch.setattr("peft_tcl.cli.train.new_bank", refuse)
+    assert main(["train", "--data", str(dialogues_file), "--mode", "stateful", "--output-dir", str(tmp_path)]) == 1
+    assert capsys.readouterr().err.endswith("SmolLM2-135M-Instruct\n")
