@@ -2,14 +2,17 @@
 
     python benchmarks/routing_scorers.py splits --output splits.json
     python benchmarks/routing_scorers.py conversations --output conversations.json
+    python benchmarks/routing_scorers.py services --model HuggingFaceTB/SmolLM2-135M-Instruct --output services.json
 
 `splits` cuts CLINC150 into tasks in several ways. `conversations` follows SGD's dialogues, and chats that are put
-together from CLINC150's requests.
+together from CLINC150's requests. `services` follows the dialogues of `sgd15` among stateful tasks.
 """
 
 import argparse
+import math
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -20,8 +23,14 @@ from routing_peer import Peer
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from peft_tcl import TWAConfig, add_prototypes, route_by_loss
+from peft_tcl.assistant.decoding import Decoder
+from peft_tcl.assistant.routes import route_dialogues
+from peft_tcl.assistant.schema import Schema
+from peft_tcl.assistant.topics import add_dialogues_to_sketch
+from peft_tcl.assistant.training import exchanges_of
 from peft_tcl.bank.config import DEFAULT_ENCODER
 from peft_tcl.bank.loading import DEFAULT_BASE_MODEL
+from peft_tcl.bank.manifest import DIALOGUE
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.chat.tokens import token_ids
 from peft_tcl.dialogue import load_dialogues, load_out_of_scope, load_stream
@@ -29,6 +38,7 @@ from peft_tcl.dialogue.streams import load_topic_changes
 from peft_tcl.routing.choice import Rule, tasks_along
 from peft_tcl.routing.conversations import SWITCH_COST
 from peft_tcl.routing.evidence import Evidence
+from peft_tcl.routing.prototypes import learn_prototypes
 from peft_tcl.routing.router import Router
 from peft_tcl.routing.sketch import add_to_sketch
 from peft_tcl.routing.turns import Turn
@@ -70,8 +80,9 @@ def add_described_tasks(model, tokenizer, conversations: dict[str, list[list[str
 def token_bank(args, conversations: dict[str, list[list[str]]]):
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     base = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=len(tokenizer)))
-    model = get_peft_model(base, TWAConfig(task_type="CAUSAL_LM"))
-    add_described_tasks(model, tokenizer, conversations, args.router_encoder)
+    model = get_peft_model(base, TWAConfig(task_type="CAUSAL_LM", router_encoder=args.router_encoder))
+    if conversations:
+        add_described_tasks(model, tokenizer, conversations, args.router_encoder)
     return model, tokenizer
 
 
@@ -214,8 +225,34 @@ def conversations(args):
     return {"split": args.split, "sgd": sgd(args), "clinc150": clinc_chats(args)}
 
 
+def services(args):
+    """A turn whose state has no slot is tracked rightly under any task, so those with slots are counted apart."""
+    data, (model, tokenizer) = load_dialogues("sgd15", args.data_dir), token_bank(args, {})
+    bank = require_bank(model)
+    for task, own in data.items():
+        train = exchanges_of(task, own["train"])
+        model.add_task(task)
+        model.finish_task()
+        add_dialogues_to_sketch(bank, task, tokenizer, train)
+        learn_prototypes(bank, task, tokenizer, ([each.user for each in exchanges] for exchanges in train))
+        bank.record(task, {DIALOGUE: asdict(Schema.seen_in(train, 1024, replies=False))})
+    dialogues = [each for own in data.values() for each in own[args.split]]
+    gold = [(each.task, bool(user.listed)) for each in dialogues for user, _ in each.exchanges()]
+    results = {"split": args.split, "turns": len(gold)}
+    for name, threshold in (("no_threshold", math.inf), ("assistant", None)):
+        found, _ = route_dialogues(Decoder(model, tokenizer, constrained=False), dialogues, threshold=threshold)
+        wrong = [(task, *own) for task, own in zip(chain(*found), gold, strict=True) if task != own[0]]
+        results[name] = {
+            "wrong": len(wrong),
+            "with_slots": sum(has_slots for _, _, has_slots in wrong),
+            "same_domain": sum(bool(task) and task.split("_")[0] == own.split("_")[0] for task, own, _ in wrong),
+            "refused": sum(task is None for task, _, _ in wrong),
+        }
+    return results
+
+
 def main() -> None:
-    cases = {"splits": splits, "conversations": conversations}
+    cases = {"splits": splits, "conversations": conversations, "services": services}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--data-dir", help="where the corpora are (default: download them)")

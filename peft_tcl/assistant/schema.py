@@ -41,7 +41,10 @@ class Schema:
         return None if saved is None else cls(**saved)
 
     @classmethod
-    def seen_in(cls, dialogues: Iterable[Sequence[Exchange]], max_length: int, replies: bool) -> Schema:
+    def seen_in(
+        cls, dialogues: Iterable[Sequence[Exchange]], max_length: int, replies: bool, are_few: bool = False
+    ) -> Schema:
+        """With `are_few`, a value that is seen once is no sign of an open set."""
         slots: dict[str, set[str]] = defaultdict(set)
         requested: dict[str, set[str]] = defaultdict(set)
         unsaid: dict[str, Counter[str]] = defaultdict(Counter)
@@ -70,7 +73,9 @@ class Schema:
         for name in set(slots).union(*slots.values(), *requested.values()):
             check_name(name)
         values = {
-            slot: None if list(counts.values()).count(1) > OPEN_SHARE * changes[slot] else sorted(+counts)
+            slot: None
+            if not are_few and list(counts.values()).count(1) > OPEN_SHARE * changes[slot]
+            else sorted(+counts)
             for slot, counts in sorted(unsaid.items())
         }
         return cls(_sorted(slots), _sorted(requested), values, max_length, replies and has_reply)

@@ -17,6 +17,8 @@ from ..chat.prompts import token_ids
 from ..routing.choice import NATS_A_SCORE
 from ..routing.confidence import task_chances
 from ..routing.conversations import SWITCH_COST
+from ..routing.following import as_pinned
+from ..routing.pins import NO_TASK, Pins
 from ..routing.sketch import Sketches, add_to_sketch
 from .state import Exchange
 
@@ -38,6 +40,7 @@ class Topic:
         behind: That gap for every task. None until a turn has matched.
         chance: That the task is right.
         contenders: The tasks that the turn may yet prove to belong to.
+        said: The user's turns so far, by which a correction knows a conversation.
     """
 
     task: str | None = None
@@ -45,6 +48,7 @@ class Topic:
     behind: torch.Tensor | None = None
     chance: float = 0.0
     contenders: frozenset[str] = frozenset()
+    said: tuple[str, ...] = ()
 
 
 def add_dialogues_to_sketch(
@@ -86,7 +90,8 @@ class TopicFilter:
         self.sketches, self.tokenizer, self.switch_cost = sketches, tokenizer, switch_cost
         self.threshold = NO_MATCH if threshold is None else threshold
         self.names = [bank.task_names[position] for position in sketches.tasks.tolist()]
-        self.dialogue_tasks = set(dialogue_tasks)
+        self.dialogue_tasks, self.pins = set(dialogue_tasks), Pins.of(bank)
+        self.places = {position: place for place, position in enumerate(sketches.tasks.tolist())}
         if unsketched := sorted({*bank.task_names} - {*self.names}):
             logger.warning(f"No turn will go to {unsketched}, which have no sketch. ContinualTrainer makes one.")
 
@@ -104,16 +109,23 @@ class TopicFilter:
         return followed
 
     def _step(self, topic: Topic, costs: torch.Tensor, text: str) -> Topic:
+        said = (*topic.said, text)
+        pinned = self.pins.along(said)[-1] if self.pins else None
         current = None if topic.behind is None else int(topic.behind.argmin())
         totals = costs if topic.behind is None else costs + topic.behind.clamp(max=self.switch_cost)
+        if pinned in self.places:
+            current = self.places[pinned]
+            totals, _ = as_pinned(totals, current, 0.0, math.inf)
         best = int(totals.argmin())
         behind = totals - totals[best]
         margin = float(behind.topk(2, largest=False).values[1]) if len(behind) > 1 else math.inf
         # Not for the current task: a bare name, as the answer to its question, looks like no task at all.
-        if best != current and self._score(text, best) > self.threshold:
-            return Topic(None, margin, topic.behind)
+        score = math.inf if pinned == NO_TASK else -math.inf if best == current else self._score(text, best)
+        if score > self.threshold:
+            return Topic(None, margin, topic.behind, said=said)
         chance = float(task_chances(behind[None] / NATS_A_SCORE, by_meaning=False))
-        return Topic(self.names[best], margin, behind if self.names[best] in self.dialogue_tasks else None, chance)
+        holds = self.names[best] in self.dialogue_tasks
+        return Topic(self.names[best], margin, behind if holds else None, chance, said=said)
 
     def _score(self, text: str, task: int) -> float:
         """A turn's mean cost for a token, with each word counting once: a rare name has many tokens, all unknown."""

@@ -72,7 +72,7 @@ def learn_dialogues(
     datasets, learned = {}, {}
     for name, data in tasks.items():
         splits = data if isinstance(data, Mapping) else {"train": data}
-        train = _exchanges(name, splits.get("train", ()))
+        train = exchanges_of(name, splits.get("train", ()))
         schema = Schema.seen_in(train, transcript.max_length, replies)
         if not schema.slots:
             raise ValueError(f"Task {name!r} has no training turn with an intent. Give it dialogues that have some.")
@@ -80,7 +80,7 @@ def learn_dialogues(
             raise ValueError(f"Task {name!r} was learned from prompts and completions. Give its dialogues a new name.")
         learned[name] = schema, train
         datasets[name] = {"train": token_dataset(name, transcript, train, replies)}
-        if validation := _exchanges(name, splits.get("validation", ())):
+        if validation := exchanges_of(name, splits.get("validation", ())):
             datasets[name]["validation"] = token_dataset(name, transcript, validation, replies)
 
     close_task = trainer.strategy.end_task
@@ -119,7 +119,7 @@ def token_dataset(task: str, transcript: Transcript, dialogues: Sequence[Sequenc
     return Dataset.from_list(rows)
 
 
-def _exchanges(task: str, dialogues: Sequence[Dialogue]) -> list[list[Exchange]]:
+def exchanges_of(task: str, dialogues: Sequence[Dialogue]) -> list[list[Exchange]]:
     if not all(isinstance(dialogue, Dialogue) for dialogue in dialogues):
         raise TypeError(f"Task {task!r} needs a list of Dialogue objects. See load_dialogues and read_dialogues.")
     return [exchanges for each in dialogues if (exchanges := list(annotated_exchanges(replace(each, task=task))))]

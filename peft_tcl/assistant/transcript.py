@@ -60,18 +60,22 @@ class Transcript:
         self._start = Tokens([start_token_id], [IGNORE])
         self._tags = dict(zip(TAGS, token_ids(tokenizer, list(TAGS)), strict=True))
 
-    def training_sequences(self, exchanges: Sequence[Exchange], replies: bool) -> Iterator[Tokens]:
-        """One sequence for the states and, with `replies`, one for the results; more where they do not fit."""
+    def training_sequences(self, exchanges: Sequence[Exchange], replies: bool, first: int = 0) -> Iterator[Tokens]:
+        """One sequence for the states and, with `replies`, one for the results; more where they do not fit.
+
+        The exchanges before `first` are only read.
+        """
         sequence = self._start
         for index in range(len(exchanges)):
-            block = self._encode(_lines(exchanges, index, replies))
+            lines = _lines(exchanges, index, replies)
+            block = self._encode([(tag, text, learned and index >= first) for tag, text, learned in lines])
             if len(sequence) + len(block) > self.max_length:
                 yield sequence
                 sequence = self._start + self._encode(_summary(exchanges, index))
             sequence += block
         yield sequence
 
-        worded = [exchange for exchange in exchanges if replies and exchange.result and exchange.reply]
+        worded = [exchange for exchange in exchanges[first:] if replies and exchange.result and exchange.reply]
         # In any order, since each is the first and only one when the model generates.
         random.Random(len(sequence)).shuffle(worded)
         sequence = self._start
@@ -88,6 +92,15 @@ class Transcript:
     def call_prompt(self, history: Sequence[Exchange], user: str) -> tuple[list[int], int]:
         """The tokens before the change that `user` makes, and how many of the oldest exchanges they leave out."""
         return self._prompt(history, len(history), [(USER, user, False)], CALL)
+
+    def user_prompt(self, history: Sequence[Exchange]) -> list[int]:
+        """The tokens before the user's next words."""
+        return self._prompt(history, len(history), [], USER)[0]
+
+    def reply_sequence(self, history: Sequence[Exchange]) -> Tokens:
+        """The last exchange's reply, after the prompt that it would be written from."""
+        ids = self.reply_prompt(history)[: -len(self._tags[REPLY])]
+        return Tokens(ids, [IGNORE] * len(ids)) + self._encode([(REPLY, history[-1].reply, True)])
 
     def reply_prompt(self, history: Sequence[Exchange]) -> list[int]:
         """The tokens before the reply of the last exchange."""

@@ -14,6 +14,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,7 @@ from ..bank.loading import is_hub_id, locate, open_bank, own_tokenizer
 from ..bank.saving import save_bank
 from ..bank.tasks import require_bank
 from ..dialogue.names import STATEFUL, STREAMS
+from ..dialogue.records import Dialogue
 from ..routing.router import Router
 from ..utils.locks import locked
 from . import devices, flags
@@ -56,10 +58,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Result:
+    from ..assistant import correct_dialogues
     from ..training import ContinualTrainer, ContinualTrainingArguments
 
-    if args.mode == STATEFUL:
-        raise ValueError("A stateful task cannot write its own dialogues to rehearse on. Use `train --update`.")
     if not (args.output_dir or args.dry_run) and is_hub_id(args.bank):
         raise ValueError(f"{args.bank} is no folder to change in place. Pass --output-dir if it is a Hub id.")
     folder, output = locate(args.bank), args.output_dir or args.bank
@@ -68,17 +69,18 @@ def run(args: Namespace) -> Result:
         if args.output_dir and not args.dry_run:
             check_new_folder(output)
         model, tokenizer = flags.load(str(folder), args)
-        tasks = _by_task(given, model, tokenizer, args)
+        is_stateful = args.mode == STATEFUL
+        tasks = _dialogues_by_task(given, model, args) if is_stateful else _by_task(given, model, tokenizer, args)
         given_options = {"seed": args.seed, "per_device_train_batch_size": args.batch_size}
         arguments = ContinualTrainingArguments(scratch, **devices.training_options(args, given_options))
         trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
         if args.eval_data and (lacking := [task for task in tasks if task and task not in others]):
             raise ValueError(f"--eval-data has no examples of {lacking[0]!r}, only of {list(others)}.")
         before = _versions(model)
+        correct = partial(correct_dialogues, trainer) if is_stateful else trainer.correct_task
         try:
             reports = [
-                trainer.correct_task(task, rows, others.get(task), max_damage=args.max_damage)
-                for task, rows in tasks.items()
+                correct(task, rows, others.get(task), max_damage=args.max_damage) for task, rows in tasks.items()
             ]
         except (ValueError, FloatingPointError) as error:
             raise ValueError(f"{error} Nothing was saved.") from error
@@ -117,6 +119,21 @@ def _other_examples(args: Namespace) -> dict[str | None, Dataset]:
     return {task: splits["validation"] for task, splits in tasks.items()}
 
 
+def _dialogues_by_task(
+    given: Mapping[str, Sequence[Dialogue]], model: PeftModel, args: Namespace
+) -> dict[str | None, list[Dialogue]]:
+    tasks: dict[str | None, list[Dialogue]] = {}
+    for name, dialogues in given.items():
+        tasks.setdefault(_task_named(args.task or name, model.task_names), []).extend(dialogues)
+    return tasks
+
+
+def _task_named(name: str, known: Sequence[str]) -> str | None:
+    if name not in (*known, NONE):
+        raise ValueError(f"Unknown task {name!r}. The bank has {known}; name one of those, or {NONE}.")
+    return name if name in known else None
+
+
 def _by_task(
     given: Mapping[str, Dataset], model: PeftModel, tokenizer: PreTrainedTokenizerBase, args: Namespace
 ) -> dict[str | None, Dataset]:
@@ -130,10 +147,8 @@ def _by_task(
     for name, rows in given.items():
         name = args.task or name
         is_unnamed = name not in (*known, NONE) and not args.task and name in ("", file_name)
-        if not (is_unnamed or name in (*known, NONE)):
-            raise ValueError(f"Unknown task {name!r}. The bank has {known}; name one of those, or {NONE}.")
         for row in rows:
-            task = name if name in known else None
+            task = None if is_unnamed else _task_named(name, known)
             if is_unnamed and request_alone(row) is None:
                 router = Router(model, tokenizer)
                 task = router.choose(router.encode([request_in(row)]))[0].task or known[0]

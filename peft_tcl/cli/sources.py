@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Examples: TypeAlias = "Dataset | list[dialogue.Dialogue]"
 Tasks: TypeAlias = "dict[str, dict[str, Dataset]]"  # task, then split
 
+STATEFUL_COMMANDS = ("train", "correct", "evaluate", "data", "prototypes", "benchmark", "check")
 OPTIONAL = {"tasks": ("task",), "correct": ("task", "completion")}  # the columns that a command can do without
 
 
@@ -64,7 +65,7 @@ def load_tasks(
     if source in STATEFUL_STREAMS and args.mode is None:
         args.mode = STATEFUL
     is_stateful = args.mode == STATEFUL
-    if is_stateful and args.command not in ("train", "evaluate", "data", "prototypes", "benchmark", "check"):
+    if is_stateful and args.command not in STATEFUL_COMMANDS:
         raise ValueError(f"`{args.command}` has no --mode stateful. Use `train`, then `evaluate` or `chat`.")
     if source in STREAMS:
         load = dialogue.load_dialogues if is_stateful else partial(dialogue.load_stream, mode=args.mode)

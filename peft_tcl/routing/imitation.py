@@ -30,15 +30,17 @@ USUAL_ENDING = 0.05  # the chance that any token is the last, where a task has n
 
 def imitated_requests(router: Router, task: str, histories: Sequence[Sequence[Message]], seed: int) -> list[str]:
     """For each history, which may be empty, what a user of the task might say next. Some may be blank."""
-    assert router.tasks.bank is not None
-    prototypes = TaskPrototypes.of(router.tasks.bank.manifest, task)
-    longest = min(int(prototypes.held_out[:, 1].quantile(0.95)) + 1, MAX_TOKENS) if prototypes else USUAL_TOKENS
-    options = generation_options(
-        router.model, router.format, {"max_new_tokens": default_new_tokens(router.model, longest)}
-    )
-    new_tokens = options["generation_config"].max_new_tokens
     asked = [[*history, {"role": "user", "content": "x"}] if history else "x" for history in histories]
-    prompts = list(map(_before_last_turn, router.encode(asked, new_tokens, quietly=True)))
+    prompts = router.encode(asked, _longest(router, task), quietly=True)
+    return requests_after(router, task, list(map(_before_last_turn, prompts)), seed)
+
+
+def requests_after(
+    router: Router, task: str, prompts: Sequence[EncodedPrompt], seed: int, room: int = MAX_TOKENS
+) -> list[str]:
+    """The same, for prompts that end where the user's words begin, and have `room` for so many more tokens."""
+    new_tokens = min(_longest(router, task), room)
+    options = generation_options(router.model, router.format, {"max_new_tokens": new_tokens})
     writer, texts = _Writer(router, task, seed), [""] * len(prompts)
     lengths = [len(each.ids) + new_tokens for each in prompts]
     for batch in safe_batches(router.model, by_length(lengths, BATCH_TOKENS, BATCH_ROWS), lengths):
@@ -50,6 +52,13 @@ def imitated_requests(router: Router, task: str, histories: Sequence[Sequence[Me
             text = router.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
             texts[row] = text.strip()
     return texts
+
+
+def _longest(router: Router, task: str) -> int:
+    assert router.tasks.bank is not None
+    prototypes = TaskPrototypes.of(router.tasks.bank.manifest, task)
+    longest = min(int(prototypes.held_out[:, 1].quantile(0.95)) + 1, MAX_TOKENS) if prototypes else USUAL_TOKENS
+    return default_new_tokens(router.model, longest)
 
 
 def _before_last_turn(prompt: EncodedPrompt) -> EncodedPrompt:

@@ -6,15 +6,16 @@ import hashlib
 import json
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import chain, islice
 
 from datasets import Dataset
 
 from ...bank.history import Change, changing
 from ...bank.manifest import DIALOGUE
-from ...bank.tasks import Bank, require_bank
+from ...bank.tasks import require_bank
 from ...chat.notes import Notes
 from ...chat.tools import Toolset
 from ...routing.evidence import Evidence
@@ -71,6 +72,20 @@ class CorrectionReport:
         return self.changed / self.compared if self.compared else 0.0
 
 
+@dataclass(frozen=True)
+class Setting:
+    """What a kind of task brings to a correction.
+
+    Attributes:
+        write: Gives the examples that stand in for its old data.
+        info: What it records of the corrections, so that its constrained decoding allows them.
+    """
+
+    write: Callable[[], list[Row]]
+    info: Mapping[str, object]
+    toolset: Toolset | None = None
+
+
 def correct(
     encoder: Encoder,
     task: str | None,
@@ -79,19 +94,36 @@ def correct(
     max_damage: float = MAX_DAMAGE,
 ) -> CorrectionReport:
     """`ContinualTrainer.correct_task`, which describes the arguments."""
-    bank, notes, start = require_bank(encoder.model), Notes(), time.perf_counter()
-    _check(encoder, bank, task, max_damage)
+    check_can_correct(encoder, task, max_damage)
+    notes = Notes()
     corrections = corrections_in(dataset, f"The corrections of {task!r}" if task else "The requests of no task", notes)
+    setting = partial(_setting, encoder, notes)
+    return apply(encoder, task, corrections, _routes(encoder, corrections), setting, others, max_damage, notes)
+
+
+def apply(
+    encoder: Encoder,
+    task: str | None,
+    corrections: Sequence[Correction],
+    routes: Mapping[str, str | None],
+    setting_of: Callable[[str, Sequence[Correction]], Setting],
+    others: Dataset | None,
+    max_damage: float,
+    notes: Notes,
+) -> CorrectionReport:
+    """Learn the replies and pin the requests, or do neither. `routes` says, by place, where each request goes now."""
+    bank, start = require_bank(encoder.model), time.perf_counter()
     taught = [each for each in corrections if each.example is not None]
     if taught and task is None:
         raise ValueError(f"{taught[0].place} has a reply, and no task to learn it. Name its task, or leave it out.")
-    routes = _routes(encoder, corrections)
     wrong = [each for each in corrections if each.request and routes[each.place] != task]
     holders = [task] if task else list(dict.fromkeys(str(routes[each.place]) for each in wrong))
     report = CorrectionReport(task, len(corrections), len(taught), rerouted=len(wrong))
     with changing(bank, holders, Change("correct", _fingerprint(corrections))) as change, bank.undone_on_error():
         if task and taught:
-            report = _teach(encoder, task, taught, others, notes, change, report)
+            setting = setting_of(task, taught)
+            report = _teach(encoder, task, taught, setting, others, notes, change, report)
+            bank.record(task, setting.info)
         if report.damage > max_damage:
             raise ValueError(
                 f"These corrections would change {report.changed} of {report.compared} other answers of {task!r} "
@@ -106,7 +138,8 @@ def correct(
     return replace(report, seconds=time.perf_counter() - start)
 
 
-def _check(encoder: Encoder, bank: Bank, task: str | None, max_damage: float) -> None:
+def check_can_correct(encoder: Encoder, task: str | None, max_damage: float) -> None:
+    bank = require_bank(encoder.model)
     if not 0 <= max_damage <= 1:
         raise ValueError(f"max_damage is a share of the task's other answers, from 0 to 1; got {max_damage}.")
     if encoder.tokenizer is None:
@@ -120,8 +153,6 @@ def _check(encoder: Encoder, bank: Bank, task: str | None, max_damage: float) ->
         raise ValueError(f"Task {open_task!r} is still open, and only a bank of finished tasks can be corrected.")
     if task is not None:
         bank.index_of(task)
-        if DIALOGUE in bank.task_info(task):
-            raise ValueError(f"Task {task!r} is stateful, and cannot write its own dialogues. Use `train --update`.")
 
 
 def _routes(encoder: Encoder, corrections: Sequence[Correction]) -> dict[str, str | None]:
@@ -137,6 +168,7 @@ def _teach(
     encoder: Encoder,
     task: str,
     taught: Sequence[Correction],
+    setting: Setting,
     others: Dataset | None,
     notes: Notes,
     change: Change,
@@ -144,7 +176,7 @@ def _teach(
 ) -> CorrectionReport:
     model, bank, replies = encoder.model, require_bank(encoder.model), Replies(encoder.model, encoder.args)
     bank.check_can_add(task, update=True)
-    toolset = _toolset(encoder, task, taught, notes)
+    toolset = setting.toolset
     groups = [encoder.encode(each.example, each.place, None, toolset, notes).to_list() for each in taught]
     new = list(chain.from_iterable(groups))
     earlier = earlier_corrections(bank, task, new)
@@ -156,7 +188,7 @@ def _teach(
     if all(before):
         return report
     with replies.autocast():
-        written = rehearsal(encoder, task, CONVERSATIONS if toolset else PAIRS, [each.taught for each in taught])
+        written = setting.write()
     held_out = written[::HELD_OUT] if given is None else given
     rehearsed = [row for index, row in enumerate(written) if given is not None or index % HELD_OUT]
     model.add_task(task, update=True)
@@ -167,7 +199,6 @@ def _teach(
     model.finish_task()
     if not changed:
         logger.warning(f"Task {task!r} is sure of none of its other answers, so the damage could not be measured.")
-    bank.record(task, toolset.as_info() if toolset else {})
     change.corrections[task] = as_file(task, [*earlier, *new])
     return replace(
         report,
@@ -179,6 +210,17 @@ def _teach(
         earlier=len(earlier),
         steps=steps,
     )
+
+
+def _setting(encoder: Encoder, notes: Notes, task: str, taught: Sequence[Correction]) -> Setting:
+    if DIALOGUE in require_bank(encoder.model).task_info(task):
+        raise ValueError(
+            f"Task {task!r} was learned from annotated dialogues, and {taught[0].place} is none. Correct it with such "
+            "dialogues, through correct_dialogues or --mode stateful."
+        )
+    toolset = _toolset(encoder, task, taught, notes)
+    write = partial(rehearsal, encoder, task, CONVERSATIONS if toolset else PAIRS, [each.taught for each in taught])
+    return Setting(write, toolset.as_info() if toolset else {}, toolset)
 
 
 def _toolset(encoder: Encoder, task: str, taught: Sequence[Correction], notes: Notes) -> Toolset | None:
@@ -199,5 +241,5 @@ def _are_given(replies: Replies, groups: Sequence[Sequence[Row]]) -> list[bool]:
 
 
 def _fingerprint(corrections: Sequence[Correction]) -> str:
-    rows = [each.taught or each.request or each.example.to_list() for each in corrections]  # type: ignore[union-attr]
+    rows = [each.taught or (each.example.to_list() if each.example else each.request) for each in corrections]
     return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
