@@ -42,7 +42,7 @@ FEATURES = Features(
 # A task with tools has one more column, which marks its calls and the choices between a call and text.
 DECISIVE = {"decisive": List(Value("bool"))}
 
-LEAST_SAVED = 64  # tokens that sharing must spare a batch, to pay for its second pass
+LEAST_SAVED = 64  # tokens that a further pass over a batch must spare it, to pay for itself
 
 Batch = dict[str, torch.Tensor]
 

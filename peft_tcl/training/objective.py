@@ -10,7 +10,7 @@ from torch import nn
 from transformers.utils import ModelOutput
 
 from ..kernels.losses import IGNORE, losses_from_logits, token_losses
-from .examples import Batch
+from .examples import LEAST_SAVED, Batch
 
 OUR_COLUMNS = ("prompt_length", "length", "decisive", "shared")  # which no model takes
 
@@ -36,7 +36,7 @@ class BatchLosses:
     ) -> BatchLosses:
         """`with_outputs` builds the logits. Without `with_prompt`, the head is spared the prompts' positions.
 
-        Rows that run under `one_task` can share their start.
+        Rows that run under `one_task` can share their start, and on a CPU leave out their padding.
         """
         inputs = {key: value for key, value in batch.items() if key not in ("labels", *OUR_COLUMNS)}
         targets = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE)
@@ -47,7 +47,9 @@ class BatchLosses:
             return cls(losses_from_logits(outputs.logits, targets), scored & ~completion, completion, outputs)
         targets = targets if with_prompt else targets.masked_fill(~completion, IGNORE)
         shared = batch["shared"].shape[1] if one_task and "shared" in batch else 0
-        return cls(token_losses(model, inputs, targets, fused, shared), scored & ~completion, completion)
+        can_split = one_task and targets.device.type == "cpu" and set(inputs) == {"input_ids", "attention_mask"}
+        losses = (_unpadded_losses if can_split else token_losses)(model, inputs, targets, fused, shared)
+        return cls(losses, scored & ~completion, completion)
 
     @property
     def tokens(self) -> torch.Tensor:
@@ -66,3 +68,30 @@ class BatchLosses:
         """`(rows, 4)`: the prompt's summed loss and its tokens, then the completion's."""
         parts = [self.losses * self.prompt, self.prompt, self.losses * self.completion, self.completion]
         return torch.stack([part.sum(1).float() for part in parts], dim=1)
+
+
+def _unpadded_losses(model: nn.Module, inputs: Batch, targets: torch.Tensor, fused: bool, shared: int) -> torch.Tensor:
+    """`token_losses` in one pass for each group of rows of like length, since a CPU's time goes by the token.
+
+    Rows packed into one sequence would cost more than their padding: a CPU's attention skips no masked block.
+    """
+    lengths = (inputs["attention_mask"].cumsum(1).argmax(1) + 1).tolist()
+    groups = _like_lengths(lengths, LEAST_SAVED + shared)
+    if len(groups) == 1:
+        return token_losses(model, inputs, targets, fused, shared)
+    losses = targets.new_zeros(targets.shape, dtype=torch.float32)
+    for rows in groups:
+        part = rows, slice(lengths[rows[0]])
+        own = {key: value[part] for key, value in inputs.items()}
+        losses[part] = token_losses(model, own, targets[part], fused, shared if len(rows) > 1 else 0)
+    return losses
+
+
+def _like_lengths(lengths: list[int], pass_cost: int) -> list[list[int]]:
+    """Rows, longest first. One starts a new group if that spares it and the shorter ones `pass_cost` tokens."""
+    groups: list[list[int]] = []
+    for place, row in enumerate(sorted(range(len(lengths)), key=lambda row: -lengths[row])):
+        if not groups or (lengths[groups[-1][0]] - lengths[row]) * (len(lengths) - place) >= pass_cost:
+            groups.append([])
+        groups[-1].append(row)
+    return groups

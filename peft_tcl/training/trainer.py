@@ -335,7 +335,7 @@ class ContinualTrainer(Trainer):
             stock = {key: value for key, value in inputs.items() if key not in OUR_COLUMNS}
             loss, outputs = super().compute_loss(model, stock, True, num_items_in_batch)
         else:
-            # Sharing takes a second pass on some batches only, and a sharded base needs every process in each.
+            # Some batches then take further passes, and a sharded base needs every process in each.
             shares = isinstance(self._bank, HyperBank) and not is_sharded(self.model)
             losses = self._losses(model, inputs, return_outputs, one_task=shares)
             loss, outputs = (

@@ -1,4 +1,4 @@
-"""A start that all rows of a batch have is computed once."""
+"""A start that all rows of a batch have is computed once, and padding is left out."""
 
 import pytest
 import tiny
@@ -67,3 +67,19 @@ def test_rows_stay_whole_where_sharing_would_change_them(model_type, options, ch
     if checkpoints:
         trainer.model.gradient_checkpointing_enable({"use_reentrant": False})
     assert "shared" in batch and step(trainer, batch)[2] == batch["input_ids"].numel()
+
+
+@pytest.mark.parametrize(("start", "tokens"), [([1], 2 * 103 + 2 * 7), (START, 2 * 133 + 2 * 37 - 2 * 30)])
+@pytest.mark.parametrize("adapter_type", ["lora", "bottleneck"])
+def test_rows_of_unlike_length_take_passes_of_their_own(start, tokens, adapter_type, tmp_path):
+    base = tiny.base_model("llama", max_position_embeddings=256)
+    trainer, found = trainer_of(base, tmp_path, adapter_type=adapter_type), []
+    for first, count in ((5, 3), (6, 101), (7, 5), (8, 100)):
+        ids = [*start, first, *(5 + place % 7 for place in range(count))]
+        found.append({"input_ids": ids, "labels": ids, "prompt_length": len(start) + 2, "length": len(ids)})
+    batch = collate(found)
+    *split, read = step(trainer, batch)
+    positions = torch.arange(batch["input_ids"].shape[1])[None]  # with which a batch is left as it is
+    *whole, all_read = step(trainer, batch | {"position_ids": positions})
+    torch.testing.assert_close(split, whole, atol=1e-5, rtol=1e-4)
+    assert whole[1].norm() > 0.01 and (read, all_read) == (tokens, batch["input_ids"].numel())
