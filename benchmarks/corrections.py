@@ -11,148 +11,38 @@ import argparse
 import json
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from random import Random
 from statistics import fmean
 
-import torch
 from common import describe_run
+from correction_cases import (
+    CLOCK,
+    DEVICE,
+    DOMAINS,
+    SERVICES,
+    Case,
+    are_met,
+    as_dataset,
+    intent_cases,
+    pairs,
+    read_logs,
+    shuffled,
+    timed,
+    trained,
+    turn_cases,
+)
 from datasets import Dataset
-from peft import PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PrinterCallback, set_seed
+from new_tasks import bad_task, check_calls, check_intents, summary_of_taking
 
-from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig
 from peft_tcl.bank.config import DEFAULT_ENCODER
 from peft_tcl.dialogue import load_stream
-from peft_tcl.routing.router import Router
-from peft_tcl.routing.taking import MAX_TAKEN, estimated, measured
 from peft_tcl.training.correction.task import MAX_DAMAGE
 from peft_tcl.utils.files import write_whole
 from peft_tcl.utils.options import overridden
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-CLOCK = time.perf_counter if DEVICE == "cuda" else time.process_time  # which other work on the machine does not stretch
-DOMAINS = ("banking", "credit_cards", "home", "auto_and_commute", "work")
-SERVICES = ("Movies_1", "Banks_1", "Media_1", "Services_3", "Music_2")
-# For `check`: ten siblings of those services, and ten services of other domains.
-NEW_SERVICES = (
-    *("Banks_2", "Media_2", "Movies_2", "Movies_3", "Media_3", "Music_1", "Services_1", "Services_2", "Music_3"),
-    *("Services_4", "Alarm_1", "Hotels_1", "Buses_1", "Flights_2", "Payment_1", "RentalCars_1", "RideSharing_1"),
-    *("Homes_1", "Trains_1", "Weather_1"),
-)
 CORRECTIONS = 8
 PLACES = ("model", "encoder", "data_dir", "logs", "output", "work")  # flags whose values depend on the machine
-
-
-@dataclass(frozen=True)
-class Case:
-    """A request, and the reply that it should get."""
-
-    request: str | list[dict]
-    reply: dict
-    tools: str = ""
-
-    @property
-    def row(self) -> dict:
-        if isinstance(self.request, str):
-            return {"prompt": self.request, "completion": self.reply["content"]}
-        return {"messages": json.dumps([*self.request, self.reply]), "tools": self.tools}
-
-    def is_met_by(self, message: dict) -> bool:
-        """In a conversation, any text is right in place of text."""
-        if isinstance(self.request, str):
-            return message["content"].strip() == self.reply["content"]
-        return calls_in(message) == calls_in(self.reply)
-
-
-def calls_in(message: dict) -> list:
-    return [
-        (call["function"]["name"], json.loads(call["function"]["arguments"]))
-        for call in message.get("tool_calls") or ()
-    ]
-
-
-def new_trainer(args) -> ContinualTrainer:
-    set_seed(args.seed)
-    config = TWAConfig(task_type="CAUSAL_LM", router_encoder=args.encoder, adapter_type=args.adapter_type)
-    return trainer_of(args, get_peft_model(base_model(args), config))
-
-
-def base_model(args) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(DEVICE)
-
-
-def trainer_of(args, model) -> ContinualTrainer:
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    sizes = {"max_steps": args.max_steps, "per_device_train_batch_size": args.batch_size}
-    arguments = ContinualTrainingArguments(args.scratch, seed=args.seed, disable_tqdm=True, **sizes)
-    trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
-    trainer.remove_callback(PrinterCallback)
-    return trainer
-
-
-def trained(args, task: str, train: Dataset) -> tuple[ContinualTrainer, dict]:
-    """A bank with this task alone, and what its training took. It is kept in `--work` for other parts and runs."""
-    folder = args.work / task
-    if not (note := folder / "training.json").exists():
-        trainer = new_trainer(args)
-        record = {"examples": len(train), "training_seconds": timed(lambda: trainer.train_task(task, train))}
-        trainer.save_model(folder)
-        note.write_text(json.dumps(record | {"training_steps": trainer.state.global_step}))
-    return trainer_of(args, PeftModel.from_pretrained(base_model(args), folder)), json.loads(note.read_bytes())
-
-
-def timed(job: Callable[[], object]) -> float:
-    start = CLOCK()
-    job()
-    torch.get_device_module(DEVICE).synchronize()
-    return round(CLOCK() - start, 2)
-
-
-def are_met(trainer, task: str, cases: list[Case]) -> list[bool]:
-    """By greedy generation under the task. The model sees the requests alone."""
-    if not cases:
-        return []
-    router, tokens = Router(trainer.model, trainer.processing_class), 12 if isinstance(cases[0].request, str) else 80
-    replies = router.respond(
-        [case.request for case in cases], [task] * len(cases), 512 if tokens < 20 else 32, max_new_tokens=tokens
-    )
-    return [case.is_met_by(reply.message) for case, reply in zip(cases, replies, strict=True)]
-
-
-def shuffled(args, rows) -> list:
-    return Random(args.seed).sample(list(rows), len(rows))
-
-
-def intent_cases(rows) -> list[Case]:
-    return [Case(row["prompt"], {"content": row["completion"]}) for row in rows]
-
-
-def read_logs(args, service: str, split: str) -> list[dict]:
-    logs = [json.loads(line) for line in (args.logs / split / f"{service}.jsonl").open()]
-    for turns in (log["messages"] for log in logs if args.first_calls):
-        del turns[next((place for place, turn in enumerate(turns) if "tool_calls" in turn), len(turns)) + 1 :]
-    return shuffled(args, logs)
-
-
-def as_dataset(logs: list[dict]) -> Dataset:
-    return Dataset.from_list([{column: json.dumps(value) for column, value in log.items()} for log in logs])
-
-
-def pairs(cases: list[Case]) -> Dataset:
-    return Dataset.from_list([case.row for case in cases])
-
-
-def turn_cases(logs: list[dict], are_calls: bool) -> list[Case]:
-    return [
-        Case(log["messages"][:position], message, json.dumps(log["tools"]))
-        for log in logs
-        for position, message in enumerate(log["messages"])
-        if message["role"] == "assistant" and ("tool_calls" in message) == are_calls
-    ]
 
 
 def next_mistakes(trainer, task: str, pool: list[Case]) -> list[Case]:
@@ -227,97 +117,6 @@ def calls(args) -> Iterator[tuple[str, dict]]:
         yield from ((service, record) for record in found)
 
 
-def taking(args, old: dict[str, tuple[Dataset, list]], new: dict[str, Dataset]) -> Iterator[tuple[str, dict]]:
-    """Each new task joins the old ones alone. For each old one: the share of its requests taken, and the estimate."""
-    trainer = new_trainer(args)
-    model, tokenizer = trainer.model, trainer.processing_class
-    for task, (train, _) in old.items():
-        trained(args, task, train)
-        model.import_tasks(args.work / task)
-    for name, train in new.items():
-        with overridden(trainer.args, max_steps=args.check_steps):
-            trainer.train_task(name, train)
-        router, record = Router(model, tokenizer), {}
-        for task, (_, requests) in old.items():
-            found = measured(router, task, requests[: args.tests]), estimated(router, task)
-            record[task] = {
-                key: round(100 * each.taken.get(name, 0), 2)
-                for key, each in zip(("real", "estimate"), found, strict=True)
-            }
-        model.delete_task(name)
-        yield name, record
-
-
-def check_intents(args) -> Iterator[tuple[str, dict]]:
-    """A new task is half of another domain, alone or with new examples of one to three of an old task's intents."""
-    stream, old, spare, new = load_stream("clinc150", args.data_dir), {}, {}, {}
-    for domain in args.domains:
-        cases = intent_cases(shuffled(args, stream[domain]["train"]))
-        old[domain] = pairs(cases[: args.examples]), list(stream[domain][args.split]["prompt"])
-        spare[domain] = cases[args.examples :]
-    others = [(domain, half) for half in (0, 1) for domain in stream if domain not in DOMAINS]
-    for number, (domain, half) in enumerate(others[: args.new_tasks // 2]):
-        cases, victim = intent_cases(stream[domain]["train"]), args.domains[number % len(args.domains)]
-        names = sorted({case.reply["content"] for case in cases})[half::2]
-        own = shuffled(args, [case for case in cases if case.reply["content"] in names])[: args.examples]
-        shared = Random(number).sample(sorted({case.reply["content"] for case in spare[victim]}), 1 + number % 3)
-        new[f"{domain} {half + 1}"] = pairs(own)
-        borrowed = [case for case in spare[victim] if case.reply["content"] in shared]
-        new[f"{domain} {half + 1} with {len(shared)} of {victim}"] = pairs([*own, *borrowed])
-    return taking(args, old, new)
-
-
-def check_calls(args) -> Iterator[tuple[str, dict]]:
-    """The requests are those that open a conversation."""
-
-    def openings(service: str) -> list[list[dict]]:
-        logs = [log["messages"] for log in read_logs(args, service, args.split)]
-        return [turns[: [turn["role"] for turn in turns].index("user") + 1] for turns in logs]
-
-    def train(service: str) -> Dataset:
-        return as_dataset(read_logs(args, service, "train")[: args.dialogues])
-
-    old = {service: (train(service), openings(service)) for service in args.services}
-    mixed = [service for pair in zip(NEW_SERVICES[:10], NEW_SERVICES[10:], strict=True) for service in pair]
-    return taking(args, old, {service: train(service) for service in mixed[: args.new_tasks]})
-
-
-def bad_task(args) -> Iterator[tuple[str, dict]]:
-    """The second of two tasks, with nothing or a bad task before it. Its loss is that of its held-out completions."""
-    stream = load_stream("clinc150", args.data_dir, tasks=["banking", "travel", *args.domains[1:]])
-    data = {task: intent_cases(shuffled(args, splits["train"]))[: args.examples] for task, splits in stream.items()}
-    replies = shuffled(args, [case.reply for case in data["travel"]])
-    mislabelled = [Case(case.request, reply) for case, reply in zip(data["travel"], replies, strict=True)]
-    trainer = new_trainer(args)
-    model = trainer.model
-
-    def learn(task: str, cases: list[Case], rate: float = 3e-3) -> None:
-        with overridden(trainer.args, learning_rate=rate, max_steps=args.check_steps):
-            trainer.train_task(task, pairs(cases))
-
-    def next_losses() -> dict[str, float]:
-        losses = {}
-        for task in args.domains[1 : 1 + args.next_tasks]:
-            learn(task, data[task])
-            held_out = pairs(intent_cases(shuffled(args, stream[task][args.split]))[: args.tests])
-            losses[task] = round(trainer.evaluate_task(task, held_out)["completion_loss"], 4)
-            model.delete_task(task)
-        return losses
-
-    learn("banking", data["banking"])
-    yield "clean", {"losses": next_losses()}
-    runs = {"rate 0.3": (data["travel"], 0.3), "rate 0.03": (data["travel"], 0.03), "wrong labels": (mislabelled, 3e-3)}
-    for name, (cases, rate) in runs.items():
-        try:
-            learn("bad", cases, rate)
-        except FloatingPointError:
-            yield name, {"refused": True, "losses": next_losses()}
-            continue
-        yield name, {"refused": False, "losses": next_losses()}
-        model.delete_task("bad")
-    yield "all deleted", {"losses": next_losses()}
-
-
 PARTS = {
     "intents": intents,
     "calls": calls,
@@ -357,19 +156,6 @@ def summary_of_rounds(records: list[dict]) -> dict:
     for name in records[0].get("updates", ()):
         summary[f"right_after_update_{name}"] = right([record["updates"][name]["right"] for record in records])
     return summary | {"time_against_training": round(fmean(times), 3) if times else None}
-
-
-def summary_of_taking(records: list[dict]) -> dict:
-    """A new task counts by the old one of which it takes most, and is flagged if any estimate is over the limit."""
-    worst = [{key: max(each[key] for each in record.values()) for key in ("real", "estimate")} for record in records]
-    groups = {
-        "over_5": [each for each in worst if each["real"] > 5],
-        "under_1": [each for each in worst if each["real"] < 1],
-    }
-    return {
-        name: {"new_tasks": len(group), "flagged": sum(each["estimate"] > 100 * MAX_TAKEN for each in group)}
-        for name, group in groups.items()
-    }
 
 
 def summary_of(part: str, results: dict[str, dict]) -> dict:
