@@ -22,7 +22,6 @@ from .placement import Device, DType, fsdp_is_launched, pick_device, pick_dtype
 from .tasks import require_bank
 
 DEFAULT_BASE_MODEL = "distilbert/distilgpt2"
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the default for chat logs and annotated dialogues
 _NAME = r"\w[\w.-]*"
 _HUB_ID = re.compile(rf"(?P<repo>{_NAME}/{_NAME})(?P<subfolder>(?:/{_NAME})*)/?(?:@(?P<revision>\S+))?")
 

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from ..bank.loading import CHAT_MODEL, DEFAULT_BASE_MODEL
+from ..bank.loading import DEFAULT_BASE_MODEL
 from ..benchmark import tables
 from ..benchmark.holdout import hold_out
 from ..benchmark.plan import SHUFFLES, Benchmark, Entry
@@ -34,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s --data SOURCE --output-dir DIR [--method METHOD ...] [options]"
     parser.add_argument("--data", required=True, metavar="SOURCE", help=flags.SOURCE_HELP)
     parser.add_argument("--output-dir", required=True, metavar="DIR", help="where to keep the runs and the report")
-    parser.add_argument("--model", help=f"the base model (default: {DEFAULT_BASE_MODEL}, or {CHAT_MODEL} if stateful)")
+    parser.add_argument("--model", default=DEFAULT_BASE_MODEL, help="the base model (default: %(default)s)")
     parser.add_argument(
         "--method",
         nargs="+",
@@ -90,12 +90,11 @@ def run(args: Namespace) -> Result:
     tasks, test_source = _tasks(args)
     if is_stateful := args.mode == STATEFUL:
         stateful.check_flags(args)
-    base = args.model or (CHAT_MODEL if is_stateful else DEFAULT_BASE_MODEL)
     caps = {"train": args.max_examples, "validation": args.max_eval_examples, "test": _scored_cap(args)}
     benchmark = Benchmark(
         tasks=tasks,
         origin={"source": args.data, "mode": args.mode, "test": test_source, "max_examples": caps},
-        model=str(Path(base).resolve()) if Path(base).is_dir() else base,
+        model=str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model,
         entries=entries,
         orders=args.orders,
         shuffle=args.shuffle,

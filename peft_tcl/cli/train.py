@@ -23,7 +23,7 @@ from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, set_seed
 
 from ..bank.files import TOKENIZER_FILES, check_new_folder, holds_adapter
-from ..bank.loading import CHAT_MODEL, DEFAULT_BASE_MODEL, new_bank, own_tokenizer
+from ..bank.loading import DEFAULT_BASE_MODEL, new_bank, open_bank, own_tokenizer
 from ..bank.prototypes import encoders_of
 from ..bank.saving import BANK_FILES
 from ..bank.tasks import require_bank
@@ -52,6 +52,7 @@ CHECKPOINTS = ".checkpoints"
 SAVE_STEPS = 200
 # It reaches a lower loss from few examples. The streams keep the model that their documented scores come from.
 OWN_DATA_MODEL = "HuggingFaceTB/SmolLM2-135M"
+CHAT_MODEL = f"{OWN_DATA_MODEL}-Instruct"  # for chat logs and annotated dialogues
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -94,9 +95,12 @@ def run(args: Namespace) -> Result:
     processes = PartialState(cpu=devices.on_cpu(args))
     with locked_by_run(output, processes.is_main_process):
         # The trainer refuses a bank that the stopped run did not have, so no other is ever overwritten.
-        resumes = holds_adapter(output) and Progress.saved_in(checkpoints) is not None
+        stopped = Progress.saved_in(checkpoints)
+        resumes = holds_adapter(output) and stopped is not None
         if not (resumes or (args.bank and Path(args.bank).resolve() == output.resolve())):
             check_new_folder(output)
+        if stopped and not (resumes or args.bank or args.model):  # Its release may have had another default.
+            args.model = open_bank(stopped.folder / stopped.bank).bank.config.base_model_name_or_path
         tasks = _tasks(args)
         model, tokenizer, method = _model(args, str(output) if resumes else args.bank, tasks)
         stateful.check_mode(model, tasks if args.update else (), args)

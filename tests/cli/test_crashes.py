@@ -131,6 +131,20 @@ def test_only_the_same_command_resumes_and_a_finished_bank_is_left_alone(train, 
     assert "holds a bank already" in capsys.readouterr().err
 
 
+def test_a_run_stopped_in_its_first_task_keeps_its_base_when_the_default_changes(tmp_path, monkeypatch):
+    data = tmp_path / "data.jsonl"
+    data.write_text("".join(json.dumps(row) + "\n" for row in tiny.rows("hotel")))
+    command = ["train", "--data", str(data), "--max-steps", "4", "--save-steps", "1", "--output-dir"]
+    monkeypatch.setattr("peft_tcl.cli.train.OWN_DATA_MODEL", str(tiny.save_base(tmp_path / "base")))
+    assert main([*command, str(tmp_path / "unbroken")]) == 0
+    killed_in("hotel", lambda: main([*command, str(tmp_path / "bank")]))
+    assert not holds_adapter(tmp_path / "bank")
+
+    monkeypatch.setattr("peft_tcl.cli.train.OWN_DATA_MODEL", str(tmp_path / "another"))
+    assert main([*command, str(tmp_path / "bank")]) == 0
+    assert not crashes.differing_tensors(tmp_path / "bank", tmp_path / "unbroken")
+
+
 def test_an_update_in_place_is_not_applied_twice(train, tmp_path):
     train("--output-dir", tmp_path / "bank", "--tasks", "hotel", "taxi")
     train("--from", tmp_path / "bank", "--update", "--output-dir", tmp_path / "unbroken")
