@@ -26,6 +26,11 @@ def launched(tmp_path_factory):
     return SimpleNamespace(inputs=inputs, folder=folder, ranks=[torch.load(folder / f"{rank}.pt") for rank in range(2)])
 
 
+def but_for_rounding(result):
+    """The encoder remembers a text's embedding, whose last bits depend on the batch that it was first met in."""
+    return json.loads(json.dumps(result), parse_float=lambda text: pytest.approx(float(text), rel=1e-5, abs=1e-5))
+
+
 def test_two_processes_train_score_and_generate_as_one_does(launched, tmp_path):
     first, second = (result["library"] for result in launched.ranks)
     alone = script.library(tmp_path, batch_size=8)
@@ -46,7 +51,7 @@ def test_the_commands_and_the_example_give_on_two_processes_what_they_give_on_on
     assert first["fingerprints"] == second["fingerprints"]
     assert (second["evaluate"], second["generate"]) == (None, None)  # only the first process prints
     for name, alone in script.inference(launched.folder / case / "bank", launched.inputs / "data.jsonl").items():
-        assert first[name] == alone
+        assert first[name] == but_for_rounding(alone)
 
     script.training(case, launched.inputs, tmp_path, accumulation=2)
     untrained = tiny.base_model()(tiny.INPUT_IDS).logits
