@@ -1,23 +1,22 @@
 # peft-tcl benchmark --config benchmarks/presets/metaltds-cpu-disjoint.yaml
 #
-# MetaLTDS, its three ablations and AdapterCL on the API calls of four SGD domains, cut down for a CPU.
-# Such short runs need a higher rate than the papers'. Both methods' rates were chosen on validation examples.
-data: sgd
-mode: dst
-tasks: [sgd_alarm, sgd_banks, sgd_media, sgd_weather]
+# MetaLTDS, its three ablations and AdapterCL track the state of three SGD services of different domains, on a CPU.
+# For both methods, this rate gave a lower loss than 3e-3 on the validation dialogues of music_2.
+data: sgd15
+model: distilbert/distilgpt2
+tasks: [media_2, ridesharing_1, weather_1]
 method:
-  - metaltds
-  - metaltds:memory-sampling=random
-  - metaltds:meta-steps=0
-  - metaltds:masks=false
-  - adaptercl:bottleneck-size=100,learning-rate=1.25e-2
+  - metaltds:router-encoder=none
+  - adaptercl:bottleneck-size=100
+  - metaltds:router-encoder=none,meta-steps=0
+  - metaltds:router-encoder=none,masks=false
+  - metaltds:router-encoder=none,memory-sampling=random
 learning-rate: 1e-2
-max-examples: 64
-max-test-examples: 16
+max-examples: 60
 max-eval-examples: 0
-memory-size: 50
-epochs: 1
-batch-size: 4
-max-new-tokens: 0
+memory-size: 30
+max-steps: 120
+batch-size: 1
+max-new-tokens: 80
 no-routing: true
 output-dir: runs/metaltds-cpu-disjoint
