@@ -89,7 +89,7 @@ def are_met(trainer, task: str, cases: list[Case]) -> list[bool]:
     """By greedy generation under the task. The model sees the requests alone."""
     if not cases:
         return []
-    router, tokens = Router(trainer.model, trainer.processing_class), 12 if isinstance(cases[0].request, str) else 80
+    router, tokens = Router(trainer.model, trainer.processing_class), 12 if isinstance(cases[0].request, str) else 128
     replies = router.respond(
         [case.request for case in cases], [task] * len(cases), 512 if tokens < 20 else 32, max_new_tokens=tokens
     )

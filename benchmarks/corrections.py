@@ -12,6 +12,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 
@@ -71,19 +72,21 @@ def rounds(args, task: str, train: Dataset, pool: list[Case], tests: dict[str, l
     tested = {json.dumps(case.request) for cases in tests.values() for case in cases}
     pool = [case for key, case in {json.dumps(case.request): case for case in pool}.items() if key not in tested]
     taught: list[Case] = []
-    while len(record["rounds"]) < args.rounds and (new := next_mistakes(trainer, task, pool)):
-        if args.updates and not taught:
-            record["updates"] = dict(updates(trainer, task, new, scores))
-        # With no limit, so that the scores show what the limit would have kept out.
-        start, report = CLOCK(), trainer.correct_task(task, pairs(new), max_damage=1)
-        entry = {key: getattr(report, key) for key in ("corrections", "changed", "compared", "steps")}
-        entry |= {"seconds": round(CLOCK() - start, 2), "over_the_limit": report.damage > MAX_DAMAGE}
-        entry["learned"] = sum(are_met(trainer, task, new))
-        taught += new
-        record["rounds"].append(entry)
-        if len(record["rounds"]) == 1:
-            score(entry)
-        yield record
+    with suppress(KeyboardInterrupt):  # A correction that is cut off is undone, and the rounds so far are scored.
+        while len(record["rounds"]) < args.rounds and (new := next_mistakes(trainer, task, pool)):
+            if args.updates and not taught:
+                record["updates"] = dict(updates(trainer, task, new, scores))
+            # With no limit, so that the scores show what the limit would have kept out.
+            start, report = CLOCK(), trainer.correct_task(task, pairs(new), max_damage=1)
+            entry = {key: getattr(report, key) for key in ("corrections", "changed", "compared", "steps")}
+            entry |= {"seconds": round(CLOCK() - start, 2), "over_the_limit": report.damage > MAX_DAMAGE}
+            entry["unlearned_in_report"] = len(report.unlearned)
+            entry["learned"] = sum(are_met(trainer, task, new))
+            taught += new
+            record["rounds"].append(entry)
+            if len(record["rounds"]) == 1:
+                score(entry)
+            yield record
     if len(record["rounds"]) > 1:
         score(record["rounds"][-1])
     yield record
@@ -133,8 +136,9 @@ def summary_of_rounds(records: list[dict]) -> dict:
     ends = {"first": [record["rounds"][0] for record in records]}
     ends["last"] = [[entry for entry in record["rounds"] if "right" in entry][-1] for record in records]
 
-    def percent(entries: list[dict], part: str, whole: str) -> float:
-        return round(100 * sum(each[part] for each in entries) / max(sum(each[whole] for each in entries), 1), 1)
+    def percent(entries: list[dict], part: str, whole: str) -> float | None:
+        total = sum(each[whole] for each in entries)
+        return round(100 * sum(each[part] for each in entries) / total, 1) if total else None
 
     def right(counts: list[dict]) -> dict[str, float]:
         totals = {name: sum(record["tests"][name] for record in records) for name in counts[0]}

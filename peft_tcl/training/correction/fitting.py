@@ -2,7 +2,8 @@
 
 Every token of a reply has a floor, the chance that the model should give it at least. A step finds the change that
 would bring the tokens in hand to their floors if the model were linear, with the least effect on the rehearsed replies.
-At first only the corrections are in hand. An example that should have stayed joins them once it has fallen.
+The corrections are in hand from the start, and so are their variations: to bring those back after a step undoes only
+part of its harm. Any other example that should have stayed joins them once it has fallen.
 
 All of it goes by log-odds. The requests that a task writes are easier than real ones, and when one of them falls from
 0.998 to 0.95, which cross-entropy would hardly notice, a real one beside it goes wrong.
@@ -27,10 +28,13 @@ from ..objective import BatchLosses
 from .steering import Steering
 
 GOAL, ENOUGH = 0.85, 0.7  # for a corrected token: what a step aims at, and where it may stay
+VARIED_GOAL, VARIED_ENOUGH = 0.75, 0.6  # the same where variations pull the other way, which takes more steps
 MAX_RISE = 4.0  # of a token's log-odds in one step
 LEAST_PACE = 1 / 16  # of a full step
 MAX_FALL = 2.0  # of a rehearsed token's log-odds, before it is brought back
 SLACK, REHEARSED_SLACK = 0.02, 0.3  # so that a correction wins against a written example like it
+# Variations. A token is held up to these log-odds, and asked to rise a little, so that the first step counts it too.
+VARIED_ODDS, VARIED_RISE, VARIED_SLACK, VARIED_IN_HAND = 3.0, 0.1, 0.03, 16  # Chosen on SGD's validation data.
 IN_HAND, MAX_STEPS = 32, 32  # the most examples that join at a time, and the most steps for as many corrections
 DOUBTFUL, LIKELY, SURE, CERTAIN = 0.3, 0.5, 0.6, 0.998
 
@@ -112,18 +116,25 @@ class _Demand:
     row: Row
     goals: torch.Tensor
     floors: torch.Tensor
-    is_correction: bool
+    slack: float
+    is_correction: bool = False
 
     @classmethod
-    def to_learn(cls, row: Row, floor: float) -> _Demand:
+    def to_learn(cls, row: Row, goal: float, floor: float) -> _Demand:
         ones = torch.ones(len(reply_places(row)))
-        return cls(row, _odds(ones * GOAL), _odds(ones * floor), is_correction=True)
+        return cls(row, _odds(ones * goal), _odds(ones * floor), SLACK, is_correction=True)
 
     @classmethod
     def to_keep(cls, row: Row, chances: torch.Tensor) -> _Demand:
-        odds = _odds(chances).masked_fill(~(decisive_tokens(row) & (chances > LIKELY)), -torch.inf)
+        odds = _given_odds(row, chances)
         floors = (odds - MAX_FALL).where(chances <= SURE, (odds - MAX_FALL).clamp(min=0))
-        return cls(row, (odds + floors) / 2, floors, is_correction=False)
+        return cls(row, (odds + floors) / 2, floors, REHEARSED_SLACK)
+
+    @classmethod
+    def to_hold(cls, row: Row, chances: torch.Tensor) -> _Demand:
+        """For a variation. Its reply is a guess, so only the tokens that the task agrees with count."""
+        odds = _given_odds(row, chances).clamp(max=VARIED_ODDS)
+        return cls(row, odds + VARIED_RISE, odds, VARIED_SLACK)
 
     def shortfall(self, chances: torch.Tensor) -> float:
         return float((self.floors - _odds(chances)).clamp(min=0).sum())
@@ -145,19 +156,29 @@ def _odds(chances: torch.Tensor) -> torch.Tensor:
     return chances.clamp(1e-30, CERTAIN).logit()
 
 
+def _given_odds(row: Row, chances: torch.Tensor) -> torch.Tensor:
+    """Of the decisive tokens that the task gives, and minus infinity for the others."""
+    return _odds(chances).masked_fill(~(decisive_tokens(row) & (chances > LIKELY)), -torch.inf)
+
+
 def _odds_along(losses: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """A term with the gradient of the tokens' weighted log-odds, but for those that are all but certain."""
     return -(losses * (weights / (1 - _chances(losses).clamp(max=CERTAIN))).to(losses.device)).sum()
 
 
-def fit(replies: Replies, new: Sequence[Row], earlier: Sequence[Row], rehearsed: Sequence[Row]) -> int:
+def fit(
+    replies: Replies, new: Sequence[Row], earlier: Sequence[Row], rehearsed: Sequence[Row], varied: Sequence[Row]
+) -> int:
     """Change the open task, and return the number of steps. `earlier` are the corrections that it has had before."""
     steering, steps = Steering(replies.model), 0
-    corrections = [*(_Demand.to_learn(row, ENOUGH) for row in new), *(_Demand.to_learn(row, LIKELY) for row in earlier)]
+    goal, enough = (VARIED_GOAL, VARIED_ENOUGH) if varied else (GOAL, ENOUGH)
+    corrections = [_Demand.to_learn(row, goal, enough) for row in new]
+    corrections += [_Demand.to_learn(row, goal, LIKELY) for row in earlier]
     in_hand, limit = corrections[: min(len(new), IN_HAND)], MAX_STEPS * math.ceil(len(new) / IN_HAND)
     with steering.watching():
-        chances = _protect(replies, steering, [*rehearsed, *earlier, *new])
+        chances = _protect(replies, steering, [*rehearsed, *varied, *earlier, *new])
         written = [_Demand.to_keep(row, each) for row, each in zip(rehearsed, chances, strict=False)]
+        in_hand += map(_Demand.to_hold, varied[:VARIED_IN_HAND], chances[len(rehearsed) :])
         for look in range(limit):
             steps += _settle(replies, steering, in_hand, limit - steps)
             others = [each for each in (*corrections, *(() if look else written)) if each not in in_hand]
@@ -197,7 +218,7 @@ def _settle(replies: Replies, steering: Steering, demands: Sequence[_Demand], li
             scores, needed = zip(*(demand.score(losses) for demand, losses in pairs), strict=True)
             passes.append(steering.gradients(torch.stack(scores)))
             rises += needed
-            slack += [SLACK if demand.is_correction else REHEARSED_SLACK for demand, _ in pairs]
+            slack += [demand.slack for demand, _ in pairs]
             missing += sum(demand.shortfall(_chances(losses)) for demand, losses in pairs if demand.is_correction)
         if step and missing == 0:
             return step

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
 
 from datasets import Dataset
@@ -11,6 +11,7 @@ from datasets import Dataset
 from ...chat.messages import Message, checked_messages
 from ...chat.notes import Notes
 from ...chat.records import Conversation
+from ...chat.tools import Toolset
 from ...routing.generation import default_new_tokens
 from ...routing.imitation import imitated_requests
 from ...routing.router import Router
@@ -56,8 +57,11 @@ def rehearsal(
                 talks[row] = [*messages, reply]
                 done.add(row)
                 going_on += [] if "tool_calls" in reply else [row]
-    distinct = {repr(talks[row]): talks[row] for row in sorted(done)}.values()
-    examples = [as_log(Conversation(talk, [], {})) if toolset else as_pair(talk) for talk in distinct]
+    return as_rows(encoder, {repr(talks[row]): talks[row] for row in sorted(done)}.values(), toolset)
+
+
+def as_rows(encoder: Encoder, talks: Iterable[list[Message]], toolset: Toolset | None) -> list[Row]:
+    examples = [as_log(Conversation(talk, [], {})) if toolset else as_pair(talk) for talk in talks]
     try:
         return encoder.encode(Dataset.from_list(examples), "The rehearsal", None, toolset, Notes()).to_list()
     except ValueError:  # there are none, or none that the bank's format can hold

@@ -29,13 +29,15 @@ from ..inputs import Encoder
 from .examples import Correction, corrections_in
 from .fitting import Replies, fit, have_changed
 from .kept import as_file, earlier_corrections
-from .rehearsal import rehearsal
+from .rehearsal import as_rows, rehearsal
+from .variations import variations
 
 logger = logging.getLogger(__name__)
 
 MAX_DAMAGE = 0.1
 PAIRS, CONVERSATIONS = 128, 48  # that a task writes for itself
 HELD_OUT = 3  # One in so many of those is not rehearsed, and measures the damage.
+VARIED = 32  # the most variations of corrected calls. Each takes the place of a written conversation.
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,13 @@ class Setting:
     Attributes:
         write: Gives the examples that stand in for its old data.
         info: What it records of the corrections, so that its constrained decoding allows them.
+        varied: Variations of the corrections, with the replies that follow from them.
     """
 
     write: Callable[[], list[Row]]
     info: Mapping[str, object]
     toolset: Toolset | None = None
+    varied: Sequence[Row] = ()
 
 
 def correct(
@@ -189,11 +193,13 @@ def _teach(
         return report
     with replies.autocast():
         written = setting.write()
-    held_out = written[::HELD_OUT] if given is None else given
+    # Each correction's first variations matter most, so the last are the ones to spare.
+    used = len(setting.varied) - (len(setting.varied) // HELD_OUT if given is None else 0)
+    held_out = [*written[::HELD_OUT], *setting.varied[used:]] if given is None else given
     rehearsed = [row for index, row in enumerate(written) if given is not None or index % HELD_OUT]
     model.add_task(task, update=True)
     chances = replies.chances(held_out)
-    steps = fit(replies, new, earlier, rehearsed)
+    steps = fit(replies, new, earlier, rehearsed, setting.varied[:used])
     changed, after = have_changed(held_out, chances, replies.chances(held_out)), _are_given(replies, groups)
     held = sum(replies.are_given(earlier))
     model.finish_task()
@@ -218,9 +224,12 @@ def _setting(encoder: Encoder, notes: Notes, task: str, taught: Sequence[Correct
             f"Task {task!r} was learned from annotated dialogues, and {taught[0].place} is none. Correct it with such "
             "dialogues, through correct_dialogues or --mode stateful."
         )
-    toolset = _toolset(encoder, task, taught, notes)
-    write = partial(rehearsal, encoder, task, CONVERSATIONS if toolset else PAIRS, [each.taught for each in taught])
-    return Setting(write, toolset.as_info() if toolset else {}, toolset)
+    toolset, talks = _toolset(encoder, task, taught, notes), [each.taught for each in taught]
+    if toolset is None:
+        return Setting(partial(rehearsal, encoder, task, PAIRS, talks), {})
+    varied = as_rows(encoder, islice(variations(talks, toolset, encoder.args.seed), VARIED), toolset)[:VARIED]
+    write = partial(rehearsal, encoder, task, CONVERSATIONS - len(varied), talks)
+    return Setting(write, toolset.as_info(), toolset, varied)
 
 
 def _toolset(encoder: Encoder, task: str, taught: Sequence[Correction], notes: Notes) -> Toolset | None:

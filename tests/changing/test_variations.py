@@ -1,0 +1,80 @@
+import copy
+from itertools import islice
+
+import chats
+import pytest
+
+from peft_tcl.chat.messages import checked_messages
+from peft_tcl.chat.tools import Toolset
+from peft_tcl.training.correction.variations import variations
+
+PROPERTIES = {"city": {}, "kind": {"enum": ["imax", "3d", 4]}, "cinema": {}, "seats": {}}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["city"]}
+TOOLSET = Toolset([{"type": "function", "function": {"name": "find", "parameters": SCHEMA}}], {"find": {}})
+
+
+def talk(*said, **arguments):
+    turns = [chats.user(each) if isinstance(each, str) else each for each in said]
+    return checked_messages([*turns, chats.calls(("find", arguments))])
+
+
+def gist(messages):
+    return [turn["content"] for turn in messages[:-1]], messages[-1]["tool_calls"][0]["function"]["arguments"]
+
+
+def varied(*talks, seed=0):
+    return list(map(gist, variations(talks, TOOLSET, seed)))
+
+
+def test_an_optional_argument_goes_with_its_words_or_takes_another_listed_value():
+    assert varied(talk("An IMAX film in Ely", city="Ely", kind="imax")) == [
+        (["An film in Ely"], {"city": "Ely"}),
+        (["An 3d film in Ely"], {"city": "Ely", "kind": "3d"}),
+    ]
+
+
+def test_values_pass_between_corrections_and_change_in_every_turn_but_the_systems():
+    system = {"role": "system", "content": "We are in Ely."}
+    first = talk(system, "Ely, not Elyria", chats.reply("In Ely?"), "Yes", city="Ely")
+    found = varied(first, talk("2 seats in C:\\1 (York)", city="C:\\1 (York)", seats=2))
+    expected = [
+        (["We are in Ely.", "C:\\1 (York), not Elyria", "In C:\\1 (York)?", "Yes"], {"city": "C:\\1 (York)"}),
+        (["We are in Ely.", "Ely, not Elyria", "In Ely?", "Yes 2."], {"city": "Ely", "seats": 2}),
+        ([" seats in C:\\1 (York)"], {"city": "C:\\1 (York)"}),
+        (["2 seats in Ely"], {"city": "Ely", "seats": 2}),
+    ]
+    assert sorted(found, key=repr) == sorted(expected, key=repr)
+
+
+def test_a_value_is_found_in_a_script_without_spaces():
+    assert varied(talk("在北京的星光影院看", city="北京", cinema="星光影院")) == [(["在北京的看"], {"city": "北京"})]
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        talk("two seats in SF", city="San Francisco", seats=2),
+        talk("True, [1] or None", city="", cinema=True, seats=[1], kind=None),
+        talk("Odeon", cinema="Odeon"),
+        checked_messages([chats.user("imax"), chats.reply("imax")]),
+        [],
+    ],
+    ids=["unsaid", "no text or number", "nothing would be left", "no call", "token ids"],
+)
+def test_some_corrections_have_none(messages):
+    assert varied(messages) == []
+
+
+def test_none_has_the_request_of_a_correction():
+    talks = talk("Ely Odeon", city="Ely", cinema="Odeon"), talk("Ely", city="Ely", cinema="Rex")
+    assert varied(*talks) == []
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_correction_gets_its_first_before_any_gets_a_second_and_is_left_as_it_was(seed):
+    talks = [talk(f"Town{n} at Rex{n}, imax", city=f"Town{n}", cinema=f"Rex{n}", kind="imax") for n in range(6)]
+    given = copy.deepcopy(talks)
+    first = [gist(each)[1] for each in islice(variations(talks, TOOLSET, seed), 6)]
+    assert sorted((each["city"], len(each)) for each in first) == [(f"Town{n}", 2) for n in range(6)]
+    assert varied(*talks, seed=seed) == varied(*talks, seed=seed) != varied(*talks, seed=seed + 1)
+    assert talks == given
