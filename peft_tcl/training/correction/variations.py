@@ -28,8 +28,8 @@ def variations(conversations: Sequence[Talk], toolset: Toolset, seed: int) -> It
     for talk in talks:
         for key, value in _said(talk).items():
             values[_call(talk)["name"]][key].append(value)
-    names = (_call(talk)["name"] for talk in talks)
-    each = [_of(talk, toolset.schemas[name], values[name], random) for talk, name in zip(talks, names, strict=True)]
+    names, schemas = (_call(talk)["name"] for talk in talks), toolset.schemas
+    each = [_of(talk, schemas.get(name, {}), values[name], random) for talk, name in zip(talks, names, strict=True)]
     seen = {repr(talk[:-1]) for talk in conversations}
     for varied in filter(None, chain.from_iterable(zip_longest(*each))):
         is_whole = all(turn["content"].strip() for turn in varied if turn["role"] == "user")
