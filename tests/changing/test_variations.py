@@ -3,6 +3,7 @@ from itertools import islice
 
 import chats
 import pytest
+import tiny
 
 from peft_tcl.chat.messages import checked_messages
 from peft_tcl.chat.tools import Toolset
@@ -78,3 +79,35 @@ def test_each_correction_gets_its_first_before_any_gets_a_second_and_is_left_as_
     assert sorted((each["city"], len(each)) for each in first) == [(f"Town{n}", 2) for n in range(6)]
     assert varied(*talks, seed=seed) == varied(*talks, seed=seed) != varied(*talks, seed=seed + 1)
     assert talks == given
+
+
+def test_a_learned_argument_is_kept_from_the_same_call_without_its_words(tmp_path, monkeypatch):
+    """The task writes no conversations here, so only the variation stands in the way of that shortcut."""
+    monkeypatch.setattr("peft_tcl.training.correction.task.rehearsal", lambda *_: [])
+    tokenizer = chats.tokenizer()
+
+    def log(word, **more):
+        said = f"I{word} need a cab ride with a taxi driver to Ely, and one hotel room for this night near Ely"
+        return chats.logs([chats.user(said), chats.calls(("book_ride", {"to": "Ely", **more}))])
+
+    def trained(seed):
+        base = chats.base_model(tokenizer)
+        base.model.norm.weight.data *= 3  # so that it can be sure of a token
+        model = tiny.fresh_model(base, adapter_type="lora", rank=16 + seed)
+        options = {"processing_class": tokenizer}
+        trainer = tiny.trainer(
+            model, tmp_path / str(seed), options=options, max_steps=30, seed=seed, learning_rate=1e-2
+        )
+        trainer.train_task("rides", log(""))
+        return trainer
+
+    def loss_once_corrected(trainer):
+        assert trainer.correct_task("rides", log(" Ash", stops="Ash"), max_damage=1).fixed == 1
+        loss = trainer.evaluate_task("rides", log(""))["completion_loss"]
+        trainer.model.rollback_task("rides")
+        return loss
+
+    trainers = [trained(seed) for seed in range(4)]  # Not every one takes the shortcut.
+    held = max(map(loss_once_corrected, trainers))
+    monkeypatch.setattr("peft_tcl.training.correction.task.VARIED", 0)
+    assert held < 0.3 * max(map(loss_once_corrected, trainers))
