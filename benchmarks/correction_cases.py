@@ -67,15 +67,19 @@ def trainer_of(args, model) -> ContinualTrainer:
     return trainer
 
 
-def trained(args, task: str, train: Dataset) -> tuple[ContinualTrainer, dict]:
-    """A bank with this task alone, and what its training took. It is kept in `--work` for other parts and runs."""
+def train_once(args, task: str, train: Dataset) -> dict:
+    """Keep a bank with this task alone in `--work`, for other parts and runs. Returns what its training took."""
     folder = args.work / task
     if not (note := folder / "training.json").exists():
         trainer = new_trainer(args)
         record = {"examples": len(train), "training_seconds": timed(lambda: trainer.train_task(task, train))}
         trainer.save_model(folder)
         note.write_text(json.dumps(record | {"training_steps": trainer.state.global_step}))
-    return trainer_of(args, PeftModel.from_pretrained(base_model(args), folder)), json.loads(note.read_bytes())
+    return json.loads(note.read_bytes())
+
+
+def trainer_with(args, task: str) -> ContinualTrainer:
+    return trainer_of(args, PeftModel.from_pretrained(base_model(args), args.work / task))
 
 
 def timed(job: Callable[[], object]) -> float:

@@ -30,7 +30,8 @@ from correction_cases import (
     read_logs,
     shuffled,
     timed,
-    trained,
+    train_once,
+    trainer_with,
     turn_cases,
 )
 from datasets import Dataset
@@ -67,7 +68,7 @@ def rounds(args, task: str, train: Dataset, pool: list[Case], tests: dict[str, l
         earlier = taught[: -entry["corrections"]]
         entry |= {"right": scores(), "earlier": len(earlier), "earlier_held": sum(are_met(trainer, task, earlier))}
 
-    trainer, record = trained(args, task, train)
+    record, trainer = train_once(args, task, train), trainer_with(args, task)
     record |= {"tests": {name: len(each) for name, each in tests.items()}, "right_before": scores(), "rounds": []}
     tested = {json.dumps(case.request) for cases in tests.values() for case in cases}
     pool = [case for key, case in {json.dumps(case.request): case for case in pool}.items() if key not in tested]

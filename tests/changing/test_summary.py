@@ -36,4 +36,4 @@ def test_a_new_task_counts_by_the_old_one_that_loses_most(script):
         return {old: {"real": real, "estimate": estimate} for old, (real, estimate) in enumerate(pairs)}
 
     found = script.summary_of_taking([new((6, 2), (0, 0)), new((9, 7), (0, 0)), new((0, 4), (0.5, 0)), new((3, 9))])
-    assert found == {"over_5": {"new_tasks": 2, "flagged": 1}, "under_1": {"new_tasks": 1, "flagged": 1}}
+    assert found == {"real": {"over_5": {"new_tasks": 2, "flagged": 1}, "under_1": {"new_tasks": 1, "flagged": 1}}}
