@@ -51,6 +51,44 @@ def test_a_value_is_found_in_a_script_without_spaces():
     assert varied(talk("在北京的星光影院看", city="北京", cinema="星光影院")) == [(["在北京的看"], {"city": "北京"})]
 
 
+def test_a_new_value_is_not_taken_for_another_arguments_old_one():
+    found = varied(
+        talk("London to Paris", city="London", cinema="Paris"), talk("Paris, Rome", city="Paris", cinema="Rome")
+    )
+    assert (["Paris to Rome"], {"city": "Paris", "cinema": "Rome"}) in found
+    assert (["London, Paris"], {"city": "London", "cinema": "Paris"}) in found
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "expected"),
+    [
+        ("Ely for 7 at 7:30 on 7/7", {"seats": 7}, "Ely for at 7:30 on 7/7"),
+        ("Find us one in Ely, US", {"cinema": "US"}, "Find us one in Ely,"),
+    ],
+)
+def test_only_a_values_own_words_go(text, arguments, expected):
+    assert varied(talk(text, city="Ely", **arguments)) == [([expected], {"city": "Ely"})]
+
+
+def test_a_tools_result_stays_as_it_is():
+    result = chats.result({"stars": 2, "price": 2.5})
+    (found,) = varied(talk("Films?", chats.calls(("find", {})), result, "Ely for 2", city="Ely", seats=2))
+    assert found == (["Films?", "", result["content"], "Ely for"], {"city": "Ely"})
+
+
+def test_a_listed_value_may_be_optional():
+    schema = {"properties": {"kind": {"anyOf": [{"enum": ["imax", "3d"]}, {"type": "null"}]}}, "required": ["kind"]}
+    toolset = Toolset([{"type": "function", "function": {"name": "find", "parameters": schema}}], {"find": {}})
+    assert list(map(gist, variations([talk("In imax", kind="imax")], toolset, 0))) == [(["In 3d"], {"kind": "3d"})]
+
+
+def test_nothing_is_said_or_unsaid_that_bears_on_another_call():
+    calls = chats.calls(("find", {"city": "Ely", "kind": "imax"}), ("find", {"city": "York", "kind": "imax"}))
+    both = checked_messages([chats.user("Ely or York in imax"), calls])
+    found = list(variations([both, talk("Bath Rex", city="Bath", cinema="Rex")], TOOLSET, 0))
+    assert [each[0]["content"] for each in found if len(each[-1]["tool_calls"]) == 2] == ["Ely or Bath in imax"]
+
+
 @pytest.mark.parametrize(
     "messages",
     [
@@ -59,8 +97,11 @@ def test_a_value_is_found_in_a_script_without_spaces():
         talk("Odeon", cinema="Odeon"),
         checked_messages([chats.user("imax"), chats.reply("imax")]),
         [],
+        talk("The York Grill in York", city="York", cinema="York Grill"),
+        talk("Screen 2 for two", cinema="2", seats=2),
+        talk("Ely for 3 on May 3", city="Ely", seats=3),
     ],
-    ids=["unsaid", "no text or number", "nothing would be left", "no call", "token ids"],
+    ids=["unsaid", "no text or number", "nothing left", "no call", "token ids", "within", "equal", "short and twice"],
 )
 def test_some_corrections_have_none(messages):
     assert varied(messages) == []
