@@ -67,7 +67,7 @@ class ContinualTrainingArguments(TrainingArguments):
     # For updates.
     rehearse: bool = option(True, "An update of few examples also trains on some that the task writes for itself.")
     max_damage: float | None = option(
-        None, "Refuse such an update if it changes more than this share of the task's other answers."
+        None, "Refuse an update if it changes more than this share of the task's other answers."
     )
 
     # For methods that keep examples of old tasks.

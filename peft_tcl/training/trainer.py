@@ -240,7 +240,7 @@ class ContinualTrainer(Trainer):
             bank.record(name, {"examples": known.get("examples", 0) + len(task.train), RATE: rate, "metrics": losses})
             bank.record(name, task.toolset.as_info() if task.toolset else {})
             output.metrics.update(damage := protection.damage(self._encoder, name))
-            change.scores, change.corrections = losses | damage, protection.corrections(name)
+            change.scores, change.corrections = losses | damage, protection.corrections(self._encoder, name)
             self.progress.finish(self.model, output)
         return output
 

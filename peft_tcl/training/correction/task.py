@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 MAX_DAMAGE = 0.1
 PAIRS, CONVERSATIONS = 128, 48  # that a task writes for itself
 HELD_OUT = 3  # One in so many of those is not rehearsed, and measures the damage.
+UNMEASURED = "Task {!r} is sure of none of its other answers, so the damage could not be measured."
 VARIED = 32  # the most variations of corrected calls. Each takes the place of a written conversation.
 
 
@@ -204,7 +205,7 @@ def _teach(
     held = sum(replies.are_given(earlier))
     model.finish_task()
     if not changed:
-        logger.warning(f"Task {task!r} is sure of none of its other answers, so the damage could not be measured.")
+        logger.warning(UNMEASURED.format(task))
     change.corrections[task] = as_file(task, [*earlier, *new])
     return replace(
         report,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from dataclasses import dataclass, field
+from itertools import compress
 
 import torch
 from accelerate.utils import broadcast_object_list
@@ -20,7 +21,7 @@ from ..inputs import Encoder, Task
 from .fitting import Replies, have_changed
 from .kept import as_file, earlier_corrections
 from .rehearsal import rehearsal
-from .task import MAX_DAMAGE
+from .task import MAX_DAMAGE, UNMEASURED
 
 logger = logging.getLogger(__name__)
 
@@ -40,46 +41,58 @@ class Protection:
     @classmethod
     def of(cls, encoder: Encoder, task: Task) -> Protection:
         """Before the task is opened. An update with half as many examples as the task has had rehearses none."""
-        bank = require_bank(encoder.model)
-        info, form = bank.task_info(task.name), form_of(task.given, task.name)
-        if not (task.update and encoder.args.rehearse and encoder.tokenizer) or bank.why_inseparable():
+        if not task.update:
             return cls()
-        missing = info.get("examples", math.inf if STOCK_LORA in info else 0) - len(task.train)
+        bank, args = require_bank(encoder.model), encoder.args
+        info, is_inseparable = bank.task_info(task.name), bank.why_inseparable()
+        can_write = encoder.tokenizer and not is_inseparable and DIALOGUE not in info
+        can_write = can_write and form_of(task.given, task.name) != "tokens"
+        if args.max_damage is not None and not can_write:
+            raise ValueError(
+                f"The damage to {task.name!r} cannot be measured: that takes a task with weights of its own, which is "
+                "not stateful and is updated from text. Leave max_damage (--max-damage) out."
+            )
+        if is_inseparable:
+            return cls()
         earlier = earlier_corrections(bank, task.name, task.train)
-        if missing <= len(task.train) or DIALOGUE in info or form == "tokens":
-            return cls(earlier=earlier)
-        count, written = min(CONVERSATIONS if task.toolset else PAIRS, missing), []
-        replies = Replies(encoder.model, encoder.args)
-        if encoder.args.process_index == 0 or is_sharded(encoder.model):
-            new = [each.messages for each, _ in conversations(task.given)] if form != "encoded" else []
-            with replies.autocast():
-                written = rehearsal(encoder, task.name, count, new, cut_replies=False)
-        (written,) = broadcast_object_list([written])
+        count = CONVERSATIONS if task.toolset else PAIRS
+        missing = info.get("examples", math.inf if STOCK_LORA in info else 0) - len(task.train)
+        if can_write and args.rehearse and missing > len(task.train):
+            written = _written(encoder, task, min(count, missing))
+            rehearsed, held_out = [row for index, row in enumerate(written) if index % HELD_OUT], written[::HELD_OUT]
+        else:
+            rehearsed, held_out = [], [] if args.max_damage is None else _written(encoder, task, count // HELD_OUT)
         with use_task(encoder.model, task.name):
-            chances = replies.chances(written[::HELD_OUT])
-        return cls(
-            [row for index, row in enumerate(written) if index % HELD_OUT], earlier, written[::HELD_OUT], chances
-        )
+            chances = Replies(encoder.model, args).chances(held_out)
+        return cls([*rehearsed, *(earlier if args.rehearse else ())], earlier, held_out, chances)
 
     def added_to(self, dataset: Dataset) -> Dataset:
-        if not (others := [*self.rehearsed, *(self.earlier or ())]) or not len(dataset):
+        if not self.rehearsed or not len(dataset):
             return dataset
-        repeats = math.ceil(NEW_SHARE / (1 - NEW_SHARE) * len(others) / len(dataset))
-        return as_dataset([*dataset.to_list() * repeats, *others])
+        repeats = math.ceil(NEW_SHARE / (1 - NEW_SHARE) * len(self.rehearsed) / len(dataset))
+        return as_dataset([*dataset.to_list() * repeats, *self.rehearsed])
 
-    def corrections(self, task: str) -> dict[str, bytes]:
-        """For the task's next version."""
-        return {} if self.earlier is None else {task: as_file(task, self.earlier)}
+    def corrections(self, encoder: Encoder, task: str) -> dict[str, bytes]:
+        """For the task's next version. Those that an update without rehearsal has undone must not come back."""
+        if (kept := self.earlier) is None:
+            return {}
+        if kept and not encoder.args.rehearse:
+            with use_task(encoder.model, task):
+                kept = list(compress(kept, Replies(encoder.model, encoder.args).are_given(kept)))
+        return {task: as_file(task, kept)}
 
     def damage(self, encoder: Encoder, task: str) -> dict[str, float]:
         """Once the task is stored, the share of its other answers that have changed, as a metric."""
-        if not self.held_out:
+        limit = encoder.args.max_damage
+        if self.earlier is None or (limit is None and not self.held_out):
             return {}
         with use_task(encoder.model, task):
             after = Replies(encoder.model, encoder.args).chances(self.held_out)
         if not (changed := have_changed(self.held_out, self.chances, after)):
+            if limit is not None:
+                logger.warning(UNMEASURED.format(task))
             return {}
-        share, limit = sum(changed) / len(changed), encoder.args.max_damage
+        share = sum(changed) / len(changed)
         found = f"{sum(changed)} of {len(changed)} other answers of {task!r} ({share:.1%})"
         if limit is not None and share > limit:
             raise ValueError(
@@ -89,3 +102,13 @@ class Protection:
         if limit is None and share > MAX_DAMAGE:
             logger.warning(f"The update has changed {found}. `peft-tcl tasks rollback` undoes it.")
         return {"damage": share}
+
+
+def _written(encoder: Encoder, task: Task, count: int) -> list[Row]:
+    written = []
+    if encoder.args.process_index == 0 or is_sharded(encoder.model):
+        is_encoded = form_of(task.given, task.name) == "encoded"
+        new = [] if is_encoded else [each.messages for each, _ in conversations(task.given)]
+        with Replies(encoder.model, encoder.args).autocast():
+            written = rehearsal(encoder, task.name, count, new, cut_replies=False)
+    return broadcast_object_list([written])[0]
