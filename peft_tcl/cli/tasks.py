@@ -27,7 +27,7 @@ from ..tuners.twa.stock import lora_config_in
 from ..utils.locks import locked
 from . import flags, lora, versions
 from .output import Result, printable
-from .train import memory_folders
+from .train import CHECKPOINTS, memory_folders
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -66,6 +66,8 @@ def run(args: Namespace) -> Result:
     tasks = changed.bank.task_names
     lines = [f"Task {task!r} has version {number} again." for task, number in outcome.get("versions", {}).items()]
     lines += [f"{outcome['removed']} version(s) are gone for good."] if "removed" in outcome else []
+    if args.action == "prune" and (stopped := Path(output, CHECKPOINTS)).is_dir():
+        lines += [f"The stopped run in {stopped} still has copies of the bank as it was. Finish it, or remove it."]
     lines += [f"The bank in {output} has the tasks {tasks}."]
     if args.action == "delete" and not args.output_dir:
         lines += ["`tasks rollback` brings a deleted task back, until `tasks prune` removes it from the folder."]
@@ -100,6 +102,8 @@ def _changed(saved: DetachedBank, args: Namespace) -> tuple[DetachedBank, dict[s
     if args.action == "export":
         return exported(bank, args.names or None, args.memory), {}
     if args.action == "rollback":
+        deleted = history.deleted_tasks(bank)  # The last to go comes back first, so that each finds its old place.
+        names.sort(key=lambda name: -deleted.index(name) if name in deleted else 1)
         return saved, {"versions": {name: history.roll_back(bank, name, args.to).number for name in names}}
     if args.action == "prune":
         return saved, {"removed": history.prune(bank, names or None, args.keep or 0)}

@@ -221,3 +221,8 @@ def test_a_server_follows_and_each_version_has_a_name_of_its_own(base_dir, cli, 
     )
     assert torch.allclose(updated, second, atol=1e-5) and torch.allclose(restored, first, atol=1e-5)
     assert name == old_name != new_name
+
+
+def test_tasks_that_come_back_together_have_their_old_order(bank, cli):
+    cli("tasks", "delete", bank, "hotel", "taxi")
+    assert cli("tasks", "rollback", bank, "hotel", "taxi")[1]["tasks"] == ["hotel", "taxi"]

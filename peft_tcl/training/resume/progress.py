@@ -127,7 +127,11 @@ class Progress:
         if changes := differences(self.shape, shape_of(model)):
             raise self._refusal(f"has a bank with {changes}")
         if require_bank(model).has_trained_task and bank_fingerprint(model) not in self.states:
-            raise self._refusal("never had this bank, whose tasks it would replace")
+            raise ValueError(
+                f"Cannot resume: the run in {self.run_folder} never had this bank, whose tasks it would replace. If "
+                f"the bank has changed since the run stopped, move {self.folder} elsewhere to go on from it as it is "
+                f"now. The run's own finished tasks are in the bank {self.folder / self.bank}, without such changes."
+            )
         before = {key: tensor.to("cpu", copy=True) for key, tensor in bank_weights(model).items()}
         with overridden(require_bank(model).archive, is_replaceable=True):
             model.load_adapter(str(self.folder / self.bank), model.active_adapter, is_trainable=True)
