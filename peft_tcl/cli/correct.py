@@ -26,9 +26,11 @@ from ..bank.history import present
 from ..bank.loading import is_hub_id, locate, open_bank, own_tokenizer
 from ..bank.saving import save_bank
 from ..bank.tasks import require_bank
+from ..chat.messages import checked_messages
 from ..dialogue.names import STATEFUL, STREAMS
 from ..dialogue.records import Dialogue
 from ..routing.router import Router
+from ..routing.turns import user_turns
 from ..utils.locks import locked
 from . import devices, flags
 from .output import Result, printable, table
@@ -60,6 +62,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     from ..assistant import correct_dialogues
     from ..training import ContinualTrainer, ContinualTrainingArguments
+    from ..training.correction.routes import check_one_task_each, pin_back
 
     if not (args.output_dir or args.dry_run) and is_hub_id(args.bank):
         raise ValueError(f"{args.bank} is no folder to change in place. Pass --output-dir if it is a Hub id.")
@@ -79,9 +82,11 @@ def run(args: Namespace) -> Result:
         before = _versions(model)
         correct = partial(correct_dialogues, trainer) if is_stateful else trainer.correct_task
         try:
+            check_one_task_each(requests := {task: _user_turns(rows) for task, rows in tasks.items()})
             reports = [
                 correct(task, rows, others.get(task), max_damage=args.max_damage) for task, rows in tasks.items()
             ]
+            pin_back(require_bank(model), requests)
         except (ValueError, FloatingPointError) as error:
             raise ValueError(f"{error} Nothing was saved.") from error
         if not args.dry_run:
@@ -90,6 +95,15 @@ def run(args: Namespace) -> Result:
             save_bank(model, output, own_tokenizer(tokenizer))
     replaced = {task: before[task] for task, number in _versions(model).items() if number != before[task]}
     return _result(reports, None if args.dry_run else output, replaced)
+
+
+def _user_turns(rows: Dataset | Sequence[Dialogue]) -> list[list[str]]:
+    def of(row: Dialogue | Mapping[str, str]) -> list[str]:
+        if isinstance(row, Dialogue):
+            return [user.text for user, _ in row.exchanges()]
+        return [request] if isinstance(request := request_in(row), str) else user_turns(checked_messages(request))
+
+    return [turns for turns in map(of, rows) if turns]
 
 
 def _versions(model: PeftModel) -> dict[str, int]:
@@ -106,17 +120,18 @@ def _read(args: Namespace) -> dict[str, Dataset]:
         return {task: splits["train"] for task, splits in tasks.items()}
     is_several = Path(args.data).is_dir() or Path(args.data).suffix == ".zip"  # whose files' names may be the tasks
     rows = read_rows(args.data, args, required=("task", "prompt") if is_several else ("prompt",))
-    return split_by_task(rows) if "task" in rows.column_names else {_file_name(args): rows}
+    return split_by_task(rows) if "task" in rows.column_names else {_file_name(args.data): rows}
 
 
-def _file_name(args: Namespace) -> str:
-    return Path(args.data).name.partition(".")[0]
+def _file_name(source: str) -> str:
+    return Path(source).name.partition(".")[0]
 
 
 def _other_examples(args: Namespace) -> dict[str | None, Dataset]:
     flagged = Namespace(**vars(args) | {"tasks": None})
     tasks = load_tasks(args.eval_data, flagged, {"validation": None}) if args.eval_data else {}
-    return {task: splits["validation"] for task, splits in tasks.items()}
+    is_unnamed = args.task and len(tasks) == 1 and list(tasks) == [_file_name(args.eval_data)]
+    return {args.task if is_unnamed else task: splits["validation"] for task, splits in tasks.items()}
 
 
 def _dialogues_by_task(
@@ -142,7 +157,7 @@ def _by_task(
 
     from ..training.correction.examples import request_alone
 
-    known, file_name = model.task_names, _file_name(args)
+    known, file_name = model.task_names, _file_name(args.data)
     tasks: dict[str | None, list[dict[str, str]]] = {}
     for name, rows in given.items():
         name = args.task or name
@@ -185,6 +200,8 @@ def _result(reports: Sequence[CorrectionReport], output: str | None, replaced: M
     lines = [f"Not learned: {place}" for each in reports for place in each.unlearned]
     if not any(each.replies for each in reports):
         lines.append("No row has a reply, so only routes were corrected.")
+    elif unanswered := sum(each.corrections - each.replies for each in reports if each.task):
+        lines.append(f"{unanswered} row(s) do not end in a reply, so only their routes were corrected.")
     if any(each.task is None for each in reports):
         lines.append("Requests of no task are turned away under --threshold or --fallback.")
     if output is None:
@@ -193,7 +210,7 @@ def _result(reports: Sequence[CorrectionReport], output: str | None, replaced: M
         undo = (["tasks", "rollback", output, task, "--to", str(number)] for task, number in replaced.items())
         lines += [f"Saved in {output}. To undo it:", *(f"  peft-tcl {shlex.join(words)}" for words in undo)]
     else:
-        lines.append("The bank had all of these right already.")
+        lines.append(f"The bank in {output} had all of these right already.")
     tasks = [{**asdict(each), "damage": each.damage} for each in reports]
     data = {"bank": output, "tasks": tasks, "replaced": replaced}
     return Result(data, [table(header, rows), "", *map(printable, lines)])

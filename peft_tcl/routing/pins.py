@@ -27,7 +27,7 @@ def add_pins(bank: Bank, holder: str, requests: Sequence[Sequence[str]], belong:
     order = 1 + max((pin["order"] for info in infos.values() for pin in info.get(PINS, ())), default=0)
     encoder, pins = _encoder(bank), {pin["key"]: pin for pin in infos.get(holder, {}).get(PINS, ())}
     for turns in requests:
-        pin = {"key": _keys(turns)[-1], "belongs": belong, "order": order}
+        pin = {"key": key_of(turns), "belongs": belong, "order": order}
         if encoder and _stands_alone(len(turns) - 1, turns[-1]):
             vector = torch.cat([encoder.probe, encoder.embed([turns[-1]])[0]])
             pin["embedding"] = base64.b64encode(vector.half().numpy().tobytes()).decode()
@@ -90,6 +90,11 @@ def _encoder(bank: Bank) -> SentenceEncoder | None:
 def _stands_alone(place: int, text: str) -> bool:
     """A short answer within a conversation means nothing without it."""
     return place == 0 or not is_short(text)
+
+
+def key_of(turns: Sequence[str]) -> str:
+    """The same for all the requests that one pin names."""
+    return _keys(turns)[-1]
 
 
 def _keys(turns: Sequence[str]) -> list[str]:

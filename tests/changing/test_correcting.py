@@ -264,3 +264,49 @@ def test_the_command_saves_nothing_if_one_task_is_refused(bank, cli, jsonl, requ
         status, _, log = cli("correct", bank, "--data", jsonl(rows))
         assert status == 1 and message in log
     assert (bank / WEIGHTS).read_bytes() == before
+
+
+@pytest.mark.parametrize(("count", "rehearse"), [(32, True), (8, False)], ids=["large", "not rehearsed"])
+def test_a_limit_holds_for_an_update_that_rehearses_nothing(count, rehearse, trainer, requests):
+    before, args = tiny.logits(trainer.model, "hotel"), trainer.args
+    args.max_damage, args.rehearse, args.num_train_epochs = 0.1, rehearse, 20
+    swapped = Dataset.from_list([{**row, "completion": "suite"} for row in requests["hotel"][:count]])
+    with pytest.raises(ValueError, match="This update would change"):
+        trainer.train_task("hotel", swapped, update=True)
+    assert torch.equal(tiny.logits(trainer.model, "hotel"), before)
+
+
+def test_a_limit_that_cannot_be_measured_is_refused(trainer):
+    trainer.args.max_damage = 0.1
+    with pytest.raises(ValueError, match="damage to 'hotel' cannot be measured"):
+        trainer.train_task("hotel", Dataset.from_list([{"input_ids": [3, 4, 5]}]), update=True)
+
+
+@pytest.mark.parametrize("prompt", [FIX["prompt"], "room night night"], ids=["answered anew", "undone"])
+def test_a_correction_that_an_update_has_replaced_does_not_come_back(prompt, trainer):
+    correct(trainer, "hotel", FIX)
+    trainer.args.rehearse, trainer.args.num_train_epochs = False, 40
+    trainer.train_task("hotel", Dataset.from_list([{"prompt": prompt, "completion": "bed"}]), update=True)
+    assert right(trainer.model, "hotel", [FIX]) == 0
+    assert correct(trainer, "hotel", OTHER_FIX, max_damage=1).earlier == 0
+
+
+@pytest.mark.parametrize("other", ["taxi", "none"])
+def test_a_pin_does_not_take_a_like_request_that_the_file_gives_to_another_task(other, bank, cli, jsonl):
+    stays, moves = "room bed night suite room bed", "room bed night suite room bed night"
+    rows = [{"task": "hotel", "prompt": stays}, {"task": other, "prompt": moves}]
+    assert cli("correct", bank, "--data", jsonl(rows))[0] == 0
+    assert routed(load_bank(bank)[0], stays, moves, threshold=50) == ["hotel", None if other == "none" else other]
+
+
+def test_the_command_refuses_one_request_for_two_tasks(bank, cli, jsonl):
+    rows = [{"task": "taxi", "prompt": "room bed"}, {"task": "none", "prompt": "Room  bed"}]
+    status, _, log = cli("correct", bank, "--data", jsonl(rows))
+    assert status == 1 and "is given to 'taxi' and to no task" in log
+
+
+def test_the_command_counts_rows_without_a_reply_and_names_the_other_examples_by_its_flag(bank, cli, jsonl, requests):
+    real = jsonl([{"prompt": row["prompt"], "completion": row["completion"]} for row in requests["hotel"]], "ev.jsonl")
+    data = jsonl([FIX, {"prompt": "bed bed", "completon": "suite"}])
+    status, text, _ = cli("correct", bank, "--data", data, "--task", "hotel", "--eval-data", real, as_json=False)
+    assert status == 0 and " of 64" in text and "1 row(s) do not end in a reply" in text
