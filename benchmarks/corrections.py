@@ -143,7 +143,7 @@ def summary_of_rounds(records: list[dict]) -> dict:
 
     def right(counts: list[dict]) -> dict[str, float]:
         totals = {name: sum(record["tests"][name] for record in records) for name in counts[0]}
-        return {name: round(100 * sum(each[name] for each in counts) / total, 2) for name, total in totals.items()}
+        return {name: round(100 * sum(each[name] for each in counts) / n, 2) for name, n in totals.items() if n}
 
     times = [entry["seconds"] / record["training_seconds"] for record in records for entry in record["rounds"]]
     summary = {
