@@ -37,3 +37,10 @@ def test_a_new_task_counts_by_the_old_one_that_loses_most(script):
 
     found = script.summary_of_taking([new((6, 2), (0, 0)), new((9, 7), (0, 0)), new((0, 4), (0.5, 0)), new((3, 9))])
     assert found == {"real": {"over_5": {"new_tasks": 2, "flagged": 1}, "under_1": {"new_tasks": 1, "flagged": 1}}}
+
+
+def test_a_kind_of_test_that_no_task_has_gets_no_score(script):
+    entry = {"corrections": 8, "over_the_limit": False, "learned": 8, "earlier": 0, "earlier_held": 0, "seconds": 1}
+    tests, right = {"calls": 4, "others": 0}, {"calls": 3, "others": 0}
+    record = {"tests": tests, "right_before": right, "rounds": [entry | {"right": right}], "training_seconds": 10}
+    assert script.summary_of_rounds([record])["right_before"] == {"calls": 75}
