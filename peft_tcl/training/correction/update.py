@@ -60,8 +60,10 @@ class Protection:
         if can_write and args.rehearse and missing > len(task.train):
             written = _written(encoder, task, min(count, missing))
             rehearsed, held_out = [row for index, row in enumerate(written) if index % HELD_OUT], written[::HELD_OUT]
+        elif args.max_damage is not None:
+            rehearsed, held_out = [], _written(encoder, task, count // HELD_OUT)
         else:
-            rehearsed, held_out = [], [] if args.max_damage is None else _written(encoder, task, count // HELD_OUT)
+            rehearsed, held_out = [], []
         with use_task(encoder.model, task.name):
             chances = Replies(encoder.model, args).chances(held_out)
         return cls([*rehearsed, *(earlier if args.rehearse else ())], earlier, held_out, chances)

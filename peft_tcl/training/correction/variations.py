@@ -114,8 +114,9 @@ def _replaced(talk: Talk, changes: Mapping[str, Value | None]) -> list[Message]:
         return "" if value is None else f"{found[1]}{value}"
 
     def reworded(turn: Message) -> Message:
-        text = pattern.sub(words, _marked(turn["content"])).replace("\0", "")
-        return {**turn, "content": text} if turn["role"] in SPEAKERS else turn
+        if turn["role"] not in SPEAKERS:
+            return turn
+        return {**turn, "content": pattern.sub(words, _marked(turn["content"])).replace("\0", "")}
 
     kept = {key: each for key, each in {**arguments, **changes}.items() if each is not None or key not in changes}
     return [*map(reworded, talk[:-1]), _calling(talk[-1], kept)]
