@@ -6,7 +6,7 @@ import crashes
 import pytest
 import tiny
 import torch
-from released.surface import RELEASES
+from released.runs import RELEASES
 
 from peft_tcl import MaskedAdapterConfig, add_prototypes, load_bank, route_by_loss
 from peft_tcl.bank import archive

@@ -1,4 +1,4 @@
-"""The runs that write.py makes with a release, and that the tests make again. Each works in the current folder."""
+"""Open what a release stored, and go on with it. Each function works in the current folder."""
 
 import io
 import json
@@ -18,6 +18,7 @@ from peft_tcl import ContinualTrainer, route_by_loss, use_task
 from peft_tcl.cli import main
 from peft_tcl.methods import METHODS
 
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/banks.json"))
 PLACE = "/written"  # with underscores after it, stands for the folder that a release wrote its files in
 PROMPTS = ["cab fare", "bed room night", "ride ride driver"]
 SHAPE = {"bottleneck_size": 8, "sketch_size": 256, "rank": 2, "pseudo_prompts": 4}
@@ -142,10 +143,6 @@ def learn(name, model, tokenizer, names, stop=None, **arguments):
     return {"steps": steps, "metrics": results, "weights": weights("learned")}
 
 
-def first_tasks(name):
-    return learn(name, *new_model(name), ["hotel", "taxi"])
-
-
 def third_task(name):
     return learn(name, *stored_model(), ["train"])
 
@@ -190,21 +187,3 @@ def benchmark(flags):
     for run in (json.loads(path.read_text()) for path in sorted(Path("scored").glob("*/order-*/run.json"))):
         scores[f"{run['method']} {run['number']}"] = {step["task"]: step["scores"] for step in run["steps"]}
     return {"steps": steps, "scores": scores}
-
-
-def trainer_of(flags):
-    """The trainer that `peft-tcl train` is about to train with."""
-    with patch.object(ContinualTrainer, "train_tasks", autospec=True, side_effect=KeyboardInterrupt) as train_tasks:
-        status, _ = command(f"train --data train.jsonl --model base --output-dir bank {flags}")
-    assert status == 130
-    return train_tasks.call_args.args[0]
-
-
-def settings(trainer, arguments, config):
-    """These fields of a trainer's arguments and of its model's config, as JSON has them."""
-    found = {
-        "strategy": type(trainer.strategy).__name__,
-        "arguments": {name: getattr(trainer.args, name) for name in arguments},
-        "config": {name: getattr(trainer.model.active_peft_config, name) for name in config},
-    }
-    return json.loads(json.dumps(found, default=sorted))
