@@ -17,9 +17,10 @@ from llguidance.hf import from_tokenizer
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
 from .messages import FunctionCall, Message
+from .schemas import Schema, closed, loosened
 from .syntax import ANY_ID, ID, CallSyntax, Syntax
 from .template import any_of
-from .tools import Schema, Toolset, closed, loosened, said_pieces
+from .tools import Toolset, said_pieces
 
 _lock = threading.Lock()
 _vocabularies: WeakKeyDictionary[PreTrainedTokenizerBase, LLTokenizer] = WeakKeyDictionary()

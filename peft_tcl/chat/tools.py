@@ -6,19 +6,15 @@ import copy
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
 from typing import Any
-
-from jsonschema import Draft202012Validator, SchemaError
-from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from ..bank.manifest import CHAT, TOOLS
 from ..bank.tasks import Bank
 from .messages import FunctionCall, Message, Tool
 from .records import Conversation
+from .schemas import Schema, arguments_fault, objects_in, order_as, reorder, schema_fault, unlisted, widen
 
 # An argument is held to what was said if so many different calls had it, so many of their values were said, and at
 # most the last share were unsaid and seen only once, which is how often a new one is to be expected.
@@ -26,9 +22,6 @@ LEAST_CALLS = 20
 SAID_SHARE = 0.8
 OPEN_SHARE = 0.05
 SAID_CHARACTERS = 20_000  # the end of a conversation that values can be copied from
-_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
-
-Schema = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -72,7 +65,7 @@ class Toolset:
     def given(cls, tools: list[Tool]) -> Toolset:
         """Tools that were not learned, and are known by their schemas alone."""
         for function in (tool["function"] for tool in tools):
-            if fault := _schema_fault(function["parameters"]):
+            if fault := schema_fault(function["parameters"]):
                 raise ValueError(f"The parameters of {function['name']!r:.80} are no JSON schema: {fault}")
         return cls(tools, {tool["function"]["name"]: {} for tool in tools}, parallel=True)
 
@@ -88,7 +81,7 @@ class Toolset:
             return self.only({tool["function"]["name"] for tool in known})
         given = Toolset.given(copy.deepcopy(known))
         for name, schema in given.schemas.items():
-            _order_as(schema, schemas[name])
+            order_as(schema, schemas[name])
         return replace(self.only(given.called), tools=given.tools)
 
     def as_info(self) -> dict[str, object]:
@@ -101,7 +94,7 @@ class Toolset:
     def fault_of(self, call: FunctionCall, is_closed: bool = False) -> str | None:
         """Why a call is not valid, if it is not."""
         schema = self.schemas.get(call["name"])
-        return "there is no such tool" if schema is None else _fault(schema, call["arguments"], is_closed)
+        return "there is no such tool" if schema is None else arguments_fault(schema, call["arguments"], is_closed)
 
     def ordered(self, message: Message) -> Message:
         """The message with its calls' arguments in the schemas' order, which is the only one that decoding allows."""
@@ -110,8 +103,8 @@ class Toolset:
         calls, schemas = copy.deepcopy(message["tool_calls"]), self.schemas
         for function in (call["function"] for call in calls):
             schema = schemas.get(function["name"], {})
-            for part, value in _objects(schema, function["arguments"], schema):
-                for key in [*(key for key in part["properties"] if key in value), *_unlisted(part, value)]:
+            for part, value in objects_in(schema, function["arguments"], schema):
+                for key in [*(key for key in part["properties"] if key in value), *unlisted(part, value)]:
                     value[key] = value.pop(key)
         return {**message, "tool_calls": calls}
 
@@ -134,7 +127,7 @@ class ToolSurvey:
         for tool in conversation.tools:
             name = tool["function"]["name"]
             if self.given.get(name) != tool:
-                if fault := _schema_fault(tool["function"]["parameters"]):
+                if fault := schema_fault(tool["function"]["parameters"]):
                     note(f"the parameters of {name!r} are no JSON schema, and are not used: {fault}")
                     continue
                 if name in self.given:
@@ -163,10 +156,12 @@ class ToolSurvey:
             tool = tools.setdefault(name, {"type": "function", "function": {"name": name, "parameters": {}}})
             schema = tool["function"]["parameters"]
             for arguments in calls if name in inferred else ():
-                _widen(schema, arguments)
-            if fault := next(filter(None, (_fault(schema, arguments, is_closed=True) for arguments in calls)), None):
+                widen(schema, arguments)
+            if fault := next(
+                filter(None, (arguments_fault(schema, arguments, is_closed=True) for arguments in calls)), None
+            ):
                 note(f"some calls of {name!r} do not fit its schema, and cannot be generated as learned: {fault}")
-            _reorder(schema, calls, earlier.schemas.get(name, {}))
+            reorder(schema, calls, earlier.schemas.get(name, {}))
             called[name] = self._copied(name, earlier.called.get(name))
         return Toolset(list(tools.values()), called, self.parallel or earlier.parallel, inferred, earlier.loosened)
 
@@ -214,112 +209,3 @@ def _strings(value: object) -> Iterator[str]:
 
 def _joined(parts: Sequence[str]) -> str:
     return "".join(f"\0{part}\0" for part in parts)
-
-
-def closed(schema: Schema) -> Schema:
-    """A copy in which an object that lists its properties has no others, unless it says so."""
-
-    def close(part: object) -> object:
-        if not isinstance(part, dict):
-            return list(map(close, part)) if isinstance(part, list) else part
-        copied = {key: value if key in ("enum", "const", "default") else close(value) for key, value in part.items()}
-        lists = part.get("type") == "object" and "properties" in part and not {"allOf", "anyOf", "oneOf"} & set(part)
-        return {"additionalProperties": False, **copied} if lists else copied
-
-    result = close({"type": "object", **schema})
-    assert isinstance(result, dict)
-    return result
-
-
-def loosened(schema: Schema, level: int) -> Schema:
-    """Level 1 drops what holds text to a pattern or a format, and lets a whole number be `2.0`. 2 takes any object."""
-
-    def loosen(part: dict[str, Any]) -> dict[str, Any]:
-        kept = {
-            key: value for key, value in part.items() if key not in ("pattern", "format") or not isinstance(value, str)
-        }
-        return kept | ({"type": "number"} if part.get("type") == "integer" else {})
-
-    return [schema, json.loads(json.dumps(schema), object_hook=loosen), {"type": "object"}][level]
-
-
-def _fault(schema: Schema, arguments: object, is_closed: bool = False) -> str | None:
-    # With a registry of its own, the validator fetches no `$ref` from the network.
-    validator = Draft202012Validator(closed(schema) if is_closed else {"type": "object", **schema}, registry=Registry())
-    try:
-        return next((f"{error.message:.200}" for error in validator.iter_errors(arguments)), None)
-    except re.error:  # a pattern in a dialect that Python lacks
-        return _fault(loosened(schema, 1), arguments, is_closed)
-    except Unresolvable as error:
-        return f"its schema refers to {error.ref!r}, which it does not hold"
-
-
-def _schema_fault(schema: Schema) -> str | None:
-    try:
-        Draft202012Validator.check_schema(schema, format_checker=None)
-    except SchemaError as error:
-        return f"at {error.json_path}, {error.message:.200}"
-    return None
-
-
-def _widen(schema: Schema, value: object) -> None:
-    """Make a schema, which may be empty, take this value too. A property is required while every object has it."""
-    if schema and "type" not in schema:
-        return
-    types = {*([schema["type"]] if isinstance(schema.get("type"), str) else schema.get("type", ()))}
-    types.add(_TYPES.get(type(value), "null"))
-    kept = sorted(types - ({"integer"} if "number" in types else set()))
-    schema["type"] = kept[0] if len(kept) == 1 else kept
-    if "enum" in schema and value not in schema["enum"]:
-        schema["enum"].append(value)
-    if isinstance(value, dict):
-        required = schema.get("required", [] if "properties" in schema else value)
-        properties = schema.setdefault("properties", {})
-        schema["required"] = [key for key in required if key in value]
-        for key, item in value.items():
-            _widen(properties.setdefault(key, {}), item)
-    for item in value if isinstance(value, list) else ():
-        _widen(schema.setdefault("items", {}), item)
-
-
-def _objects(schema: object, value: object, root: Schema) -> Iterator[tuple[Schema, dict[str, Any]]]:
-    """Each object within `value`, with the part of the schema that lists its properties."""
-    if not isinstance(schema, dict):
-        return
-    if (ref := re.fullmatch(r"#/(\$defs|definitions)/([^/]+)", str(schema.get("$ref")))) is not None:
-        schema = root.get(ref[1], {}).get(ref[2], {})
-    for branch in (*schema.get("anyOf", ()), *schema.get("oneOf", ()), *schema.get("allOf", ())):
-        if isinstance(value, dict | list) and branch is not schema:
-            yield from _objects(branch, value, root)
-    if isinstance(value, dict) and "properties" in schema:
-        yield schema, value
-        for key, item in list(value.items()):
-            yield from _objects(schema["properties"].get(key), item, root)
-    for item in value if isinstance(value, list) else ():
-        yield from _objects(schema.get("items"), item, root)
-
-
-def _unlisted(schema: Schema, value: Mapping[str, object]) -> list[str]:
-    return [key for key in value if key not in schema["properties"]]
-
-
-def _reorder(schema: Schema, calls: Sequence[dict[str, Any]], earlier: Schema) -> None:
-    """Put a schema's properties in the order that most of the calls have, or that the task has learned `earlier`."""
-    parts: dict[int, tuple[Schema, Counter[tuple[str, str]]]] = {}
-    for part, value in (pair for arguments in calls for pair in _objects(schema, arguments, schema)):
-        parts.setdefault(id(part), (part, Counter()))[1].update(combinations(value, 2))
-    for part, before in parts.values():
-        if part is schema:
-            before.update(dict.fromkeys(combinations(earlier.get("properties", ()), 2), len(calls) + 1))
-        left, part["properties"] = dict(part["properties"]), {}
-        while left:
-            first = min(left, key=lambda key: sum(max(before[other, key] - before[key, other], 0) for other in left))
-            part["properties"][first] = left.pop(first)
-
-
-def _order_as(schema: object, learned: object) -> None:
-    if isinstance(schema, dict) and isinstance(learned, dict):
-        for key, part in schema.items():
-            _order_as(part, learned.get(key))
-        for key in [*(key for key in learned if key in schema), *(key for key in schema if key not in learned)]:
-            schema[key] = schema.pop(key)

@@ -53,7 +53,10 @@ class ContinualTrainingArguments(TrainingArguments):
         8.0, "The weight of a tool call's tokens, and of the choice between a call and text, against 1 for other text."
     )
     max_length: int | None = option(
-        1024, "Tokens in an example, capped by the model's context. A longer one loses its oldest text."
+        None, "Tokens in an example; a longer one loses its oldest text. By default what the data needs, up to 16,384."
+    )
+    schemas_in_prompt: bool | None = option(
+        None, "A new task reads its tools' schemas. By default it does, unless they fill half of max_length."
     )
     separator: str | None = option(None, "Text between prompt and completion, fixed by a bank's first task.")
     use_chat_template: bool | None = option(

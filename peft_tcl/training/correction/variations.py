@@ -14,7 +14,8 @@ from random import Random
 from typing import TypeGuard
 
 from ...chat.messages import FunctionCall, Message
-from ...chat.tools import Schema, Toolset, pieces
+from ...chat.schemas import Schema
+from ...chat.tools import Toolset, pieces
 
 Value = str | int | float
 Talk = Sequence[Message]
