@@ -29,6 +29,7 @@ class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: NotRequired[str]
+    refusal: NotRequired[str]
     tool_calls: NotRequired[list[WrittenCall]]
 
 
@@ -39,6 +40,7 @@ class Response:
     failed_call: str = ""  # the end of the content, if that began a call and is none
     ids: Sequence[int] = ()  # what was generated
     likelihood: float = 1.0  # the chance that the model gave to it
+    task: str | None = None  # who wrote it
 
     @classmethod
     def of_text(cls, text: str, is_cut: bool = False) -> Response:
