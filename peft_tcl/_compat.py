@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -125,6 +126,17 @@ def release_model(trainer: Trainer) -> None:
     trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
     vars(trainer.model).pop("_is_accelerate_prepared", None)
     trainer.model_wrapped = trainer.model
+
+
+@contextmanager
+def train_batch_size(trainer: Trainer, size: int) -> Iterator[None]:
+    """`Trainer` copies the batch size from its arguments once, when it is made."""
+    before = trainer._train_batch_size
+    trainer._train_batch_size = size
+    try:
+        yield
+    finally:
+        trainer._train_batch_size = before
 
 
 def forget_eval_dataloaders(trainer: Trainer) -> None:

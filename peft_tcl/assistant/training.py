@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_LENGTH = 1024  # where neither the model nor the arguments set a limit
 
 TaskDialogues = Sequence[Dialogue] | Mapping[str, Sequence[Dialogue]]
 
@@ -62,12 +61,14 @@ def learn_dialogues(
     trainer: ContinualTrainer, tasks: Mapping[str, TaskDialogues], replies: bool, **options: Any
 ) -> dict[str, TrainOutput]:
     """`train_dialogues` for any bank. One without sketches can then be run only with the task known."""
+    from ..training.arguments import SHORT_LENGTH
+
     bank, tokenizer = require_bank(trainer.model), trainer.processing_class
     if tokenizer is None:
         raise ValueError("Dialogues are text, and the trainer has no tokenizer. Pass processing_class=tokenizer.")
-    limits = [limit for limit in (trainer.args.max_length, context_length(trainer.model)) if limit]
+    limits = [limit for limit in (trainer.args.max_length or SHORT_LENGTH, context_length(trainer.model)) if limit]
     start = PromptFormat.of(trainer.model, tokenizer).start_token_id
-    transcript = Transcript(tokenizer, start, min(limits, default=DEFAULT_LENGTH))
+    transcript = Transcript(tokenizer, start, min(limits))
 
     datasets, learned = {}, {}
     for name, data in tasks.items():

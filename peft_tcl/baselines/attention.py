@@ -44,6 +44,7 @@ class SAPTConfig(LoraBankConfig):
     lora_alpha: float = 32
     pseudo_prompts: int = option(32, "Generated prompts of each task whose pooled embeddings the bank keeps.")
     single_model = True
+    default_rate = 1e-3
     takes_prompt_mask = True
 
     def __post_init__(self) -> None:

@@ -29,6 +29,7 @@ class FullWeightsConfig(BankConfig):
     layers_to_transform: list[int] | int | None = 0  # the block that carries the bank
     sketch_size: int = 0
     single_model = True
+    default_rate = 6.25e-5
 
     def __post_init__(self) -> None:
         super().__post_init__()

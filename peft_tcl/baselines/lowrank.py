@@ -58,6 +58,7 @@ class OLoraConfig(LoraBankConfig):
 
     lora_alpha: float = 32
     single_model = True
+    default_rate = 1e-3
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,6 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ..bank.manifest import RATE
 from . import charts, tables
 from .published import published_for
 
@@ -28,9 +29,10 @@ def render_report(results: dict[str, Any]) -> str:
     )
     metrics = tables.metrics_of(results, "routed", "known")
     environments = {repr(each): each for run in results["runs"] for each in run["environments"]}
+    runs = [_with_rate_used(run) for run in results["runs"]]
     return templates.get_template("report.html.jinja").render(
         results=results,
-        runs={label: [run for run in results["runs"] if run["method"] == label] for label in results["methods"]},
+        runs={label: [run for run in runs if run["method"] == label] for label in results["methods"]},
         tasks=list(results["data"]["examples"]),
         metrics=metrics,
         headline=next(metric for metric in _HEADLINES if metric in metrics),
@@ -40,3 +42,8 @@ def render_report(results: dict[str, Any]) -> str:
         tables=tables,
         charts=charts,
     )
+
+
+def _with_rate_used(run: dict[str, Any]) -> dict[str, Any]:
+    """A run that was given no learning rate shows the one that the trainer found."""
+    return {**run, "training": {**run["training"], "learning_rate": run[RATE]}} if run.get(RATE) else run

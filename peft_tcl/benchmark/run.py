@@ -12,6 +12,7 @@ import logging
 import shutil
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,15 @@ from transformers import PreTrainedTokenizerBase, set_seed
 from ..assistant.training import learn_dialogues
 from ..bank.files import holds_adapter
 from ..bank.loading import load_bank, new_bank
+from ..bank.manifest import RATE
+from ..bank.tasks import require_bank
 from ..chat.prompts import context_length
 from ..dialogue.scoring import TaskScores
 from ..training import ContinualTrainingArguments
 from ..training.reporting import report_by_task
-from ..training.resume.fingerprints import essential
+from ..training.resume.fingerprints import UNRECORDED, essential
+from ..training.resume.progress import Progress
+from ..training.resume.settings import inherited
 from ..utils.files import write_whole
 from .dialogues import evaluate_dialogues
 from .evaluation import score_by_task
@@ -76,18 +81,27 @@ class Run:
 
     def adopt_saved(self) -> None:
         """Take up what an earlier start saved, or raise if that had other settings."""
+        self._inherit_open_arguments()
         path = self.folder / RECORD
         if not path.exists():
             if (self.folder / "bank").exists():
                 raise ValueError(f"{self.folder} has a bank but no {RECORD}. Remove it, or pass another --output-dir.")
             return
         saved = read_record(path)
+        saved["training"] = {**UNRECORDED, **saved["training"]}
         check_same(path, {"order": saved["order"]}, {"order": self.order})
         for part in ("config", "training"):
             # Only the keys of both, since releases of Transformers add and drop arguments.
             both = [key for key in essential(self.record[part]) if key in saved[part]]
             check_same(path, {key: saved[part][key] for key in both}, {key: self.record[part][key] for key in both})
         self.record = saved
+
+    def _inherit_open_arguments(self) -> None:
+        """All orders of a method train alike, so one that has not begun follows one that has."""
+        if (saved := _saved_arguments(self.folder.parent)) is not None:
+            values = inherited(saved, self.record["training"])
+            self.entry = replace(self.entry, training={**self.entry.training, **values})
+            self.record["training"].update(values)
 
     @property
     def scored(self) -> int:
@@ -133,6 +147,7 @@ class Run:
                 steps.append({"task": task, "optimizer_steps": optimizer_steps, "train_seconds": seconds})
             if self.scored < number:
                 self.record["parameters"] = count_parameters(model)
+                self.record[RATE] = require_bank(model).task_info(task).get(RATE)
                 self._save(memory)
                 trainer.progress.save_copy(model, self.folder / "bank")
                 self._evaluate(scorer, memory)
@@ -215,6 +230,17 @@ class Run:
     def _save(self, memory: PeakMemory) -> None:
         self.record["peak_memory_bytes"] = max(self.record["peak_memory_bytes"], memory.bytes)
         write_record(self.folder / RECORD, self.record)
+
+
+def _saved_arguments(method_folder: Path) -> dict[str, object] | None:
+    """Those of the first order that has a record, or before its first task is finished, a journal."""
+    for folder in sorted(method_folder.glob("order-*")):
+        if (folder / RECORD).exists():
+            return read_record(folder / RECORD)["training"]
+        progress = Progress.saved_in(folder / "checkpoints", writes=False)
+        if progress is not None:
+            return progress.settings[[*progress.done, *progress.pending][0].settings]
+    return None
 
 
 def check_same(path: Path, saved: dict[str, object], ours: dict[str, object]) -> None:

@@ -212,7 +212,7 @@ def check_together(method: Method, arguments: ContinualTrainingArguments, given:
     if (arguments.metric_for_best_model or "loss").removeprefix("eval_") not in losses:
         raise ValueError(f"--metric-for-best-model must be one of {losses}; got {arguments.metric_for_best_model}.")
     if arguments.lr_scheduler_kwargs:
-        optimizer = torch.optim.SGD([torch.zeros(1)], arguments.learning_rate)
+        optimizer = torch.optim.SGD([torch.zeros(1)], arguments.learning_rate or 1.0)
         try:
             get_scheduler(arguments.lr_scheduler_type, optimizer, 1, 2, arguments.lr_scheduler_kwargs)
         except TypeError as error:

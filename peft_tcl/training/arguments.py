@@ -12,6 +12,7 @@ from ..utils.options import option
 
 DEFAULT_EPOCHS = 3.0
 DEFAULT_MIN_STEPS = 100
+SHORT_LENGTH = 1024  # in place of `max_length`, for sequences that are packed or generated up to a limit
 MAX_EXTRA_EPOCHS = 20  # the most that `min_steps` asks of a tiny task
 _STOCK = TrainingArguments.__dataclass_fields__
 
@@ -21,7 +22,9 @@ class ContinualTrainingArguments(TrainingArguments):
     """`TrainingArguments` for one task after another. Steps, epochs and the schedule apply to each task afresh."""
 
     # Stock options, with another default or meaning.
-    learning_rate: float = option(3e-3, "The peak learning rate of each task.")
+    learning_rate: float | None = option(
+        None, "The peak learning rate of each task. By default, one that suits the base."
+    )
     num_train_epochs: float | None = option(None, "Epochs for each task. By default 3, or more for a small task.")
     max_steps: int = option(-1, "Steps for each task, in place of its epochs.")
     lr_scheduler_type: SchedulerType | str = option("linear", "linear, constant, cosine or another SchedulerType.")

@@ -20,6 +20,7 @@ from ..routing.batching import run_batches
 from ..tuners.selection import use_task
 from ..utils.seeds import seeded
 from .arguments import ContinualTrainingArguments
+from .batches import fitting_size
 from .examples import Batch, Row, collate
 
 Example = tuple[str, Row]  # with its task
@@ -50,7 +51,9 @@ def measure(trainer: Runner, task: str, rows: Sequence[Row], seed: int = 0) -> t
         with seeded(seed * len(rows) + batch[0]):
             return loss_sums(trainer, [(task, rows[index]) for index in batch]).tolist()
 
-    order, size = sorted(range(len(rows)), key=lambda index: rows[index]["length"]), trainer.args.eval_batch_size
+    lengths = [row["length"] for row in rows]
+    order = sorted(range(len(rows)), key=lengths.__getitem__)
+    size = fitting_size(trainer.args, trainer.args.eval_batch_size, max(lengths, default=0))
     batches = [order[first : first + size] for first in range(0, len(order), size)]
     return torch.tensor(run_batches(run, batches, trainer.accelerator, None, trainer.model), dtype=torch.float64)
 

@@ -35,6 +35,7 @@ from ..tuners.sharding import copy_from_first_process, is_sharded
 from ..tuners.twa.weights import HyperBank
 from ..utils.locks import locked_by_run
 from ..utils.options import overridden
+from .batches import fitting_batches, for_evaluation
 from .correction.task import MAX_DAMAGE, CorrectionReport, correct
 from .correction.update import Protection
 from .divergence import LossWatch, Probe, check_weights
@@ -48,10 +49,12 @@ from .objective import OUR_COLUMNS, BatchLosses
 from .optimizer import set_hypernetwork_rate, with_orthogonal_steps
 from .plan import Request, make_plan
 from .publishing import card_metadata, push_finished
+from .rates import default_rate_in_force
 from .resume.checkpoints import Checkpoints
 from .resume.fingerprints import data_fingerprint, settings_of
 from .resume.progress import Progress
 from .resume.seeds import Seeds
+from .resume.settings import stopped_settings_in_force
 from .sharded import average_gradients, leave_unwrapped, sharded_if_asked
 from .strategy import Strategy
 
@@ -193,7 +196,11 @@ class ContinualTrainer(Trainer):
 
     def _train(self, request: Request, after_task: Callable[[str], None] | None = None) -> dict[str, TrainOutput]:
         outputs = {}
-        with self._own_folder(), self._checkpoints.termination.in_place_of_stock(self):
+        with (
+            self._own_folder(),
+            self._checkpoints.termination.in_place_of_stock(self),
+            stopped_settings_in_force(self._bank, self.args, request.data) if request.resume else nullcontext(),
+        ):
             plan = make_plan(request, self._encoder, settings_of(self))
             if plan.lessons and self.processing_class is not None:
                 check_encoder(self._bank)
@@ -224,6 +231,7 @@ class ContinualTrainer(Trainer):
             folder = self.progress.begin(bank.task_names)
             examples = protection.added_to(self.strategy.training_data(self, name, task.train))
             with self._fresh_run(folder, examples, task.validation), overridden(self, _named_sets=task.named_sets):
+                rate = max(bank.task_info(name).get(RATE, 0.0), self.args.learning_rate)
                 probe = Probe.of(self, examples)
                 output = self._take_steps(name, resume)
                 if task.validation is not None:
@@ -236,7 +244,6 @@ class ContinualTrainer(Trainer):
                 learn_prototypes(bank, name, tokenizer, task.requests(tokenizer))
             losses = {key: value for key, value in sorted(output.metrics.items()) if key.endswith("loss")}
             known = bank.task_info(name)
-            rate = max(known.get(RATE, 0.0), self.args.learning_rate)
             bank.record(name, {"examples": known.get("examples", 0) + len(task.train), RATE: rate, "metrics": losses})
             bank.record(name, task.toolset.as_info() if task.toolset else {})
             output.metrics.update(damage := protection.damage(self._encoder, name))
@@ -255,6 +262,8 @@ class ContinualTrainer(Trainer):
             with (
                 overridden(self.args, output_dir=str(folder), num_train_epochs=self.args.epochs_for(len(train))),
                 overridden(self, train_dataset=train, eval_dataset=validation),
+                default_rate_in_force(self),
+                fitting_batches(self, train),
             ):
                 yield
         finally:
@@ -293,7 +302,7 @@ class ContinualTrainer(Trainer):
             copy_from_first_process(weight for weight in self.model.parameters() if weight.requires_grad)
         self._watch = LossWatch()
         # The stock filter would wait for the device at every step, to hide losses that end this run anyway.
-        with self._own_folder(), overridden(self.args, logging_nan_inf_filter=False):
+        with self._own_folder(), overridden(self.args, logging_nan_inf_filter=False), default_rate_in_force(self):
             return super().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader:
@@ -305,7 +314,9 @@ class ContinualTrainer(Trainer):
         return super().get_train_dataloader()
 
     def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
-        is_new, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
+        is_new = self.optimizer is None
+        with default_rate_in_force(self) if is_new else nullcontext():
+            optimizer = super().create_optimizer(*args, **kwargs)
         is_adamw = self.optimizer_cls_and_kwargs is None and self.args.optim in ("adamw_torch", "adamw_torch_fused")
         if is_new and is_adamw and self.args.orthogonal_updates:
             optimizer = self.optimizer = with_orthogonal_steps(optimizer, self.model)
@@ -396,13 +407,13 @@ class ContinualTrainer(Trainer):
         if isinstance(eval_dataset, str):
             eval_dataset = self.eval_dataset[eval_dataset]
         encoded = self._encoder.encode(self.eval_dataset if eval_dataset is None else eval_dataset, "eval_dataset")
-        # `Trainer` would apply `group_by_length` here too, and return predictions shuffled.
-        with overridden(self.args, train_sampling_strategy="sequential"):
+        with for_evaluation(self.args, encoded):
             return super().get_eval_dataloader(encoded)
 
     def get_test_dataloader(self, test_dataset: Dataset) -> DataLoader:
-        with overridden(self.args, train_sampling_strategy="sequential"):
-            return super().get_test_dataloader(self._encoder.encode(test_dataset, "test_dataset"))
+        encoded = self._encoder.encode(test_dataset, "test_dataset")
+        with for_evaluation(self.args, encoded):
+            return super().get_test_dataloader(encoded)
 
     @torch.no_grad()
     def prediction_step(

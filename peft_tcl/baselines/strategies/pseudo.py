@@ -10,6 +10,7 @@ from ...kernels.losses import IGNORE, causal_lm
 from ...routing.batching import run_batches
 from ...routing.generation import generation_options, left_padded, safe_batches
 from ...routing.tasks import without_dropout
+from ...training.arguments import SHORT_LENGTH
 from ...training.examples import Row, as_row
 from ...training.strategy import Learner, Strategy
 from ...utils.seeds import seeded
@@ -33,7 +34,7 @@ class Writer:
     def __init__(self, trainer: Learner) -> None:
         self.trainer, self.model = trainer, causal_lm(trainer.model, "generating examples")
         self.format = PromptFormat.of(self.model, trainer.processing_class)
-        self.limit = min(filter(None, (trainer.args.max_length, context_length(self.model))), default=1 << 30)
+        self.limit = min(filter(None, (trainer.args.max_length or SHORT_LENGTH, context_length(self.model))))
         frame = self.format.encode_prompts(trainer.processing_class, ["x"], ["A prompt"])[0]
         self.head = frame.ids[: frame.own.index(True)]
         self.tail = frame.ids[len(frame.own) - frame.own[::-1].index(True) :]

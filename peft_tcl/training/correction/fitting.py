@@ -23,6 +23,7 @@ from ...routing.batching import by_length
 from ...routing.scoring import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS
 from ...routing.tasks import without_dropout
 from ..arguments import ContinualTrainingArguments
+from ..batches import fitting_size
 from ..examples import Row, collate
 from ..objective import BatchLosses
 from .steering import Steering
@@ -61,10 +62,8 @@ class Replies:
         if self.model.device.type == "cpu" or not lengths:
             return by_length(lengths, CPU_BATCH_TOKENS, len(lengths))
         tokens = GPU_BATCH_TOKENS // 4 if torch.is_grad_enabled() else GPU_BATCH_TOKENS
-        size, order = (
-            max(self.args.train_batch_size, tokens // max(lengths)),
-            sorted(range(len(lengths)), key=lengths.__getitem__),
-        )
+        size = max(fitting_size(self.args, self.args.train_batch_size, max(lengths)), tokens // max(lengths))
+        order = sorted(range(len(lengths)), key=lengths.__getitem__)
         return [order[first : first + size] for first in range(0, len(order), size)]
 
     def autocast(self) -> AbstractContextManager[object]:

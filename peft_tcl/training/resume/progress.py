@@ -27,7 +27,7 @@ from ...bank.tasks import Bank, require_bank
 from ...utils.files import write_whole
 from ...utils.options import overridden
 from .checkpoints import last_whole_checkpoint
-from .fingerprints import bank_fingerprint, bank_weights, differences, shape_of
+from .fingerprints import UNRECORDED, bank_fingerprint, bank_weights, differences, shape_of
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,8 @@ class Progress:
             if saved["format_version"] != FORMAT_VERSION:
                 raise ValueError("another release of peft_tcl wrote it")
             progress.done, progress.pending = ([Lesson(**each) for each in saved[key]] for key in ("done", "pending"))
-            progress.settings, progress.shape = dict(saved["settings"]), dict(saved["shape"])
+            progress.settings = {key: {**UNRECORDED, **each} for key, each in dict(saved["settings"]).items()}
+            progress.shape = dict(saved["shape"])
             progress.states, progress.bank, progress.state = list(saved["states"]), saved["bank"], saved["state"]
             progress.owes_call = saved["owes_call"]
             progress.day = date.fromisoformat(saved.get("day", progress.day.isoformat()))
