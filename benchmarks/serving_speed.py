@@ -17,14 +17,13 @@ from functools import partial
 from pathlib import Path
 from random import Random
 from statistics import fmean
-from types import SimpleNamespace
 
 import httpx2
 import torch
 from common import report
 from peft import PeftModel
 from servers import EXACT, LLAMA_SERVER, llama_server, serving, write_base
-from tool_calls import parse_hermes, peer_tokenizer, with_parsed_arguments
+from tool_call_peers import parse_hermes, render
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from peft_tcl.bank.loading import open_bank
@@ -64,15 +63,16 @@ def ours(args, parts=PARTS, **settings):
 
 def stock_peft(args):
     """Gives `ask(messages, task, tools)`."""
-    tokenizer, (first, *others) = peer_tokenizer(SimpleNamespace(model=args.base)), args.tasks
+    tokenizer, (first, *others) = AutoTokenizer.from_pretrained(args.base), args.tasks
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(args.base), args.peer / first, first)
     for task in others:
         model.load_adapter(args.peer / task, task)
 
     def ask(messages, task, tools):
         model.set_adapter(task)
-        messages, end = with_parsed_arguments(messages), tokenizer.eos_token_id
-        inputs = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, return_tensors="pt")
+        end = tokenizer.eos_token_id
+        prompt = render(tokenizer, messages, tools, add_generation_prompt=True)
+        inputs = tokenizer(prompt, add_special_tokens=False, return_tensors="pt")
         read = inputs["input_ids"].shape[1]
         ids = model.generate(**inputs, max_new_tokens=MAX_TOKENS, do_sample=False, eos_token_id=end)[0, read:]
         found = parse_hermes(tokenizer.decode(ids).removesuffix(tokenizer.eos_token), finished=end in ids)

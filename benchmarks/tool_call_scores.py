@@ -27,6 +27,10 @@ class Turn:
     normal_forms: Sequence[tuple[str, str]] = ()  # (as said, as a backend takes it), from the earlier turns
 
     @property
+    def key(self) -> tuple[str, int, int]:
+        return self.service, self.dialogue, self.position
+
+    @property
     def is_call(self) -> bool:
         return bool(self.gold.get("tool_calls"))
 
@@ -122,14 +126,47 @@ def score(turns: Sequence[Turn], predictions: Sequence[dict], other_tools: dict[
     return scores
 
 
+def is_withheld(prediction: dict, floor: float) -> bool:
+    return bool(prediction["message"].get("tool_calls")) and prediction["confidence"] < floor
+
+
+def with_floor(prediction: dict, floor: float) -> dict:
+    """The prediction as it would have been under `min_confidence=floor`."""
+    if not is_withheld(prediction, floor):
+        return prediction
+    return prediction | {"message": {"role": "assistant", "content": None}, "finish_reason": "stop"}
+
+
+def score_floor(turns: Sequence[Turn], predictions: Sequence[dict], floor: float) -> dict:
+    """What a floor on confidence does to predictions made without one. A needless call counts as a wrong one."""
+    pairs = list(zip(turns, predictions, strict=True))
+    made = [(turn, each) for turn, each in pairs if each["message"].get("tool_calls")]
+    floored = [(turn, with_floor(each, floor)) for turn, each in pairs]
+    return {
+        "floor": floor,
+        "exact_calls": share([is_exact(turn, each) for turn, each in floored if turn.is_call]),
+        "needless_calls": share([begins_call(each) for turn, each in floored if not turn.is_call]),
+        "right_calls_withheld": share([is_withheld(each, floor) for turn, each in made if is_exact(turn, each)]),
+        "wrong_calls_withheld": share([is_withheld(each, floor) for turn, each in made if not is_exact(turn, each)]),
+    }
+
+
 def paired_difference(
-    turns: Sequence[Turn], first: Sequence[dict], second: Sequence[dict], seed: int, samples: int = 10_000
+    turns: Sequence[Turn],
+    first: Sequence[dict],
+    second: Sequence[dict],
+    seed: int,
+    samples: int = 10_000,
+    second_turns: Sequence[Turn] | None = None,
 ) -> dict[str, Any]:
-    """`first`'s exact calls less `second`'s, in points, with a 95% interval from resampling whole dialogues."""
+    """`first`'s exact calls less `second`'s, in points, with a 95% interval from resampling whole dialogues.
+
+    `second_turns` are the same turns as `second` saw them, if its tools were different.
+    """
     by_dialogue = defaultdict(list)
-    for turn, one, other in zip(turns, first, second, strict=True):
+    for turn, other_turn, one, other in zip(turns, second_turns or turns, first, second, strict=True):
         if turn.is_call:
-            by_dialogue[turn.service, turn.dialogue].append(is_exact(turn, one) - is_exact(turn, other))
+            by_dialogue[turn.service, turn.dialogue].append(is_exact(turn, one) - is_exact(other_turn, other))
     gains, counts = np.array([(sum(each), len(each)) for each in by_dialogue.values()]).T
     picks = np.random.default_rng(seed).integers(len(gains), size=(samples, len(gains)))
     interval = np.percentile(100 * gains[picks].sum(1) / counts[picks].sum(1), [2.5, 97.5])
