@@ -19,6 +19,9 @@ def arranged(syntax: Syntax, messages: Sequence[Message], note: Note = lambda _:
     if syntax.calls and not syntax.calls.between and (single := _one_call_a_turn(shown)) != shown:
         note("the chat template takes one call a turn, so several are learned one after another")
         shown = single
+    if syntax.calls and not syntax.calls.follows_text and (bare := _calls_without_words(shown)) != shown:
+        note("the chat template would end the turn at words beside a call, so they are left out")
+        shown = bare
     return shown
 
 
@@ -43,6 +46,10 @@ def _alternating(messages: Sequence[Message]) -> list[Message]:
         else:
             result.append(message)
     return result
+
+
+def _calls_without_words(messages: Sequence[Message]) -> list[Message]:
+    return [{**message, "content": ""} if "tool_calls" in message else message for message in messages]
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:

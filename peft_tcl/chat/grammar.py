@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,16 +17,17 @@ from llguidance.hf import from_tokenizer
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
 from .messages import FunctionCall, Message
+from .notations import Notation
+from .rules import Copied, Rules, quoted
 from .schemas import Schema, closed, loosened
 from .syntax import ANY_ID, ID, CallSyntax, Syntax
-from .template import any_of
 from .tools import Toolset, said_pieces
 
 _lock = threading.Lock()
 _vocabularies: WeakKeyDictionary[PreTrainedTokenizerBase, LLTokenizer] = WeakKeyDictionary()
 TRIED_CALLS = 200  # of each tool's logged calls, against its grammar
-_REMARKS = {"description", "title", "default", "examples"}  # keywords that rule no value out
-_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions", *_REMARKS}
+LOOSEST = 2  # the level of `loosened` that takes any object
+_SEPARATORS = (", ", ": ")
 
 
 def vocabulary(tokenizer: PreTrainedTokenizerBase) -> LLTokenizer:
@@ -43,87 +44,59 @@ def vocabulary(tokenizer: PreTrainedTokenizerBase) -> LLTokenizer:
         return _vocabularies[tokenizer]
 
 
-def quoted(text: str) -> str:
-    """Text as a literal of a grammar."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
 def allowed_tokens(matcher: LLMatcher, size: int) -> np.ndarray:
     bits = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint8)
     if matcher.is_error():
-        raise ValueError(f"The call cannot be constrained: {matcher.get_error():.300}. Pass constrained=False.")
+        raise ValueError(f"The call cannot be constrained: {matcher.get_error():.300}. Simplify its schema.")
     return np.unpackbits(bits, count=size, bitorder="little").astype(bool)
 
 
 def call_grammar(calls: CallSyntax, special: Mapping[str, int], toolset: Toolset, history: Sequence[Message]) -> str:
-    """The calls of a turn, from after their trigger up to their end token. No text spells a `special` token."""
+    """The calls of a turn, from after their trigger up to their end token. No text spells a `special` token.
+
+    A schema that llguidance cannot hold is loosened until it can.
+    """
+    said = said_pieces(history) if any(toolset.called.values()) else []
+    rules = Rules(calls.notation, calls.separators, special, said)
 
     def literal(text: str) -> str:
-        marked = any_of(set(special)).sub(lambda token: f"\0<[{special[token[0]]}]>\0", ID.sub(f"\0/{ANY_ID}/\0", text))
-        return " ".join(part if index % 2 else quoted(part) for index, part in enumerate(marked.split("\0")) if part)
+        return f" /{ANY_ID}/ ".join(map(rules.markup, ID.split(text)))
 
-    schemas = {name: loosened(schema, toolset.loosened.get(name, 0)) for name, schema in toolset.schemas.items()}
-    options = [
-        f"{quoted(name)} {literal(calls.middle)} {_arguments(closed(schemas[name]), copied, calls.separators)}"
-        for name, copied in toolset.called.items()
-    ]
+    schemas = toolset.schemas
+    options = []
+    for name, copied in toolset.called.items():
+        level = _level(json.dumps(schemas[name]), tuple(copied), calls.notation, toolset.loosened.get(name, 0))
+        arguments = rules.arguments(closed(loosened(schemas[name], level)), copied)
+        options.append(f"{quoted(name)} {literal(calls.middle)} {arguments}")
     more = f"({literal(calls.between)} call)*" if calls.between and toolset.parallel else ""
-    lines = [
-        f"start: {literal(calls.opening.removeprefix(calls.trigger))} call {more} {literal(calls.closing)}",
-        f"call: {' | '.join(options)}",
-    ]
-    if any(toolset.called.values()):
-        # A line break stays raw, so that no value can reach across one. The quotes belong to the terminal, because
-        # llguidance's lexer would not give back a span's end.
-        chunks = [piece if piece == "\n" else quoted(piece)[1:-1] for piece in said_pieces(history)]
-        spans = json.dumps(
-            {"substring_chunks": [each.replace("\\u007f", "\x7f") for each in chunks]}, ensure_ascii=False
-        )
-        lines += [f"SPAN: %regex {spans}", r'SAID: "\"" (SPAN & /[^\s]([^\n]*[^\s])?/) "\""']
-    return "\n".join(lines)
+    start = f"start: {literal(calls.opening.removeprefix(calls.trigger))} call {more} {literal(calls.closing)}"
+    return "\n".join([start, f"call: {' | '.join(options)}", *rules.lines])
 
 
-def _arguments(schema: Schema, copied: Mapping[str, Sequence[str]], separators: tuple[str, str]) -> str:
-    """An object as llguidance would write it, but that its `copied` properties take only what was said."""
-    style = {"whitespace_flexible": False, "item_separator": separators[0], "key_separator": separators[1]}
-    shared = {"x-guidance": style | {"lenient": True, "coerce_one_of": True}}
-    refers_to_root = re.search(r'"\$ref": "#(?!/\$defs/|/definitions/)', json.dumps(schema))
-    if not copied or refers_to_root or set(schema) - _OBJECT or schema.get("additionalProperties") is not False:
-        return f"%json {json.dumps(schema | shared)}"
-    shared |= {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-    items = []
-    for key, part in schema["properties"].items():
-        part = part if isinstance(part, dict) else {}
-        if key in copied and "string" in (types := _free_types(part)) and types <= {"string", "null"}:
-            known = [*copied[key], *[None] * ("null" in types)]
-            value = " | ".join(["SAID", *(quoted(json.dumps(each, ensure_ascii=False)) for each in known)])
-        else:
-            value = f"%json {json.dumps(part | shared)}"
-        name = json.dumps(key, ensure_ascii=False) + separators[1]
-        items.append((f"{quoted(name)} ({value})", key in schema.get("required", ())))
-    # Any property up to the first required one may come first, and has no comma before it.
-    later = [f"({quoted(separators[0])} {item}){'' if is_required else '?'}" for item, is_required in items]
-    needed = [index for index, (_, is_required) in enumerate(items) if is_required]
-    firsts = [
-        " ".join([item, *later[index + 1 :]])
-        for index, (item, _) in enumerate(items[: min(needed, default=len(items)) + 1])
-    ]
-    return f'"{{" ({" | ".join(firsts)}){"" if needed else "?"} "}}"' if items else '"{}"'
+@lru_cache(maxsize=256)
+def _level(schema: str, copied: tuple[str, ...], notation: Notation | None, least: int) -> int:
+    """The first level of `loosened`, from `least` on, at which llguidance can hold a schema, given as JSON."""
+    for level in range(least, LOOSEST):
+        if _matcher_of_letters(loosened(json.loads(schema), level), dict.fromkeys(copied, ()), notation):
+            return level
+    return LOOSEST
 
 
-def _free_types(schema: object) -> set[str]:
-    """The types of a schema that says no more of a value than that, and else `{"?"}`."""
-    if not isinstance(schema, dict):
-        return {"?"}
-    said = {key: value for key, value in schema.items() if key not in _REMARKS and (key, value) != ("minLength", 1)}
-    if said.keys() == {"anyOf"}:
-        return {kind for branch in said["anyOf"] for kind in _free_types(branch)}
-    return {"?"} if said.keys() != {"type"} else {said["type"]} if isinstance(said["type"], str) else {*said["type"]}
+def _matcher_of_letters(schema: Schema, copied: Copied, notation: Notation | None) -> LLMatcher | None:
+    """A matcher for the arguments alone, byte by byte, if one can be built."""
+    rules = Rules(notation, _SEPARATORS, {}, ["said"])
+    try:
+        start = f"start: {rules.arguments(closed(schema), copied)}"
+    except RecursionError:
+        return None
+    matcher = LLMatcher(LLTokenizer("byte"), "\n".join([start, *rules.lines]), log_level=0)
+    matcher.compute_bitmask()
+    return None if matcher.is_error() else matcher
 
 
 def decodable(toolset: Toolset, calls: Mapping[str, Sequence[dict[str, Any]]], note: Callable[[str], None]) -> Toolset:
     """The toolset with each tool's schema loosened until decoding can write the valid ones among its logged `calls`."""
-    levels, letters = dict(toolset.loosened), LLTokenizer("byte")
+    levels = dict(toolset.loosened)
     for name, logged in calls.items():
         schema = toolset.schemas[name]
         functions: list[FunctionCall] = [{"name": name, "arguments": each} for each in logged[:TRIED_CALLS]]
@@ -134,12 +107,9 @@ def decodable(toolset: Toolset, calls: Mapping[str, Sequence[dict[str, Any]]], n
             json.dumps(call["function"]["arguments"], ensure_ascii=False)
             for call in toolset.ordered(message)["tool_calls"]
         ]
-        for level in range(levels.get(name, 0), 3):
-            grammar = f"start: {_arguments(closed(loosened(schema, level)), {}, (', ', ': '))}"
-            matcher = LLMatcher(letters, grammar, log_level=0)
-            if not matcher.is_error() and all(
-                matcher.validate_tokens(list(text.encode())) == len(text.encode()) for text in texts
-            ):
+        for level in range(levels.get(name, 0), LOOSEST + 1):
+            matcher = _matcher_of_letters(loosened(schema, level), {}, None)
+            if matcher and all(matcher.validate_tokens(list(text.encode())) == len(text.encode()) for text in texts):
                 break
         if level > levels.get(name, 0):
             left_out = "its patterns and formats" if level == 1 else "its schema"

@@ -63,7 +63,9 @@ def read_reply(
     reasoning, text = syntax.split(syntax.decode(ids))
     start = syntax.calls.start_in(text) if syntax.calls and toolset and toolset.called else None
     response = replace(Response.of_text(text, is_cut), failed_call="" if start is None else text[start:])
-    calls = syntax.calls.parse(text[start:]) if syntax.calls and start is not None and not is_cut else None
+    calls = None
+    if syntax.calls and toolset and start is not None and not is_cut:
+        calls = syntax.calls.parse(text[start:], toolset.schemas)
     if calls and toolset and not any(map(toolset.fault_of, calls)):
         # Ids differ within a conversation and between conversations, and the same request gets the same ones.
         stem = hashlib.sha256(json.dumps([*prompt, *ids]).encode()).hexdigest()[:20]
