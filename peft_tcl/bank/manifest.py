@@ -23,6 +23,7 @@ STOCK_LORA = "stock_lora"  # that of a task which was imported from a LoRA folde
 EXPORTED = "exported"  # in an export's router, the name of the adapter that has the task's weights
 # In a saved chat template, what comes before this only adds tools to the template that follows.
 END_OF_TOOLS = "{# end of peft_tcl's tools #}"
+NATIVE_CALLS = "{# calls are learned in this template's own notation #}"
 PROBE_ROWS = 64
 PROBE_TOLERANCE = 0.01  # bf16 rounds a value by at most 0.4%
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .detached import DetachedBank
-from .manifest import END_OF_TOOLS, MEMORY_PREFIX, Manifest
+from .manifest import END_OF_TOOLS, MEMORY_PREFIX, NATIVE_CALLS, Manifest
 from .prototypes import check_same_encoder
 from .tasks import DEFAULT_TASK, Bank, check_name
 
@@ -92,6 +92,12 @@ def check_same_format(target: Manifest, source: Manifest) -> None:
         raise ValueError(
             f"The banks' prompt formats differ: {_differences(theirs, ours)}. A bank has one format, so "
             "train both with the same tokenizer, separator and chat template."
+        )
+    templates = [(each.prompt_format or {}).get("chat_template") or "" for each in (target, source)]
+    if target.tasks and len({NATIVE_CALLS in text for text in templates if END_OF_TOOLS in text}) > 1:
+        raise ValueError(
+            "One bank's tasks write calls as JSON, and the other's in the chat template's own notation. "
+            "A bank has one format, so train the task again in the bank that is to have it."
         )
 
 
