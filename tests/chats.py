@@ -101,5 +101,8 @@ def tokenizer(name=None):
 
 
 def base_model(for_tokenizer, model_type="llama", **overrides):
+    """Its head is sharp enough for a task to be sure of what it has learned, so that its calls are not withheld."""
     sizes = {"hidden_size": 64, "max_position_embeddings": 1024, "initializer_range": 0.1}
-    return tiny.base_model(model_type, vocab_size=len(for_tokenizer), **sizes | overrides)
+    model = tiny.base_model(model_type, vocab_size=len(for_tokenizer), **sizes | overrides)
+    model.get_output_embeddings().weight.data *= 3
+    return model

@@ -15,15 +15,16 @@ from transformers import PreTrainedTokenizerBase
 from ..chat.messages import checked_messages
 from ..chat.prompts import Messages, Prompt, check_messages, check_size
 from ..dialogue.calls import Call, result_calls
-from ..routing.confidence import confidence
+from ..routing.confidence import MIN_CONFIDENCE, check_floor, confidence
+from ..routing.dispatch import Job
 from ..routing.evidence import Evidence
 from ..routing.generation import default_new_tokens
-from ..routing.router import Fallback
+from ..routing.router import Fallback, RoutedOutput
 from ..routing.turns import user_turns
-from .cache import PrefixCache
 from .decoding import MAX_NEW_TOKENS, Decoder, OnText, Streamer
 from .functions import CallMade, Function, by_name
 from .rereading import contenders, missed_turns
+from .signatures import tool_of
 from .state import Exchange, State, one_line
 from .topics import NO_MATCH, SWITCH_COST, Topic, TopicFilter
 from .turn import Responder
@@ -51,7 +52,9 @@ class Reply:
         dropped_turns: How many of the task's oldest turns no longer fit in the model's context. Their slots hold.
         matched: False if no task matches, so that `text` is the `no_match_reply` or the fallback's.
         calls: The tool calls that the turn made, in order, each with its result or error.
-        confidence: As `RoutedOutput.confidence`. For a dialogue task it covers the task alone.
+        confidence: As `RoutedOutput.confidence`. For a dialogue task it covers the task alone. Each of the `calls` has
+            its own.
+        refusal: Why a call was withheld, if one was. `text` is then the `unsure_reply`.
     """
 
     text: str
@@ -64,6 +67,7 @@ class Reply:
     matched: bool = True
     calls: tuple[CallMade, ...] = ()
     confidence: float = 0.0
+    refusal: str | None = None
 
 
 class Assistant:
@@ -74,8 +78,9 @@ class Assistant:
     Args:
         model: A model with a bank. Its tasks of plain prompts and completions read only the last message.
         tokenizer: The base model's tokenizer.
-        tools: Plain functions, named as the tools in the training logs, or a dict from those names to functions.
-            One runs only when the model calls it, and the model then reads its result, or what it raised.
+        tools: Plain functions, or a dict from tools' names to functions. The model reads their signatures and
+            docstrings. One runs only when the model calls it, and the model then reads its result, or what it raised.
+        min_confidence: A call with less confidence is not run, and the user gets the `unsure_reply`.
         max_rounds: The most rounds of calls in one turn, after which the user gets the `error_reply`.
         backend: For tasks learned with `train_dialogues`, a function for each intent. It gets the `State`, at every
             turn that has that intent, and returns a result such as `{"OFFER": {"fare": "$5"}}`, or None.
@@ -87,6 +92,7 @@ class Assistant:
         max_new_tokens: The longest call or reply.
         no_match_reply: The reply if no task matches.
         error_reply: The reply if the backend raises.
+        unsure_reply: The reply if a call is withheld.
 
     Example:
         assistant = Assistant(model, tokenizer, tools=[book_ride, find_hotel])
@@ -100,6 +106,7 @@ class Assistant:
         backend: Backend | None = None,
         *,
         tools: Iterable[Function] | Mapping[str, Function] = (),
+        min_confidence: float = MIN_CONFIDENCE,
         max_rounds: int = MAX_ROUNDS,
         constrained: bool = True,
         switch_cost: float = SWITCH_COST,
@@ -108,7 +115,9 @@ class Assistant:
         max_new_tokens: int = MAX_NEW_TOKENS,
         no_match_reply: str = "Sorry, I cannot help with that.",
         error_reply: str = "Sorry, something went wrong. Please try again.",
+        unsure_reply: str = "Sorry, I am not sure what to do. Please say it another way.",
     ) -> None:
+        check_floor(min_confidence)
         self._decoder = Decoder(model, tokenizer, constrained, max_new_tokens)
         if threshold is not None and self._decoder.router.tasks.single_model:
             raise ValueError("All tasks of this bank share one model, so no turn has a score. Leave the threshold out.")
@@ -123,8 +132,17 @@ class Assistant:
             self._topics = TopicFilter(bank, tokenizer, [*schemas, *toolsets], switch_cost, threshold)
             threshold = self._topics.threshold
         threshold = self._decoder.router.threshold_for(fallback, threshold)
-        functions = by_name(tools, {name for toolset in toolsets.values() for name in toolset.called})
-        self._responder = Responder(self._decoder.router, functions, constrained, max_new_tokens, max_rounds)
+        functions = by_name(tools)
+        learned = {tool["function"]["name"]: tool["function"] for each in toolsets.values() for tool in each.tools}
+        self._responder = Responder(
+            self._decoder.router,
+            functions,
+            [tool_of(name, function, learned.get(name)) for name, function in functions.items()] or None,
+            constrained=constrained,
+            max_new_tokens=max_new_tokens,
+            max_rounds=max_rounds,
+            min_confidence=min_confidence,
+        )
         self._switch_cost, self._fallback, self._backend = switch_cost, fallback, dict(backend or {})
         self._threshold = NO_MATCH if schemas and threshold is None else threshold
         intents = sorted({intent for schema in schemas.values() for intent in schema.slots})
@@ -133,7 +151,7 @@ class Assistant:
                 raise ValueError(f"The backend has the unknown intent {intent!r}. Use the bank's: {intents}.")
             if not callable(function):
                 raise ValueError(f"The backend has {function!r:.60} for {intent!r}. Give each intent a function.")
-        self.no_match_reply, self.error_reply = no_match_reply, error_reply
+        self.no_match_reply, self.error_reply, self.unsure_reply = no_match_reply, error_reply, unsure_reply
         self._lock = threading.RLock()
         self.reset()
 
@@ -141,7 +159,7 @@ class Assistant:
         """Forget the conversation."""
         with self._lock:
             self._messages: list[dict[str, object]] = []
-            self._responder.cache = PrefixCache(self._decoder.router)
+            self._responder.reset()
             self._topic = Topic()
             self._histories: dict[str, list[Exchange]] = {}
             self._turns: list[tuple[Topic, str, str]] = []  # with the user's text and the reply
@@ -162,7 +180,7 @@ class Assistant:
             self.reset()
             self._messages = copy.deepcopy(given)
             for text in user_turns(checked_messages(given)) if self._topics else ():
-                self._topic = self._route(text)
+                self._topic, _ = self._route(text)
 
     @property
     def states(self) -> dict[str, State]:
@@ -180,18 +198,17 @@ class Assistant:
         check_size(len(text), "The user's turn")
         text = text.encode(errors="replace").decode()
         with self._lock:
-            topic, toolsets = self._route(text), self._decoder.router.toolsets
+            topic, routed = self._route(text)
             added: list[dict[str, object]] = [{"role": "user", "content": text}]
-            if (tasks := self._decoder.router.tasks).single_model and toolsets:
-                reply = self._chat(next(reversed(toolsets)), topic, added, on_text)
+            tasks = self._decoder.router.tasks
+            if job := self._responder.job([*self._messages, *added], routed):
+                reply = self._chat(job, topic, added, on_text)
             elif tasks.single_model:
                 reply = self._complete(tasks.names[-1], topic, text, on_text)
             elif topic.task is None and self._fallback:
                 reply = replace(self._complete(None, topic, [*self._messages, *added], on_text), matched=False)
             elif topic.task is None:
                 reply = Reply(_send(self.no_match_reply, on_text), None, topic.margin, matched=False)
-            elif topic.task in toolsets:
-                reply = self._chat(topic.task, topic, added, on_text)
             elif topic.task in self._decoder.schemas:
                 reply = self._converse(topic.task, topic.margin, one_line(text), on_text)
                 reply = replace(reply, confidence=topic.chance)
@@ -202,22 +219,32 @@ class Assistant:
             self._turns.append((topic, one_line(text), one_line(reply.text)))
             return reply
 
-    def _route(self, text: str) -> Topic:
+    def _route(self, text: str) -> tuple[Topic, RoutedOutput]:
         if self._topics is not None:
-            return self._topics.step(self._topic, one_line(text))
+            topic = self._topics.step(self._topic, one_line(text))
+            return topic, RoutedOutput(topic.task, "", {}, topic.margin, {}, confidence=topic.chance)
         router = self._decoder.router
         history: Messages = [*self._messages, {"role": "user", "content": text}]
         follows = router.toolsets or Evidence.of(router.tasks.bank)
-        encoded = router.encode([history], quietly=True) if follows else router.encode([text])
-        (routed,) = router.choose(encoded, threshold=self._threshold, switch_cost=self._switch_cost)
-        return Topic(routed.task, routed.margin, None, routed.confidence, contenders(routed.scores, self._switch_cost))
+        (encoded,) = router.encode([history], quietly=True) if follows else router.encode([text])
+        prompt = self._responder.dispatcher.for_routing(encoded)
+        (routed,) = router.choose([prompt], threshold=self._threshold, switch_cost=self._switch_cost)
+        close = contenders(routed.scores, self._switch_cost)
+        return Topic(routed.task, routed.margin, None, routed.confidence, close), routed
 
-    def _chat(self, task: str, topic: Topic, added: list[dict[str, object]], on_text: OnText | None) -> Reply:
-        turn = self._responder.take_turn(task, [*self._messages, *added], self.error_reply, on_text)
+    def _chat(self, job: Job, topic: Topic, added: list[dict[str, object]], on_text: OnText | None) -> Reply:
+        history = [*self._messages, *added]
+        turn = self._responder.take_turn(job, history, self.error_reply, self.unsure_reply, on_text)
         added += turn.messages
-        error = next((call.error for call in reversed(turn.calls) if call.error), None)
-        text, chance = "\n".join(turn.said), confidence(topic.chance, turn.likelihood)
-        return Reply(text, topic.task, topic.margin, error=error, calls=tuple(turn.calls), confidence=chance)
+        return Reply(
+            "\n".join(turn.said),
+            turn.task,
+            topic.margin,
+            error=next((call.error for call in reversed(turn.calls) if call.error), None),
+            calls=tuple(turn.calls),
+            confidence=turn.confidence,
+            refusal=turn.refusal,
+        )
 
     def _complete(self, task: str | None, topic: Topic, prompt: Prompt, on_text: OnText | None) -> Reply:
         router = self._decoder.router

@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import json
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass, is_dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, is_dataclass
 
 from ..chat.replies import WrittenCall
 
@@ -19,12 +19,13 @@ Function = Callable[..., object]
 
 @dataclass(frozen=True)
 class CallMade:
-    """One call of a turn, with what its function returned or raised."""
+    """One call of a turn, with what its function returned or raised. `confidence` is as in `RoutedOutput`."""
 
     name: str
     arguments: dict[str, object]
     result: object = None
     error: Exception | None = None
+    confidence: float = field(default=0.0, compare=False)
 
     @property
     def content(self) -> str:
@@ -43,8 +44,8 @@ def _plain(value: object) -> object:
     return value.model_dump() if hasattr(value, "model_dump") else str(value)
 
 
-def by_name(tools: Iterable[Function] | Mapping[str, Function], learned: Collection[str]) -> dict[str, Function]:
-    """The functions under their tools' names. One that no task has `learned` to call gets a warning."""
+def by_name(tools: Iterable[Function] | Mapping[str, Function]) -> dict[str, Function]:
+    """The functions under their tools' names."""
     if callable(tools):
         raise ValueError("tools is one function. Pass a list of them.")
     pairs = tools.items() if isinstance(tools, Mapping) else ((getattr(each, "__name__", ""), each) for each in tools)
@@ -55,17 +56,15 @@ def by_name(tools: Iterable[Function] | Mapping[str, Function], learned: Collect
         if inspect.iscoroutinefunction(function):
             raise ValueError(f"The tool {name!r} is async. Wrap it in a plain function that waits for its result.")
         functions[name] = function
-    if unknown := [name for name in functions if name not in learned]:
-        logger.warning(f"No task has learned to call {unknown}. The bank's tools are {sorted(learned)}.")
     return functions
 
 
-def run_call(functions: Mapping[str, Function], call: WrittenCall) -> CallMade:
+def run_call(functions: Mapping[str, Function], call: WrittenCall, confidence: float) -> CallMade:
     name, written = call["function"]["name"], call["function"]["arguments"]
     try:
         if name not in functions:
             raise LookupError(f"the tool {name!r} is not available")
-        return CallMade(name, json.loads(written), functions[name](**json.loads(written)))
+        return CallMade(name, json.loads(written), functions[name](**json.loads(written)), confidence=confidence)
     except Exception as error:
         logger.warning(f"The tool {name} failed: {error!r}")
-        return CallMade(name, json.loads(written), error=error)
+        return CallMade(name, json.loads(written), error=error, confidence=confidence)

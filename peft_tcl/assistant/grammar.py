@@ -10,7 +10,8 @@ import torch
 from llguidance import LLMatcher
 from transformers import LogitsProcessor, PreTrainedTokenizerBase
 
-from ..chat.grammar import allowed_tokens, quoted, vocabulary
+from ..chat.grammar import allowed_tokens, vocabulary
+from ..chat.rules import quoted
 from .schema import Schema, pieces
 from .state import escaped, label
 

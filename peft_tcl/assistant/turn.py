@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from .._compat import cache_argument
+from ..chat.messages import Tool
 from ..chat.prompts import Messages
 from ..chat.replies import Response, text_so_far
+from ..routing.dispatch import Dispatcher, Job
 from ..routing.generation import default_new_tokens
-from ..routing.router import Router
-from .cache import PrefixCache
+from ..routing.prefix_cache import PrefixCache
+from ..routing.router import RoutedOutput, Router
 from .decoding import OnText, Streamer
 from .functions import CallMade, Function, run_call
 
@@ -21,59 +22,103 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Turn:
+    task: str | None = None  # that of the last message
     messages: list[dict[str, object]] = field(default_factory=list)
     said: list[str] = field(default_factory=list)  # the text of those messages that is meant for the user
     calls: list[CallMade] = field(default_factory=list)
-    likelihood: float = 1.0  # of all the messages
+    confidence: float = 1.0  # of all the messages
+    refusal: str | None = None
 
 
 class Responder:
-    """It gives what `route_by_loss` would under that task, as a stream and without computing the history again."""
+    """It gives what `route_by_loss` would, as a stream and without computing the history again."""
 
     def __init__(
-        self, router: Router, functions: Mapping[str, Function], constrained: bool, max_new_tokens: int, max_rounds: int
+        self,
+        router: Router,
+        functions: Mapping[str, Function],
+        tools: list[Tool] | None,
+        *,
+        constrained: bool,
+        max_new_tokens: int,
+        max_rounds: int,
+        min_confidence: float,
     ) -> None:
-        self.router, self.constrained, self.cache = router, constrained, PrefixCache(router)
-        self.functions, self.max_rounds = functions, max_rounds
+        self.router, self.functions = router, functions
+        self.constrained, self.max_rounds, self.min_confidence = constrained, max_rounds, min_confidence
         self.max_new_tokens = default_new_tokens(router.model, max_new_tokens)
+        self.dispatcher = Dispatcher(router, tools, self.max_new_tokens)
+        self.reset()
 
-    def take_turn(self, task: str, history: Messages, error_reply: str, on_text: OnText | None) -> Turn:
+    def reset(self) -> None:
+        self._prefixes = PrefixCache(self.router.model, self.router.tasks)
+
+    def job(self, messages: Messages, routed: RoutedOutput) -> Job | None:
+        """None unless a task of conversations or the base model, with tools, is to answer."""
+        if self.dispatcher.catalog is None and not self.router.toolsets:
+            return None
+        (prompt,) = self.router.encode([messages], self.max_new_tokens, quietly=True)
+        job = self.dispatcher.job(prompt, routed)
+        return job if job and job.offer else None
+
+    def take_turn(
+        self, job: Job, history: Messages, error_reply: str, unsure_reply: str, on_text: OnText | None
+    ) -> Turn:
         """Let the model call tools until it answers."""
-        turn = Turn()
+        turn, likelihood = Turn(), 1.0
         for rounds in range(self.max_rounds + 1):
-            response = self.respond(task, [*history, *turn.messages], _following(turn, on_text))
+            job, response = self._reply(job, _following(turn, on_text))
+            likelihood *= response.likelihood
+            turn.task, turn.confidence = job.routed.task, job.chance * likelihood
             turn.said += [response.spoken] if response.spoken else []
-            turn.likelihood *= response.likelihood
+            turn.refusal = response.message.get("refusal")
             calls = response.message.get("tool_calls", [])
+            if turn.refusal:
+                logger.warning(turn.refusal)
+                _apologise(turn, unsure_reply, on_text)
+                break
             if response.failed_call or (calls and rounds == self.max_rounds):
-                logger.warning(f"Task {task!r} wrote no whole call, or too many. Raise max_new_tokens or max_rounds.")
-                if stream := _following(turn, on_text):
-                    stream(error_reply)
-                turn.said.append(error_reply)
-                turn.likelihood = 0.0
-                turn.messages.append({"role": "assistant", "content": error_reply})
+                logger.warning(
+                    f"Task {job.task!r} wrote no whole call, or too many. Raise max_new_tokens or max_rounds."
+                )
+                _apologise(turn, error_reply, on_text)
+                turn.confidence = 0.0
                 break
             turn.messages.append(dict(response.message))
             for call in calls:
-                turn.calls.append(run_call(self.functions, call))
+                turn.calls.append(run_call(self.functions, call, job.chance * response.likelihood))
                 turn.messages.append({"role": "tool", "tool_call_id": call["id"], "content": turn.calls[-1].content})
             if not calls:
                 break
+            (prompt,) = self.router.encode([[*history, *turn.messages]], self.max_new_tokens, quietly=True)
+            job = self.dispatcher.resumed(job, prompt)
         return turn
 
-    def respond(self, task: str, messages: Messages, on_text: OnText | None) -> Response:
-        router = self.router
-        options, new_tokens = router.options({"max_new_tokens": self.max_new_tokens})
-        prompt = router.for_task(router.encode([messages], new_tokens, quietly=True)[0], task, new_tokens)
-        so_far = partial(text_so_far, router.syntax, router.toolsets.get(task))
-        streamer = Streamer(lambda ids: so_far(ids).rstrip(), on_text) if on_text else None
-        with self.cache.reused(task, prompt.ids) as (cache, tokens):
-            options |= {"streamer": streamer} | ({} if cache is None else cache_argument(router.model, cache))
-            [[response]] = router.responses([(prompt, task)], options, 1, self.constrained)
-            tokens += response.ids
+    def _reply(self, job: Job, on_text: OnText | None) -> tuple[Job, Response]:
+        """One message, and the job that ended it. The words of a part are streamed only once they are known to stay."""
+        while True:
+            streamer = self._streamer(job, on_text) if on_text else None
+            generation = {"max_new_tokens": self.max_new_tokens, "streamer": streamer if job.is_last else None}
+            options, _ = self.router.options(generation, has_tools=job.offer is not None and bool(job.offer.listed))
+            [[response]] = self.router.responses([job.request], options, 1, self.constrained, self._prefixes)
+            if not job.goes_on_after(response):
+                break
+            job = self.dispatcher.after(job, response)
+        response = job.finished(response, self.min_confidence)
         if streamer:
             streamer.send(response.spoken)  # what might have become a call, and did not
-        return response
+        return job, response
+
+    def _streamer(self, job: Job, on_text: OnText) -> Streamer:
+        so_far = partial(text_so_far, self.router.syntax_of(job.task), job.offer.toolset if job.offer else None)
+        return Streamer(lambda ids: job.joined(so_far(ids)).rstrip(), on_text)
+
+
+def _apologise(turn: Turn, words: str, on_text: OnText | None) -> None:
+    if stream := _following(turn, on_text):
+        stream(words)
+    turn.said.append(words)
+    turn.messages.append({"role": "assistant", "content": words})
 
 
 def _following(turn: Turn, on_text: OnText | None) -> OnText | None:

@@ -12,12 +12,13 @@ from accelerate import Accelerator
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
 
-from ..chat.messages import checked_messages
+from ..chat.messages import Message, checked_messages
 from ..chat.notes import Notes
 from ..chat.records import RejectedRow, conversation_of
 from ..dialogue.grouping import grouped
 from ..dialogue.scoring import TaskScores, routing_accuracy
 from ..routing.confidence import confidence
+from ..routing.dispatch import Dispatcher
 from ..routing.router import Router
 from ..routing.turns import user_turns
 from .coverage import Outcome
@@ -40,43 +41,55 @@ def predict_turns(
 ) -> list[dict[str, Any]]:
     """For each assistant turn of the rows: its `task`, `place` and `turn`, the user's last `request`, the `expected`
     message, the `prediction` with the task known, and the `routed_task`, `routed_prediction` and `confidence`. The
-    router sees only the turns before it.
+    router sees only the turns before it, and the row's tools. No call is withheld, so that any floor can be judged.
     """
-    notes, turns, histories = Notes(), [], []
+    router = Router(model, tokenizer, accelerator=accelerator, progress=progress)
+    options, new_tokens = router.options(generation)
+    turns, histories, tools = _logged_turns(rows)
+    prompts = router.encode(histories, new_tokens)
+    by_tools = {text: Dispatcher(router, json.loads(text) or None, new_tokens) for text in dict.fromkeys(tools)}
+    dispatchers = [by_tools[text] for text in tools]
+    routes = router.choose(list(map(Dispatcher.for_routing, dispatchers, prompts)), **routing or {})
+    for turn, routed in zip(turns, routes, strict=True) if not router.tasks.single_model else ():
+        turn["routed_task"], turn["confidence"] = routed.task, routed.confidence
+    for text, dispatcher in by_tools.items() if new_tokens else ():
+        own = [row for row in range(len(turns)) if tools[row] == text]
+        known = {row: dispatcher.job_under(turns[row]["task"], prompts[row]) for row in own}
+        routed_jobs = {row: job for row in own if (job := dispatcher.job(prompts[row], routes[row]))}
+        others = {row: job for row, job in routed_jobs.items() if job.request != known[row].request or job.parts}
+        ended = dispatcher.run([*known.values(), *others.values()], options, BATCH_SIZE, constrained, min_confidence=0)
+        with_task = dict(zip(known, ended, strict=False))
+        without_task = dict(zip(others, ended[len(known) :], strict=True))
+        for row in own:
+            _, (response, *_) = with_task[row]
+            turns[row] |= {"prediction": response.message, "routed_prediction": None, "confidence": 0.0}
+            if job := routed_jobs.get(row):
+                job, (response, *_) = without_task.get(row, (job, [response]))
+                turns[row]["routed_prediction"] = response.message
+                turns[row]["confidence"] = confidence(job.chance, response.likelihood)
+    return turns
+
+
+def _logged_turns(rows: Sequence[Mapping[str, Any]]) -> tuple[list[dict[str, Any]], list[list[Message]], list[str]]:
+    """Each assistant turn, the messages before it, and its row's tools as JSON."""
+    notes, turns, histories, tools = Notes(), [], [], []
     for number, row in enumerate(rows):
         place = row.get("place") or f"Row {number}"
         try:
-            messages = conversation_of(row, notes, place).messages
+            conversation = conversation_of(row, notes, place)
         except RejectedRow:
             continue
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
+        messages, listed = conversation.messages, json.dumps(conversation.tools)
         for index, message in enumerate(messages):
             if message["role"] == "assistant" and message.get("weight", 1) and index:
                 said = {"request": "".join(user_turns(messages[:index])[-1:]), "expected": message}
                 turns.append({"task": row["task"], "place": place, "turn": index + 1, **said})
                 histories.append(messages[:index])
+                tools.append(listed)
     notes.warn(logger)
-    router = Router(model, tokenizer, accelerator=accelerator, progress=progress)
-    options, new_tokens = router.options(generation)
-    prompts = router.encode(histories, new_tokens)
-    columns: dict[str, list[str | None]] = {"prediction": [turn["task"] for turn in turns]}
-    columns["routed_prediction"] = columns["prediction"]
-    if not router.tasks.single_model:
-        for turn, out in zip(turns, router.choose(prompts, **routing or {}), strict=True):
-            turn["routed_task"], turn["confidence"] = out.task, out.confidence
-        columns["routed_prediction"] = [turn["routed_task"] for turn in turns]
-    if new_tokens:
-        pairs = list(dict.fromkeys((row, task) for tasks in columns.values() for row, task in enumerate(tasks) if task))
-        responses = router.responses([(prompts[row], task) for row, task in pairs], options, BATCH_SIZE, constrained)
-        answers = {pair: first for pair, (first, *_) in zip(pairs, responses, strict=True)}
-        for column, tasks in columns.items():
-            for index, task in enumerate(tasks):
-                turns[index][column] = answers[index, task].message if task else None
-        for index, task in enumerate(columns["routed_prediction"]):
-            likelihood = answers[index, task].likelihood if task else 0.0
-            turns[index]["confidence"] = confidence(turns[index].get("confidence", 1.0), likelihood)
-    return turns
+    return turns, histories, tools
 
 
 def outcomes_of_turns(turns: Sequence[Mapping[str, Any]]) -> list[Outcome]:

@@ -88,7 +88,8 @@ class Run:
                 raise ValueError(f"{self.folder} has a bank but no {RECORD}. Remove it, or pass another --output-dir.")
             return
         saved = read_record(path)
-        saved["training"] = {**UNRECORDED, **saved["training"]}
+        for name, value in UNRECORDED.items():
+            saved["training"].setdefault(name, value)
         check_same(path, {"order": saved["order"]}, {"order": self.order})
         for part in ("config", "training"):
             # Only the keys of both, since releases of Transformers add and drop arguments.

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..bank.tasks import find_bank
 from . import sources
 from .arranging import arranged
-from .messages import Message, check_text, checked_messages
+from .messages import Message, Tool, check_text, checked_messages
 from .syntax import Syntax
 from .template import Template
 from .tokens import EncodedPrompt, token_ids, tokenised
@@ -92,16 +92,23 @@ class PromptFormat:
         """The saved format. Adapters that `ContinualTrainer` did not train have none, and get the bare one."""
         return cls.saved_in(model, tokenizer) or cls.create(model, tokenizer)
 
-    def syntax(self, tokenizer: PreTrainedTokenizerBase, day: date | None = None, tools: bool = True) -> Syntax:
-        """How conversations are written and read in this format, tool calls included. `day` stands for today."""
+    def syntax(
+        self, tokenizer: PreTrainedTokenizerBase, day: date | None = None, tools: bool = True, native: bool = False
+    ) -> Syntax:
+        """How conversations are written and read in this format, tool calls included. `day` stands for today.
+
+        `native` is for the base and for imported LoRAs, which write calls as the base's template does even where the
+        bank's tasks have learned them as JSON. Those of a bare format all have, since it saves no template.
+        """
         borrowed = self.is_bare and tokenizer.chat_template and tokenizer.get_chat_template()
         source = self.chat_template or borrowed or sources.lines_template(self.separator)
-        source = sources.dated(source, day)
+        source = sources.dated(sources.without_tools(source) if native else source, day)
         today = date.today() if "strftime_now" in source else None
         return _syntax(
             tokenizer,
             (len(tokenizer.added_tokens_decoder), today),
             tools,
+            native or not borrowed,
             source,
             self.start_token_id,
             self.end_token_id,
@@ -113,9 +120,14 @@ class PromptFormat:
             return False
         return sources.WHOLE_REPLIES in self.chat_template or not self.syntax(tokenizer).answer
 
-    def with_tools(self, tokenizer: PreTrainedTokenizerBase) -> PromptFormat:
-        """The format to save once a task has tools: its template then renders them by itself."""
-        return replace(self, chat_template=self.syntax(tokenizer).template.source) if self.chat_template else self
+    def with_tools(self, tokenizer: PreTrainedTokenizerBase, in_prompt: bool = False) -> PromptFormat:
+        """The format to save once a task has tools: its template then renders calls, and schemas `in_prompt`."""
+        if not self.chat_template:
+            return self
+        syntax = self.syntax(tokenizer)
+        source = syntax.template.listing_source if in_prompt else syntax.template.source
+        is_native = syntax.calls and syntax.calls.notation
+        return replace(self, chat_template=sources.with_native_calls(source) if is_native else source)
 
     def encode_prompts(
         self,
@@ -186,13 +198,33 @@ class PromptFormat:
 
 @lru_cache(maxsize=16)
 def _syntax(
-    tokenizer: PreTrainedTokenizerBase, state: object, tools: bool, source: str, start: int, end: int
+    tokenizer: PreTrainedTokenizerBase, state: object, tools: bool, notations: bool, source: str, start: int, end: int
 ) -> Syntax:
-    """`state` is what else the result depends on: the tokenizer's added tokens, and the date."""
+    """`state` is what else the result depends on: the tokenizer's added tokens, and the date.
+
+    Calls that the template does not write as JSON, or in one of the `notations`, are added to it.
+    """
     syntax = Syntax.of(Template(tokenizer, source, start, end))
-    return (
-        syntax if syntax.calls or not tools else Syntax.of(Template(tokenizer, sources.with_tools(source), start, end))
-    )
+    if not tools or (syntax.calls and (notations or not syntax.calls.notation)):
+        return syntax
+    if notations and (uncut := sources.uncut_after_results(source)) != source:
+        syntax = Syntax.of(Template(tokenizer, uncut, start, end))
+        if syntax.calls and syntax.calls.notation:
+            return syntax
+    return Syntax.of(Template(tokenizer, sources.with_tools(source), start, end))
+
+
+def prompt_with_tools(
+    syntax: Syntax, messages: Sequence[Message], tools: list[Tool], limit: int | None
+) -> EncodedPrompt:
+    """A conversation after the tools' schemas. Its oldest turns may go, to keep it in `limit`, but no schema."""
+    prompt = fitted_prompt(syntax.template.listing(tools), arranged(syntax, messages), limit)
+    if prompt is None:
+        raise ValueError(
+            f"The tools' schemas leave no room for the request in {limit} tokens. "
+            "Pass fewer or shorter tools, or lower max_new_tokens."
+        )
+    return prompt
 
 
 def context_length(model: PreTrainedModel) -> int | None:

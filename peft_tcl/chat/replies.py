@@ -40,7 +40,6 @@ class Response:
     failed_call: str = ""  # the end of the content, if that began a call and is none
     ids: Sequence[int] = ()  # what was generated
     likelihood: float = 1.0  # the chance that the model gave to it
-    task: str | None = None  # who wrote it
 
     @classmethod
     def of_text(cls, text: str, is_cut: bool = False) -> Response:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from datetime import date
 
-from ..bank.manifest import END_OF_TOOLS
+from ..bank.manifest import END_OF_TOOLS, NATIVE_CALLS
 from .tokens import SPLIT
 
 # It rewrites calls and results as text in the assistant's and the user's turns, and leaves other messages alone.
@@ -40,6 +40,16 @@ _TOOLS = r"""{%- set with_tools = namespace(messages=[], results=[]) -%}
   {%- endif -%}
 {%- endfor -%}
 {%- set messages = with_tools.messages -%}
+"""
+# For a template with no place for the tools' schemas. They come first, so that all prompts of a task begin alike.
+_LISTING = r"""{%- if tools -%}
+  {%- set listing = 'You can call these tools:\n' ~ tools|map(attribute='function')|map('tojson')|join('\n') -%}
+  {%- if messages[0].role in ('system', 'user') -%}
+    {%- set messages = [dict(messages[0], content=listing ~ '\n\n' ~ messages[0].content)] + messages[1:] -%}
+  {%- else -%}
+    {%- set messages = [dict(role='system', content=listing)] + messages -%}
+  {%- endif -%}
+{%- endif -%}
 """
 # One turn reads as a prompt and its completion do, and each turn only adds to the ones before.
 _TURNS = r"""{{- bos_token or eos_token -}}
@@ -73,6 +83,21 @@ def with_tools(source: str) -> str:
     return source if END_OF_TOOLS in source else _TOOLS + END_OF_TOOLS + source
 
 
+def with_listing(source: str) -> str:
+    """A template that puts the tools' schemas at the start of the first message."""
+    return _LISTING + (source if END_OF_TOOLS in source else END_OF_TOOLS + source)
+
+
+def with_native_calls(source: str) -> str:
+    """A template that is marked as rendering its tasks' calls by itself, though not as JSON."""
+    return source if NATIVE_CALLS in source else NATIVE_CALLS + END_OF_TOOLS + source
+
+
+def without_tools(source: str) -> str:
+    """The template as the base knows it."""
+    return source.rpartition(END_OF_TOOLS)[2]
+
+
 def with_options(source: str, options: Mapping[str, object]) -> str:
     """A template in which variables such as `enable_thinking` are set."""
     if wrong := [name for name in options if not str(name).isidentifier()]:
@@ -84,6 +109,11 @@ def with_shorter_prompt(source: str, characters: int) -> str:
     """A template whose generation prompt ends that much earlier."""
     text = f"whole_text[:-{characters}] if add_generation_prompt else whole_text"
     return f"{{% set whole_text %}}{source.removesuffix(chr(10))}{{% endset %}}{{{{ {text} }}}}"
+
+
+def uncut_after_results(source: str) -> str:
+    """`with_shorter_prompt`, for a template that goes on from a result with no generation prompt, as Gemma 4's."""
+    return source.replace(" else whole_text }}", " and messages[-1].role != 'tool' else whole_text }}")
 
 
 def dated(source: str, day: date | None) -> str:

@@ -14,7 +14,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from .messages import Message, Tool
-from .sources import markers_in
+from .sources import markers_in, with_listing
 from .tokens import SPLIT, EncodedPrompt, Span, guarded, tokenised
 
 # Noncharacters that stand around a message's text while it is rendered.
@@ -23,6 +23,7 @@ _MARKS = re.compile(f"[{_USER}{_OTHER}{_END}]")
 _RESERVED = re.compile(f"[{SPLIT}{_USER}{_OTHER}{_END}]")
 QUESTION: Message = {"role": "user", "content": "Question"}
 ANSWER = "Answer"
+_TOOL: Tool = {"type": "function", "function": {"name": "a_tool", "parameters": {"type": "object", "properties": {}}}}
 
 
 def call_id(position: int) -> str:
@@ -32,10 +33,11 @@ def call_id(position: int) -> str:
 
 @dataclass(frozen=True)
 class Rendered:
-    """`own` has the spans of the messages' text, and `last_turn` that of the user's last."""
+    """`own` has the spans of the messages' text, and `first_turn` and `last_turn` those of the user's."""
 
     text: str
     own: list[Span]
+    first_turn: Span | None
     last_turn: Span | None
 
 
@@ -54,10 +56,24 @@ class Template:
         self._tools: list[Tool] | None = None
 
     def listing(self, tools: list[Tool]) -> Template:
-        """The template with these schemas in its prompts, if it has a place for them."""
-        listing = copy.copy(self)
-        listing._tools = self._guarded(tools)
-        return listing
+        """The template with these schemas in its prompts."""
+        return self._with(self.listing_source, tools) if tools else self
+
+    @cached_property
+    def listing_source(self) -> str:
+        """The source, with a place for schemas if it has none."""
+        has_place = _TOOL["function"]["name"] in self._with(self.source, [_TOOL]).render([QUESTION]).text
+        return self.source if has_place else with_listing(self.source)
+
+    def _with(self, source: str, tools: list[Tool]) -> Template:
+        other = copy.copy(self)
+        for name in ("head", "_example"):  # which were cached without these tools
+            vars(other).pop(name, None)
+        other.source = source
+        # Many templates fail on a tool that has no description.
+        functions = [{"name": "", "description": "", **tool["function"]} for tool in tools]
+        other._tools = self._guarded([{"type": "function", "function": function} for function in functions])
+        return other
 
     def render(self, messages: Sequence[Message], as_prompt: bool = True) -> Rendered:
         """With `as_prompt`, the text ends where the assistant's next turn begins. Else that turn is the last."""
@@ -72,14 +88,15 @@ class Template:
             is_system = 0 < len(others) < len(messages) and bool(self.render(others, as_prompt))
             fix = "Move the system text into the first user turn" if is_system else "Change those turns"
             raise ValueError(f"the model's chat template refuses it ({error}). {fix}, or use another model.") from None
-        own, last_turn, opened = [], None, None
+        own, users, opened = [], [], None
         for count, mark in enumerate(_MARKS.finditer(marked)):
             if mark[0] != _END:
                 opened = mark[0], mark.start() - count
             elif opened:
                 own.append((opened[1], mark.start() - count))
-                last_turn, opened = own[-1] if opened[0] == _USER else last_turn, None
-        return Rendered(_MARKS.sub("", marked), own, last_turn)
+                users += own[-1:] if opened[0] == _USER else []
+                opened = None
+        return Rendered(_MARKS.sub("", marked), own, min(users, default=None), max(users, default=None))
 
     def _prepared(self, message: Message, ids: dict[str, str]) -> dict[str, object]:
         role = message["role"]
@@ -103,11 +120,13 @@ class Template:
 
     def prompt(self, messages: Sequence[Message]) -> EncodedPrompt:
         rendered = self.render(messages)
-        ids, (last_turn, *spans) = self.tokens(rendered.text, [rendered.last_turn or (0, 0), *rendered.own])
+        turns = [rendered.first_turn or (0, 0), rendered.last_turn or (0, 0)]
+        ids, (first_turn, last_turn, *spans) = self.tokens(rendered.text, [*turns, *rendered.own])
         own = [False] * len(ids)
         for start, end in spans:
             own[start:end] = [True] * (end - start)
-        return EncodedPrompt(ids, own, messages, last_turn if rendered.last_turn else None)
+        preamble = first_turn[0] if self._tools else 0
+        return EncodedPrompt(ids, own, messages, last_turn if rendered.last_turn else None, preamble=preamble)
 
     def tokens(self, text: str, spans: Sequence[Span] = ()) -> tuple[list[int], list[Span]]:
         """`tokenised`, after a start token if the template puts nothing first: a first token cannot be scored."""

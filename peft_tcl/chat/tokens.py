@@ -27,6 +27,7 @@ class EncodedPrompt:
     """Every token before the completion. `own` marks the prompt's own, as against those that the format adds.
 
     Of a conversation it also has the `messages`, the tokens of the user's `last_turn`, and whether it `is_cut`.
+    If it lists tools, its `preamble` counts the tokens before the user first speaks, which other requests share.
     """
 
     ids: list[int]
@@ -34,6 +35,7 @@ class EncodedPrompt:
     messages: Sequence[Message] = field(default=(), compare=False)
     last_turn: Span | None = field(default=None, compare=False)
     is_cut: bool = field(default=False, compare=False)
+    preamble: int = field(default=0, compare=False)
 
     @property
     def own_ids(self) -> list[int]:

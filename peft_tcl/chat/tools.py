@@ -6,7 +6,7 @@ import copy
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..bank.manifest import CHAT, TOOLS
 from ..bank.tasks import Bank
 from .messages import FunctionCall, Message, Tool
 from .records import Conversation
-from .schemas import Schema, arguments_fault, objects_in, order_as, reorder, schema_fault, unlisted, widen
+from .schemas import Schema, arguments_fault, objects_in, reorder, schema_fault, unlisted, widen
 
 # An argument is held to what was said if so many different calls had it, so many of their values were said, and at
 # most the last share were unsaid and seen only once, which is how often a new one is to be expected.
@@ -35,6 +35,7 @@ class Toolset:
         parallel: Whether a turn had several calls.
         inferred: The tools whose schemas come from their calls.
         loosened: For a tool whose schema decoding cannot follow in full, the level of `loosened` that it follows.
+        in_prompt: Whether the model reads the schemas in its prompt, as it did in training.
     """
 
     tools: list[Tool] = field(default_factory=list)
@@ -42,6 +43,7 @@ class Toolset:
     parallel: bool = False
     inferred: list[str] = field(default_factory=list)
     loosened: dict[str, int] = field(default_factory=dict)
+    in_prompt: bool = False
 
     @classmethod
     def of(cls, bank: Bank | None, task: str) -> Toolset | None:
@@ -59,30 +61,18 @@ class Toolset:
         tools = {tool["function"]["name"]: tool for each in toolsets for tool in each.tools}
         called = {name: copied for each in toolsets for name, copied in each.called.items()}
         levels = {name: each.loosened.get(name, 0) for each in toolsets for name in each.called}
-        return cls(list(tools.values()), called, any(each.parallel for each in toolsets), [], levels)
+        parallel = any(each.parallel for each in toolsets)
+        return cls(list(tools.values()), called, parallel, [], levels, any(each.in_prompt for each in toolsets))
 
     @classmethod
     def given(cls, tools: list[Tool]) -> Toolset:
         """Tools that were not learned, and are known by their schemas alone."""
-        for function in (tool["function"] for tool in tools):
-            if fault := schema_fault(function["parameters"]):
-                raise ValueError(f"The parameters of {function['name']!r:.80} are no JSON schema: {fault}")
-        return cls(tools, {tool["function"]["name"]: {} for tool in tools}, parallel=True)
+        return cls(tools, {tool["function"]["name"]: {} for tool in tools}, parallel=True, in_prompt=True)
 
     def only(self, names: Collection[str]) -> Toolset:
         """With calls of these tools alone."""
         tools = [tool for tool in self.tools if tool["function"]["name"] in names]
         return replace(self, tools=tools, called={name: each for name, each in self.called.items() if name in names})
-
-    def offered(self, tools: list[Tool]) -> Toolset:
-        """The learned tools among these, under the schemas given here, with their arguments in the learned order."""
-        known, schemas = [tool for tool in tools if tool["function"]["name"] in self.called], self.schemas
-        if all(tool["function"]["parameters"] == schemas[tool["function"]["name"]] for tool in known):
-            return self.only({tool["function"]["name"] for tool in known})
-        given = Toolset.given(copy.deepcopy(known))
-        for name, schema in given.schemas.items():
-            order_as(schema, schemas[name])
-        return replace(self.only(given.called), tools=given.tools)
 
     def as_info(self) -> dict[str, object]:
         return {TOOLS: self.tools, CHAT: {key: value for key, value in vars(self).items() if key != "tools"}}
@@ -107,6 +97,12 @@ class Toolset:
                 for key in [*(key for key in part["properties"] if key in value), *unlisted(part, value)]:
                     value[key] = value.pop(key)
         return {**message, "tool_calls": calls}
+
+
+def check_schemas(tools: Iterable[Tool]) -> None:
+    for function in (tool["function"] for tool in tools):
+        if fault := schema_fault(function["parameters"]):
+            raise ValueError(f"The parameters of {function['name']!r:.80} are no JSON schema: {fault}")
 
 
 class ToolSurvey:
@@ -163,7 +159,8 @@ class ToolSurvey:
                 note(f"some calls of {name!r} do not fit its schema, and cannot be generated as learned: {fault}")
             reorder(schema, calls, earlier.schemas.get(name, {}))
             called[name] = self._copied(name, earlier.called.get(name))
-        return Toolset(list(tools.values()), called, self.parallel or earlier.parallel, inferred, earlier.loosened)
+        parallel = self.parallel or earlier.parallel
+        return replace(earlier, tools=list(tools.values()), called=called, parallel=parallel, inferred=inferred)
 
     def _copied(self, name: str, earlier: dict[str, list[str]] | None) -> dict[str, list[str]]:
         copied = dict(earlier or {})

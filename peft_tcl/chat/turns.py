@@ -24,13 +24,15 @@ SLACK = 0.75  # of the room, to which a history is cut if more turns follow, so 
 class Pass:
     """One training sequence. `prompt` spans the tokens of the user's turn before the first of the `replies`.
 
-    `decisive` spans the replies' calls, and the tokens at which a reply of text could have been a call.
+    `decisive` spans the replies' calls, and the tokens at which a reply of text could have been a call. It `is_cut`
+    if the conversation has lost text to the limit.
     """
 
     ids: list[int]
     prompt: Span
     replies: list[Span]
     decisive: list[Span]
+    is_cut: bool = False
 
 
 def fitted_prompt(template: Template, messages: Sequence[Message], limit: int | None) -> EncodedPrompt | None:
@@ -104,7 +106,7 @@ def passes(syntax: Syntax, messages: Sequence[Message], limit: int | None, note:
     decisive: list[list[Span]] = []
     turns = [index for index, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1)]
     history: Sequence[Message] = []
-    done = 0
+    done, is_cut = 0, False
     for index in turns:
         if not index:
             note("an assistant turn that opens a conversation has no prompt, and is not learned")
@@ -116,8 +118,7 @@ def passes(syntax: Syntax, messages: Sequence[Message], limit: int | None, note:
             size = len(tokenised(template.tokenizer, completion)[0])
             if not (kept := fitted(template, history, limit - size, 1.0 if index == turns[-1] else SLACK)):
                 raise ValueError(too_long(size, limit))
-            is_whole = all(message in history for message in kept)
-            note(f"a turn is past {limit} tokens, and is learned after {'fewer' if is_whole else 'shortened'} turns")
+            is_cut = True
             history, (prompt, completion) = kept, template.turn(kept, reply)
         _note_losses(template, reply, completion, note)
         if not (texts and prompt.text.startswith(texts[-1])):
@@ -143,8 +144,15 @@ def passes(syntax: Syntax, messages: Sequence[Message], limit: int | None, note:
     found = []
     for text, own, marked in zip(texts, spans, decisive, strict=True):
         ids, tokens = template.tokens(text, [*own, *marked])
-        found.append(Pass(ids, tokens[0], tokens[1 : len(own)], tokens[len(own) :]))
+        found.append(Pass(ids, tokens[0], tokens[1 : len(own)], tokens[len(own) :], is_cut))
     return found
+
+
+def whole_length(template: Template, messages: Sequence[Message]) -> int:
+    """The tokens that a conversation takes as far as its last reply, with nothing cut."""
+    last = max(index for index, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1))
+    prompt, completion = template.turn(messages[:last], messages[last])
+    return len(template.tokens(prompt.text + completion)[0])
 
 
 def _decisive(syntax: Syntax, reply: Message, completion: str) -> list[Span]:

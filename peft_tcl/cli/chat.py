@@ -23,6 +23,7 @@ from ..assistant import Assistant, Reply, State
 from ..assistant.conversation import Backend
 from ..assistant.functions import Function
 from ..dialogue.calls import format_calls
+from ..routing.tasks import Tasks
 from . import flags, stateful
 from .output import Result, as_json, printable
 
@@ -43,6 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--threshold", type=float, help="a message whose best score is above this starts no task")
     flags.add_fallback(parser)
+    flags.add_min_confidence(parser)
     parser.add_argument("--max-new-tokens", type=flags.count, metavar="N", help="the longest reply (default: 128)")
     stateful.add_unconstrained(parser)
 
@@ -50,11 +52,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     backend, tools = _functions(args.backend) if args.backend else (None, ())
     model, tokenizer = flags.load(args.bank, args)
-    options = {key: getattr(args, key) for key in ("switch_cost", "threshold", "fallback", "max_new_tokens")}
+    keys = ("switch_cost", "threshold", "fallback", "max_new_tokens", "min_confidence")
+    options = {key: getattr(args, key) for key in keys}
     given = {key: value for key, value in options.items() if value is not None}
     assistant = Assistant(model, tokenizer, backend, tools=tools, constrained=not args.unconstrained, **given)
     print(printable(f"Tasks: {', '.join(model.task_names)}. Commands: {COMMANDS}."), file=sys.stderr)
-    return Result(None, _session(assistant, args.json))
+    return Result(None, _session(assistant, args.json, Tasks.of(model).single_model))
 
 
 def _functions(path: str) -> tuple[Backend | None, Iterable[Function]]:
@@ -69,7 +72,7 @@ def _functions(path: str) -> tuple[Backend | None, Iterable[Function]]:
     return backend, tools if isinstance(tools, list | tuple | Mapping) else ()
 
 
-def _session(assistant: Assistant, as_rows: bool) -> Iterator[str]:
+def _session(assistant: Assistant, as_rows: bool, is_one_model: bool) -> Iterator[str]:
     """The lines to print. They are made as they are asked for, and a reply goes out ahead of its line's end."""
     for text in _messages():
         if text == "/quit":
@@ -86,7 +89,7 @@ def _session(assistant: Assistant, as_rows: bool) -> Iterator[str]:
             print(f"  [the commands are {COMMANDS}]", file=sys.stderr)
         else:
             try:
-                lines = _turn(assistant, text, as_rows)
+                lines = _turn(assistant, text, as_rows, is_one_model)
             except (KeyboardInterrupt, ValueError) as error:
                 if not sys.stdin.isatty():
                     raise
@@ -95,12 +98,12 @@ def _session(assistant: Assistant, as_rows: bool) -> Iterator[str]:
                 yield from lines
 
 
-def _turn(assistant: Assistant, text: str, as_rows: bool) -> list[str]:
+def _turn(assistant: Assistant, text: str, as_rows: bool, is_one_model: bool) -> list[str]:
     if as_rows:
         with redirect_stdout(sys.stderr):  # a backend may print
             return [as_json({"user": text, **_row(assistant.say(text))}, indent=None)]
     _write("bot> ")
-    return ["", *map(printable, _notes(assistant.say(text, _write)))]
+    return ["", *map(printable, _notes(assistant.say(text, _write), is_one_model))]
 
 
 def _messages() -> Iterator[str]:
@@ -134,11 +137,15 @@ def _row(reply: Reply) -> dict[str, object]:
     }
 
 
-def _notes(reply: Reply) -> Iterator[str]:
-    if reply.task is None:
-        yield "  [one model for all tasks]" if reply.matched else "  [no match]"
-        return
-    yield f"  [{reply.task}, margin {reply.margin:.1f}] {_state(reply.state) if reply.state else ''}".rstrip()
+def _notes(reply: Reply, is_one_model: bool) -> Iterator[str]:
+    if reply.task is not None:
+        yield f"  [{reply.task}, margin {reply.margin:.1f}] {_state(reply.state) if reply.state else ''}".rstrip()
+    elif is_one_model:
+        yield "  [one model for all tasks]"
+    else:
+        yield "  [the base model, for a tool that no task knows]" if reply.matched else "  [no match]"
+    if reply.refusal:
+        yield f"  [withheld] {reply.refusal}"
     for call in reply.calls:
         yield f"  [call] {call.name}({json.dumps(call.arguments, ensure_ascii=False)}) -> {call.content}"
     if reply.result:

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from ..bank.loading import load_bank
 from ..bank.placement import fsdp_is_launched
 from ..dialogue.names import MODES, SCORERS, STREAMS
+from ..routing.confidence import MIN_CONFIDENCE
 from ..routing.generation import default_new_tokens
 from ..tuners.sharding import check_fsdp_settings, shard_base
 from . import devices
@@ -75,6 +76,11 @@ def load(source: str, args: Namespace) -> tuple[PeftModel, PreTrainedTokenizerBa
 
 def add_fallback(parser: ArgumentParser) -> None:
     parser.add_argument("--fallback", choices=["base"], help="let the base model answer what no task claims")
+
+
+def add_min_confidence(parser: ArgumentParser) -> None:
+    described = f"withhold a call with less confidence; 0 withholds none (default: {MIN_CONFIDENCE})"
+    parser.add_argument("--min-confidence", type=float, default=MIN_CONFIDENCE, metavar="P", help=described)
 
 
 def add_columns(parser: ArgumentParser, columns: tuple[str, ...] = COLUMNS) -> None:

@@ -17,6 +17,7 @@ from ..bank.tasks import require_bank
 from ..chat.prompts import Prompt
 from ..dialogue.names import SPLITS, STREAMS
 from ..routing import route_by_loss
+from ..routing.dispatch import Dispatcher
 from ..routing.router import Router
 from . import devices, flags, stateful
 from .output import Result, printable
@@ -31,6 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--task", help="answer under this task, and do not route")
     flags.add_generation(parser)
     flags.add_fallback(parser)
+    flags.add_min_confidence(parser)
     stateful.add_unconstrained(parser)
     flags.add_data_options(parser)
 
@@ -46,15 +48,16 @@ def run(args: Namespace) -> Result:
         require_bank(model).index_of(args.task)
         router = Router(model, tokenizer, **shared)
         generation, new_tokens = router.options(options)
-        requests = [(prompt, args.task) for prompt in router.encode(prompts, new_tokens)]
-        rows = [{"task": args.task, "text": "", "message": None, "finish_reason": None} for _ in requests]
-        responses = router.responses(requests, generation, 32, not args.unconstrained) if new_tokens else []
-        for row, (first, *_) in zip(rows, responses, strict=False):
+        dispatcher = Dispatcher(router)
+        jobs = [dispatcher.job_under(args.task, prompt) for prompt in router.encode(prompts, new_tokens)]
+        rows = [{"task": args.task, "text": "", "message": None, "finish_reason": None} for _ in jobs]
+        ended = dispatcher.run(jobs if new_tokens else [], generation, 32, not args.unconstrained, args.min_confidence)
+        for row, (_, (first, *_)) in zip(rows, ended, strict=False):
             row.update(text=first.text, message=first.message, finish_reason=first.finish_reason)
     else:
         options |= {**flags.routing_options(args), "constrained": not args.unconstrained, "fallback": args.fallback}
         keys = ("task", "text", "message", "finish_reason", "confidence", "margin", "scores", "losses")
-        outputs = route_by_loss(model, tokenizer, prompts, **shared, **options)
+        outputs = route_by_loss(model, tokenizer, prompts, min_confidence=args.min_confidence, **shared, **options)
         rows = [{key: getattr(out, key) for key in keys} for out in outputs]
     stateful.check_mode(model, [row["task"] for row in rows if row["text"]], args, "Talk to it with `peft-tcl chat`.")
     unrouted = [_shown(row) if row.get("scores") == {} else f"(no match) {_shown(row)}".rstrip() for row in rows]
@@ -66,8 +69,9 @@ def run(args: Namespace) -> Result:
 
 
 def _shown(row: dict[str, Any]) -> str:
-    calls = (row["message"] or {}).get("tool_calls", ())
-    return " ".join(filter(None, [row["text"], *("{name}({arguments})".format(**call["function"]) for call in calls)]))
+    message = row["message"] or {}
+    calls = ["{name}({arguments})".format(**call["function"]) for call in message.get("tool_calls", ())]
+    return " ".join(filter(None, [row["text"], *calls, message.get("refusal")]))
 
 
 def _prompts(args: Namespace, accelerator: Accelerator) -> Sequence[Prompt]:

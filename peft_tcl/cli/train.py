@@ -52,7 +52,8 @@ CHECKPOINTS = ".checkpoints"
 SAVE_STEPS = 200
 # It reaches a lower loss from few examples. The streams keep the model that their documented scores come from.
 OWN_DATA_MODEL = "HuggingFaceTB/SmolLM2-135M"
-CHAT_MODEL = f"{OWN_DATA_MODEL}-Instruct"  # for chat logs and annotated dialogues
+DIALOGUE_MODEL = f"{OWN_DATA_MODEL}-Instruct"  # for annotated dialogues
+CHAT_MODEL, CHAT_METHOD = "ibm-granite/granite-4.0-350m", "tcl-lora"  # for chat logs. It was trained to call tools.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -67,10 +68,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="show what would be learned, cut and skipped, and stop")
     parser.add_argument("--no-check", action="store_true", help="do not estimate what new tasks take from old ones")
     models = (
-        f"{OWN_DATA_MODEL}, its Instruct version for chat logs and dialogues, or else {DEFAULT_BASE_MODEL} for a stream"
+        f"{CHAT_MODEL} for chat logs, {OWN_DATA_MODEL} for pairs, its Instruct version for annotated dialogues, "
+        f"and {DEFAULT_BASE_MODEL} for a stream"
     )
     parser.add_argument("--model", help=f"the base model's folder or Hub id (default: {models})")
-    parser.add_argument("--method", choices=METHODS, metavar="METHOD", help=f"{methods} (default: tcl)")
+    described = f"{methods} (default: {CHAT_METHOD} for chat logs, and else tcl)"
+    parser.add_argument("--method", choices=METHODS, metavar="METHOD", help=described)
     group = parser.add_argument_group("checkpoints and kept examples")
     steps, where = f"steps between checkpoints (default: {SAVE_STEPS})", f"BANK/{CHECKPOINTS} and BANK.memory"
     group.add_argument("--save-steps", type=flags.count, default=SAVE_STEPS, metavar="N", help=steps)
@@ -99,8 +102,10 @@ def run(args: Namespace) -> Result:
         resumes = holds_adapter(output) and stopped is not None
         if not (resumes or (args.bank and Path(args.bank).resolve() == output.resolve())):
             check_new_folder(output)
-        if stopped and not (resumes or args.bank or args.model):  # Its release may have had another default.
-            args.model = open_bank(stopped.folder / stopped.bank).bank.config.base_model_name_or_path
+        if stopped and not (resumes or args.bank):  # It goes on as it began, whatever the defaults are now.
+            begun = open_bank(stopped.folder / stopped.bank).bank
+            args.model = args.model or begun.config.base_model_name_or_path
+            args.method = args.method or begun.manifest.info.get("method")
         tasks = _tasks(args)
         model, tokenizer, method = _model(args, str(output) if resumes else args.bank, tasks)
         stateful.check_mode(model, tasks if args.update else (), args)
@@ -268,10 +273,12 @@ def _model(args: Namespace, source: str | None, tasks: Tasks) -> tuple[PeftModel
     shape = options.given(args, options.tuner_options())
     set_seed(args.seed)
     if not source:
-        method = args.method or "tcl"
         has_logs = any("messages" in getattr(splits["train"], "column_names", ()) for splits in tasks.values())
         plain = DEFAULT_BASE_MODEL if args.data in STREAMS else OWN_DATA_MODEL
-        base = args.model or (CHAT_MODEL if has_logs or args.mode == STATEFUL else plain)
+        base = args.model or (CHAT_MODEL if has_logs else DIALOGUE_MODEL if args.mode == STATEFUL else plain)
+        # Flags that only a bottleneck has ask for one.
+        suits_lora = all(METHODS[CHAT_METHOD].reads(name) for name in shape) and "adapter_type" not in shape
+        method = args.method or (CHAT_METHOD if has_logs and suits_lora and args.hypernetwork != "linear" else "tcl")
         return *new_bank(base, METHODS[method].make_config(**shape), method, **devices.placement(args)), method
 
     model, tokenizer = flags.load(source, args)

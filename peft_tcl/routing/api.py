@@ -14,9 +14,13 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from ..bank.tasks import require_bank
+from ..chat.messages import checked_tools
 from ..chat.prompts import Prompt, PromptFormat, prompt_messages
+from ..chat.tokens import EncodedPrompt
+from ..tuners.selection import Selection, chosen_selection
 from .choice import NATS_A_SCORE
-from .confidence import confidence
+from .confidence import MIN_CONFIDENCE, confidence
+from .dispatch import Dispatcher
 from .generation import left_padded
 from .prototypes import replace_prototypes
 from .router import Fallback, RoutedOutput, Router
@@ -56,6 +60,8 @@ def route_by_loss(
     tokenizer: PreTrainedTokenizerBase,
     prompts: Prompt | Sequence[Prompt],
     *,
+    tools: Sequence[Mapping[str, object]] | None = None,
+    min_confidence: float = MIN_CONFIDENCE,
     exact: bool = False,
     max_candidates: int = MAX_CANDIDATES,
     shortlist_margin: float = MARGIN,
@@ -74,6 +80,9 @@ def route_by_loss(
     task of the user's last turn, or stays with the one in hand. The other arguments are `score_tasks`'s.
 
     Args:
+        tools: The tools as you have them today, in OpenAI's form. A task gets your version of its own, renamed or not,
+            and any that no task knows. By default each task has the tools of its logs.
+        min_confidence: A call with less confidence is withheld, and `refusal` says so. With 0, none is.
         exact: Run the model for every task and take the least loss, as in the paper's Eq. 8.
         max_candidates: The most tasks that the model is run for. Those with no sketch or prototypes come on top.
         shortlist_margin: How far behind the best, in nats for the whole prompt, one of them may be.
@@ -85,20 +94,27 @@ def route_by_loss(
             or 256 in a bank that has learned conversations; `max_new_tokens=0` only routes.
     """
     router = Router(model, tokenizer, max_batch_tokens, accelerator, progress)
-    options, new_tokens = router.options(generate_kwargs)
+    options, new_tokens = router.options(generate_kwargs, has_tools=bool(tools))
+    dispatcher = Dispatcher(router, None if tools is None else checked_tools(tools), new_tokens)
     encoded, threshold = router.encode(prompts, new_tokens), router.threshold_for(fallback, threshold, exact)
-    outputs = router.choose(encoded, exact, max_candidates, shortlist_margin, threshold)
-    tasks = [router.tasks.names[0] if router.tasks.single_model else out.task for out in outputs]
-    requests = {row: (encoded[row], task) for row, task in enumerate(tasks) if (task or fallback) and new_tokens}
-    responses = router.responses([*requests.values()], options, batch_size, constrained)
-    for row, (first, *others) in zip(requests, responses, strict=True):
+    for_routing = [dispatcher.for_routing(prompt) for prompt in encoded]
+    outputs = router.choose(for_routing, exact, max_candidates, shortlist_margin, threshold)
+    jobs = {}
+    for row, (prompt, routed) in enumerate(zip(encoded, outputs, strict=True)) if new_tokens else ():
+        if job := dispatcher.job(prompt, routed):
+            jobs[row] = job
+        elif fallback:
+            jobs[row] = dispatcher.job_for_fallback(prompt, routed)
+    ended = dispatcher.run([*jobs.values()], options, batch_size, constrained, min_confidence)
+    for row, (job, (first, *others)) in zip(jobs, ended, strict=True):
         outputs[row] = replace(
-            outputs[row],
+            job.routed,
             text=first.text,
             texts=[each.text for each in (first, *others)],
             message=first.message,
             finish_reason=first.finish_reason,
-            confidence=confidence(outputs[row].confidence, first.likelihood),
+            confidence=confidence(job.chance, first.likelihood),
+            refusal=first.message.get("refusal"),
         )
     return outputs
 
@@ -154,13 +170,40 @@ def add_prototypes(
 
 
 def encode_prompts(
-    model: nn.Module, tokenizer: PreTrainedTokenizerBase, prompts: Prompt | Sequence[Prompt]
+    model: nn.Module,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Prompt | Sequence[Prompt],
+    task: str | Sequence[str | None] | None = None,
 ) -> dict[str, torch.Tensor]:
     """A batch for `model.generate`, in the prompt format that the model's tasks were trained with.
+
+    Args:
+        task: The task whose tools' schemas a prompt gets: one name, or one for each prompt, as for `use_task`. By
+            default it is that of the `use_task` block that this is called in, or else the one that routing picks.
 
     Example:
         with use_task(model, "taxi"):
             model.generate(**encode_prompts(model, tokenizer, ["I need a cab at five"]), max_new_tokens=40)
     """
     router = Router(model, tokenizer)
-    return left_padded(router.encode(prompts), router.model.device)
+    encoded = router.encode(prompts)
+    if any(toolset.in_prompt for toolset in router.toolsets.values()):
+        tasks = _tasks_for(router, encoded, task)
+        encoded = [router.for_task(prompt, name, 0) for prompt, name in zip(encoded, tasks, strict=True)]
+    return left_padded(encoded, router.model.device)
+
+
+def _tasks_for(
+    router: Router, prompts: Sequence[EncodedPrompt], task: str | Sequence[str | None] | None
+) -> Sequence[str | None]:
+    bank = require_bank(router.model)
+    if task is not None:
+        selection = Selection(bank, [task] if isinstance(task, str) else task)
+    elif (chosen := chosen_selection(bank)) is not None:
+        selection = chosen
+    else:
+        return [out.task or bank.task_names[0] for out in router.choose(prompts)]
+    names = [None if row is None else bank.task_names[row] for row in selection.rows()] or [None]
+    if len(names) not in (1, len(prompts)):
+        raise ValueError(f"There are {len(names)} tasks for {len(prompts)} prompts. Pass one, or one for each.")
+    return names * (len(prompts) // len(names))

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, LogitsProcessor, PreTrainedModel
 
 from .._compat import is_recurrent
 from ..chat.prompts import EncodedPrompt, PromptFormat, context_length
@@ -27,17 +27,17 @@ def generation_options(
     prompt_format: PromptFormat,
     given: Mapping[str, object],
     wanted: Mapping[str, object] | None = None,
-    call_end: int | None = None,
+    call_ends: Sequence[int] = (),
 ) -> dict[str, Any]:
     """Keyword arguments for `generate`: the caller's, over greedy decoding that stops at the format's end token.
 
-    `wanted` are other defaults, and `call_end` is the token that ends a turn of calls.
+    `wanted` are other defaults, and `call_ends` the tokens that end a turn of calls.
     """
     options = {key: value for key, value in given.items() if value is not None}
     config: GenerationConfig | None = options.pop("generation_config", None)
     own_end = model.generation_config.eos_token_id  # a list where a chat model has several
     ends = [prompt_format.end_token_id, *(own_end if isinstance(own_end, list) else [])]
-    ends += [] if call_end is None else [call_end]
+    ends += call_ends
     # A model's own penalties are meant for sampling, and would keep it from copying values.
     samples = options.get("do_sample", getattr(config, "do_sample", False))
     greedy = {} if samples else {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1}
@@ -81,6 +81,19 @@ def safe_batches(model: PreTrainedModel, batches: Iterable[list[int]], lengths: 
         return list(batches)
     by_length = (groupby(sorted(batch, key=lengths.__getitem__), lengths.__getitem__) for batch in batches)
     return [list(rows) for groups in by_length for _, rows in groups]
+
+
+class BannedTokens(LogitsProcessor):
+    """Unlike `suppress_tokens`, it takes a list for each prompt."""
+
+    def __init__(self, tokens: Sequence[list[int]]) -> None:
+        self._tokens = tokens
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        scores = scores.clone()
+        for rows, tokens in zip(scores.chunk(len(self._tokens)), self._tokens, strict=True):
+            rows[:, tokens] = -torch.inf
+        return scores
 
 
 def left_padded(prompts: Sequence[EncodedPrompt], device: torch.device) -> dict[str, torch.Tensor]:

@@ -5,28 +5,31 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import torch
 from accelerate import Accelerator
 from torch import nn
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase
 
+from .._compat import cache_argument
 from ..bank.manifest import STOCK_LORA
 from ..chat.grammar import CallProcessor
-from ..chat.prompts import EncodedPrompt, Prompt, PromptFormat, context_length
+from ..chat.offers import Offer
+from ..chat.prompts import EncodedPrompt, Prompt, PromptFormat, context_length, prompt_with_tools
 from ..chat.replies import AssistantMessage, FinishReason, Response, read_reply
 from ..chat.syntax import Syntax
 from ..chat.tools import Toolset
 from ..kernels.losses import causal_lm
 from .batching import Result, run_batches
 from .choice import Rule, Scores, by_meaning, by_words, with_pins
-from .confidence import Likelihoods, Step, of_avoiding, of_tokens, task_chances
+from .confidence import Likelihoods, Step, of_calls, of_tokens, task_chances
 from .conversations import SWITCH_COST
 from .evidence import Evidence
-from .generation import default_new_tokens, generation_options, left_padded, safe_batches
+from .generation import BannedTokens, default_new_tokens, generation_options, left_padded, safe_batches
 from .pins import Pins
+from .prefix_cache import PrefixCache
 from .scoring import ScoredRow, completion_row, loss_sums, prompt_row, scoring_batches
 from .shortlist import MARGIN, MAX_CANDIDATES
 from .sketch import Sketches
@@ -45,7 +48,8 @@ class RoutedOutput:
 
     Attributes:
         task: The task with the least score, or None if that score is above the threshold. Also None, with no
-            scores, where all tasks share one model.
+            scores, where all tasks share one model. Also None where the base model answers for a tool that no task
+            knows.
         text: The reply. Empty if nothing was generated.
         scores: Every task's cost; lower is better. With prototypes, 0 is the bank's own threshold. With sketches
             alone it is in nats a token, counted from the cost under all tasks pooled. Otherwise it is the model's loss.
@@ -57,6 +61,7 @@ class RoutedOutput:
         finish_reason: `"stop"`, `"length"` if the reply ran out of tokens, or `"tool_calls"`.
         confidence: From 0 to 1, the chance that the task is right, and the reply too if one was generated. It is 0
             where no task matches.
+        refusal: Why a call was withheld, if one was. The message then has it too, and no `tool_calls`.
     """
 
     task: str | None
@@ -68,6 +73,15 @@ class RoutedOutput:
     message: AssistantMessage | None = None
     finish_reason: FinishReason | None = None
     confidence: float = field(default=0.0, compare=False)  # its last digits depend on the batch
+    refusal: str | None = field(default=None, compare=False)
+
+
+class Request(NamedTuple):
+    """A prompt to answer under a task, or under the base model for None. By default a task has its own tools."""
+
+    prompt: EncodedPrompt
+    task: str | None
+    offer: Offer | None = None
 
 
 class Router:
@@ -94,6 +108,21 @@ class Router:
     @cached_property
     def syntax(self) -> Syntax:
         return self.format.syntax(self.tokenizer)
+
+    @cached_property
+    def _base_syntax(self) -> Syntax:
+        native = self.format.syntax(self.tokenizer, native=True)
+        return self.syntax if native.calls == self.syntax.calls else native
+
+    def syntax_of(self, task: str | None) -> Syntax:
+        """The base and imported LoRAs write calls as the base's template does, whatever the tasks have learned."""
+        is_foreign = task is None or (task in self.imported and task not in self.toolsets)
+        return self._base_syntax if is_foreign else self.syntax
+
+    @property
+    def call_ends(self) -> list[int]:
+        """The tokens that end a turn of calls."""
+        return sorted({each.calls.end_token_id for each in (self.syntax, self._base_syntax) if each.calls})
 
     @cached_property
     def renders_replies(self) -> bool:
@@ -130,13 +159,30 @@ class Router:
             for row, where in zip(rows, places, strict=True)
         ]
 
-    def for_task(self, prompt: EncodedPrompt, task: str | None, new_tokens: int) -> EncodedPrompt:
-        """A lone request with its markers guarded, if the task could take them for turns of a conversation."""
-        if task not in self.toolsets or len(prompt.messages) != 1 or self.format.chat_template is not None:
+    def own_offer(self, task: str | None) -> Offer | None:
+        """The tools that a task of conversations has learned."""
+        toolset = self.toolsets.get(task or "")
+        return Offer.learned(toolset) if toolset else None
+
+    def for_task(
+        self, prompt: EncodedPrompt, task: str | None, new_tokens: int | None, offer: Offer | None = None
+    ) -> EncodedPrompt:
+        """The prompt as this task reads it: with any schemas of the `offer`, and its calls in that one's form.
+
+        A lone request has its markers guarded, if the task could take them for turns of a conversation. The prompt
+        is cut to leave room for `new_tokens`, unless that is None.
+        """
+        context, offer = context_length(self.model), offer or self.own_offer(task)
+        limit = None if context is None or new_tokens is None else max(context - new_tokens, 1)
+        if offer is None:
             return prompt
-        context = context_length(self.model)
-        limit = None if context is None else max(context - new_tokens, 1)
-        return self.format.encode_prompts(self.tokenizer, [prompt.messages], ["A prompt"], limit, as_chat=True)[0]
+        messages = offer.shown(prompt.messages)
+        if offer.listed:
+            return prompt_with_tools(self.syntax_of(task), messages, offer.listed, limit)
+        is_unguarded = len(messages) == 1 and self.format.chat_template is None
+        if not is_unguarded and messages == list(prompt.messages):
+            return prompt
+        return self.format.encode_prompts(self.tokenizer, [messages], ["A prompt"], limit, as_chat=True)[0]
 
     def losses(self, prompts: Sequence[EncodedPrompt], wanted: torch.Tensor | None = None) -> torch.Tensor:
         """`(prompts, tasks)`: a prompt's mean loss for the pairs that are `wanted`, by default all, and else NaN."""
@@ -224,102 +270,124 @@ class Router:
                 "Generate without one."
             )
 
-    def options(self, generate_kwargs: Mapping[str, object]) -> tuple[dict[str, Any], int]:
-        """The keyword arguments for `generate`, and the most new tokens that they allow."""
-        calls = self.syntax.calls if any(each.called for each in self.toolsets.values()) else None
-        defaults = {"max_new_tokens": default_new_tokens(self.model, CHAT_NEW_TOKENS)} if self.toolsets else {}
+    def options(self, generate_kwargs: Mapping[str, object], has_tools: bool = False) -> tuple[dict[str, Any], int]:
+        """The keyword arguments for `generate`, and the most new tokens that they allow.
+
+        `has_tools` says that the caller has given some, which even a bank without any may call.
+        """
+        may_call = has_tools or any(each.called for each in self.toolsets.values())
+        is_chat = has_tools or self.toolsets
+        defaults = {"max_new_tokens": default_new_tokens(self.model, CHAT_NEW_TOKENS)} if is_chat else {}
         options = generation_options(
-            self.model, self.format, generate_kwargs, defaults, calls.end_token_id if calls else None
+            self.model, self.format, generate_kwargs, defaults, self.call_ends if may_call else ()
         )
         return options, options["generation_config"].max_new_tokens
 
-    def replies(
-        self, requests: Sequence[tuple[EncodedPrompt, str]], options: dict[str, Any], batch_size: int
-    ) -> list[list[str]]:
-        """For each (prompt, task), its returned sequences as text."""
-        return [[each.text for each in row] for row in self.responses(requests, options, batch_size)]
-
     def responses(
         self,
-        requests: Sequence[tuple[EncodedPrompt, str | None]],
+        requests: Sequence[Request | tuple[EncodedPrompt, str | None]],
         options: dict[str, Any],
         batch_size: int,
         constrained: bool = True,
+        prefixes: PrefixCache | None = None,
     ) -> list[list[Response]]:
-        """For each (prompt, task), its returned sequences as messages. The task None is the base model."""
+        """For each request, its returned sequences as messages. `prefixes` carries a conversation between calls."""
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1; got {batch_size}.")
         config = options["generation_config"]
         if config.stop_strings:
             options = {"tokenizer": self.tokenizer, **options}
-        fitted = [self.for_task(*request, config.max_new_tokens) for request in requests]
+        fitted = [self._fitted(Request(*request), config.max_new_tokens) for request in requests]
+        if prefixes is None and any(each.prompt.preamble for each in fitted):
+            prefixes = PrefixCache(self.model, self.tasks)
+        if prefixes is not None and not prefixes.is_exact([each.task for each in fitted], options):
+            prefixes = None
 
-        def run(batch: list[int]) -> list[list[Response]]:
-            tasks = [requests[index][1] for index in batch]
-            prompts = [fitted[index] for index in batch]
-            inputs, toolsets = (
-                left_padded(prompts, self.model.device),
-                [self.toolsets.get(task or "") for task in tasks],
-            )
-            likelihoods = Likelihoods(len(batch), inputs["input_ids"].shape[1])
-            processors = [*options.get("logits_processor", ()), likelihoods]
-            if constrained and any(each and each.called for each in toolsets):
-                histories = [prompt.messages for prompt in prompts]
-                processors.append(CallProcessor(self.syntax, list(zip(histories, toolsets, strict=True))))
-            with self.tasks.run_as(tasks):
-                output = self.model.generate(
-                    **inputs, **options | {"logits_processor": LogitsProcessorList(processors)}
-                )
-            sequences = getattr(output, "sequences", output)[:, inputs["input_ids"].shape[1] :]
-            rows = zip(prompts, toolsets, sequences.view(len(batch), -1, sequences.shape[1]).tolist(), strict=True)
-            return [
-                [self._response(prompt, tools, ids, config, likelihoods, number) for ids in row]
-                for number, (prompt, tools, row) in enumerate(rows)
-            ]
+        if prefixes is None:
+            order = sorted(range(len(fitted)), key=lambda index: -len(fitted[index].prompt.ids))
+        else:  # Each prompt then follows the one that it has most in common with.
+            order = sorted(range(len(fitted)), key=lambda index: (fitted[index].task or "", fitted[index].prompt.ids))
+        groups: dict[bool, list[int]] = {}  # A batch is held to one syntax of calls.
+        for index in order:
+            is_apart = fitted[index].offer is not None and self.syntax_of(fitted[index].task) is not self.syntax
+            groups.setdefault(is_apart, []).append(index)
+        batches = [
+            rows[first : first + batch_size] for rows in groups.values() for first in range(0, len(rows), batch_size)
+        ]
+        return self._run(
+            lambda batch: self._generate([fitted[index] for index in batch], options, constrained, prefixes),
+            safe_batches(self.model, batches, [len(each.prompt.ids) for each in fitted]),
+            "Generating",
+        )
 
-        order = sorted(range(len(requests)), key=lambda index: -len(requests[index][0].ids))
-        batches = [order[first : first + batch_size] for first in range(0, len(order), batch_size)]
-        return self._run(run, safe_batches(self.model, batches, [len(each.ids) for each in fitted]), "Generating")
+    def _fitted(self, request: Request, new_tokens: int) -> Request:
+        offer = request.offer or self.own_offer(request.task)
+        return Request(self.for_task(request.prompt, request.task, new_tokens, offer), request.task, offer)
+
+    def _generate(
+        self, batch: Sequence[Request], options: dict[str, Any], constrained: bool, prefixes: PrefixCache | None
+    ) -> list[list[Response]]:
+        prompts, tasks = [each.prompt for each in batch], [each.task for each in batch]
+        inputs = left_padded(prompts, self.model.device)
+        width = inputs["input_ids"].shape[1]
+        likelihoods = Likelihoods(len(batch), width)
+        processors = LogitsProcessorList([*options.get("logits_processor", ()), likelihoods])
+        toolsets = [each.offer.toolset if each.offer else None for each in batch]
+        callers = [task for task, each in zip(tasks, toolsets, strict=True) if each and each.called]
+        if constrained and callers and (syntax := self.syntax_of(callers[0])).calls:
+            histories = [prompt.messages for prompt in prompts]
+            processors.append(CallProcessor(syntax, list(zip(histories, toolsets, strict=True))))
+        if any(banned := [self.banned(each.task, each.offer) for each in batch]):
+            processors.append(BannedTokens(banned))
+        options = options | {"logits_processor": processors}
+        if prefixes is not None:
+            cache = prefixes.filled(prompts, tasks)
+            options |= cache_argument(self.model, cache)
+        with self.tasks.run_as(tasks):
+            output = self.model.generate(**inputs, **options)
+        sequences = getattr(output, "sequences", output)
+        if prefixes is not None and len(batch) == 1:
+            prefixes.keep(tasks[0], sequences[0].tolist(), cache)
+        rows = sequences[:, width:].view(len(batch), -1, sequences.shape[1] - width).tolist()
+        return [
+            [self._response(request, ids, options["generation_config"], likelihoods, number) for ids in row]
+            for number, (request, row) in enumerate(zip(batch, rows, strict=True))
+        ]
 
     def _response(
-        self,
-        prompt: EncodedPrompt,
-        toolset: Toolset | None,
-        ids: list[int],
-        config: GenerationConfig,
-        likelihoods: Likelihoods,
-        row: int,
+        self, request: Request, ids: list[int], config: GenerationConfig, likelihoods: Likelihoods, row: int
     ) -> Response:
         ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
         end = next((index for index, token in enumerate(ids) if token in (*ends, config.pad_token_id)), None)
         is_cut = end is None and len(ids) >= config.max_new_tokens
-        return self.read(
-            prompt.ids, toolset, ids[:end], is_cut, likelihoods.along(row, ids if end is None else ids[: end + 1])
-        )
+        steps = likelihoods.along(row, ids if end is None else ids[: end + 1])
+        return self.read(request, ids[:end], is_cut, steps)
 
-    def read(
-        self, prompt: Sequence[int], toolset: Toolset | None, ids: list[int], is_cut: bool, steps: Sequence[Step]
-    ) -> Response:
+    def read(self, request: Request, ids: list[int], is_cut: bool, steps: Sequence[Step]) -> Response:
         """The message in generated tokens, which lack the end token, and its likelihood."""
-        if toolset is None and not self.renders_replies:
+        prompt, task, offer = request
+        if offer is None and not self.renders_replies:
             response = Response.of_text(self.format.decode_completion(self.tokenizer, ids), is_cut)
         else:
-            response = read_reply(self.syntax, toolset, prompt, ids, is_cut)
-        if toolset and toolset.called and "tool_calls" not in response.message:
-            # Text can be right in many wordings. What can go wrong here is that a call was due.
-            return replace(response, likelihood=0.0 if response.failed_call else of_avoiding(steps, self.begins_call))
-        return replace(response, likelihood=of_tokens(steps))
+            response = read_reply(self.syntax_of(task), offer.toolset if offer else None, prompt.ids, ids, is_cut)
+        if offer is not None and "tool_calls" in response.message:
+            likelihood = of_calls(self.syntax_of(task), prompt.messages, response, steps)
+            return replace(offer.returned(response), likelihood=likelihood)
+        return replace(response, likelihood=0.0 if response.failed_call else of_tokens(steps))
+
+    def banned(self, task: str | None, offer: Offer | None) -> list[int]:
+        """The tokens that would begin a call, for a task that has learned some and may make none."""
+        has_learned = bool(self.toolsets.get(task or "", Toolset()).called)
+        return self._call_starts if has_learned and not (offer and offer.toolset.called) else []
 
     @cached_property
-    def begins_call(self) -> Callable[[int], bool]:
-        trigger = self.syntax.calls.trigger.strip() if self.syntax.calls else ""
-
-        @cache
-        def begins_call(token: int) -> bool:
-            text = self.syntax.decode([token]).strip()
-            return bool(text and trigger) and (trigger.startswith(text) or text.startswith(trigger))
-
-        return begins_call
+    def _call_starts(self) -> list[int]:
+        if self.syntax.calls is None:
+            return []
+        trigger = self.syntax.calls.trigger.strip()
+        near = [token for piece, token in self.tokenizer.get_vocab().items() if trigger[:1] in piece]
+        texts = {token: self.syntax.decode([token]).strip() for token in near}
+        return [token for token, text in texts.items() if text and trigger[: len(text)] == text[: len(trigger)]]
 
     def answer(
         self, prompts: Sequence[Prompt], tasks: Sequence[str], batch_size: int = 32, **generation: object

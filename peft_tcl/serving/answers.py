@@ -20,12 +20,12 @@ class Answer:
     def __init__(self, writers: Sequence[Writer], choices: Sequence[Choice], is_chat: bool, copies: int) -> None:
         self.writers, self.choices, self._is_chat, self._copies = writers, choices, is_chat, copies
         name = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
-        self._head = {
-            "id": name,
-            "created": int(time.time()),
-            "model": model_id(choices[0].task),
-            "task": choices[0].task,
-        }
+        self._stamp = {"id": name, "created": int(time.time())}
+
+    @property
+    def _head(self) -> Json:
+        """Of the task that is writing now, since a reply to a turn of several parts passes from one to the next."""
+        return {**self._stamp, "model": model_id(self.choices[0].task), "task": self.choices[0].task}
 
     def _response(self, index: int) -> Response:
         response = self.writers[index].response
@@ -89,6 +89,8 @@ class Answer:
         message = self._response(index).message
         if self._is_chat and "reasoning_content" in message:
             yield self.chunk(self._delta(index, reasoning_content=message["reasoning_content"]))
+        if "refusal" in message:
+            yield self.chunk(self._delta(index, refusal=message["refusal"]))
         for place, call in enumerate(message.get("tool_calls", ())):
             yield self.chunk(self._delta(index, tool_calls=[{"index": place, **call}]))
         yield self.chunk(self._delta(index) | self._ended(index)) | {"confidence": self.confidence(index)}

@@ -59,16 +59,7 @@ class Edition:
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        ends = self.router.options({})[0]["generation_config"].eos_token_id
-        calls = self.router.syntax.calls
-        return frozenset([*ends, *([calls.end_token_id] if calls else [])])
-
-    @cached_property
-    def call_starts(self) -> list[int]:
-        """The tokens with which a call could begin."""
-        calls, pieces = self.router.syntax.calls, self.router.tokenizer.get_vocab().items()
-        first = calls.trigger.strip()[:1] if calls else ""
-        return [token for piece, token in pieces if first and first in piece and self.router.begins_call(token)]
+        return frozenset(self.router.options({}, has_tools=True)[0]["generation_config"].eos_token_id)
 
 
 class Editions:

@@ -21,6 +21,7 @@ from ..bank.loading import load_tokenizer, locate, open_bank
 from ..bank.manifest import EXPORTED
 from ..chat.prompts import PromptFormat
 from ..chat.tokens import SPLIT
+from ..chat.tools import Toolset
 from ..tuners.twa import TWAConfig
 from ..tuners.twa.lora import LoraTasks, ranks_in
 from ..tuners.twa.stock import as_lora_tasks, used_factors, write_lora
@@ -88,7 +89,9 @@ def export_bank(
 
         gguf = GgufLora(AutoConfig.from_pretrained(base, revision=revision), bank.base.blocks)
     if form := PromptFormat.saved_in(bank, tokenizer):
-        tokenizer.chat_template = form.syntax(tokenizer).template.source.replace(repr(SPLIT), "''")
+        template, toolsets = form.syntax(tokenizer).template, (Toolset.of(bank, task) for task in bank.task_names)
+        source_text = template.listing_source if any(each and each.in_prompt for each in toolsets) else template.source
+        tokenizer.chat_template = source_text.replace(repr(SPLIT), "''")
 
     with locked(folder):
         earlier = _earlier_paths(folder)

@@ -12,6 +12,7 @@ from itertools import groupby
 
 import torch
 
+from ..chat.tokens import shared_length
 from ..routing.confidence import TOP_TOKENS
 from ..routing.packing import Feed, Past, forward
 from .editions import Edition
@@ -32,6 +33,7 @@ class _Run:
     done: Future[None]
     past: Past = field(default_factory=Past)
     generator: torch.Generator = field(default_factory=torch.Generator)
+    has_begun: bool = False
 
     @property
     def tokens(self) -> list[int]:
@@ -103,6 +105,8 @@ class LocalEngine:
     def _step(self, edition: Edition, runs: list[_Run]) -> None:
         room, fed = PROMPT_TOKENS, []
         for run in runs:
+            if room > 0 and not run.has_begun:
+                _begin(run, runs)
             new, task = run.tokens[run.past.length :], run.writer.plan.task
             if len(new) <= max(room, 1):
                 guess = self._guess(run, max(RISKED_TOKENS // len(runs), 1))
@@ -123,6 +127,17 @@ class LocalEngine:
     def _guess(self, run: _Run, risked: int) -> list[int]:
         following = self._recall.following(run.writer.plan, run.writer.ids)
         return run.writer.guess(following, risked * self.looks_up, GUESSED_TOKENS * self.skips_forced)
+
+
+def _begin(run: _Run, runs: list[_Run]) -> None:
+    """Take the schemas from another reply of the task that is under way, if that has computed more of them."""
+    plan, run.has_begun = run.writer.plan, True
+    preamble = plan.prompt.ids[: plan.prompt.preamble]
+    for other in runs:
+        length = min(shared_length(preamble, other.writer.plan.prompt.ids), other.past.length)
+        if other.writer.plan.task == plan.task and length > run.past.length:
+            run.past = other.past.head(length)
+            run.writer.reused_tokens = length
 
 
 def _advance(run: _Run, logits: torch.Tensor, guess: list[int]) -> None:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from llguidance import LLMatcher
 
-from ..chat.arranging import arranged
 from ..chat.grammar import begun_call, vocabulary
-from ..chat.messages import Message, Tool, check_text, checked_tools, role_of
+from ..chat.messages import check_text, checked_tools, role_of
+from ..chat.offers import Offer
 from ..chat.prompts import Prompt, context_length, prompt_messages
+from ..chat.replies import Response
 from ..chat.tokens import EncodedPrompt, token_ids
 from ..chat.tools import Toolset
 from ..chat.turns import CHARACTERS_A_TOKEN
+from ..routing.dispatch import Dispatcher, Job
 from ..routing.packing import longest_packed
 from ..routing.router import RoutedOutput
 from .editions import Edition
@@ -34,6 +35,15 @@ class Choice:
     task: str | None
     chance: float = 1.0
     seconds: float | None = None
+
+    @classmethod
+    def of(cls, job: Job, seconds: float | None = None) -> Choice:
+        return cls(job.task, job.chance, seconds)
+
+
+def _demanded(request: ChatRequest) -> str | None:
+    """The tool that `tool_choice` names."""
+    return request.tool_choice.function.name if isinstance(request.tool_choice, NamedChoice) else None
 
 
 def model_id(task: str | None) -> str:
@@ -57,57 +67,113 @@ class Planner:
 
     def completion(self, request: CompletionRequest, text: str) -> tuple[Plan, Choice]:
         """A task gets the text as its request, and the base model goes on from it."""
-        prompt = self._encoded(text)
-        choice = self._choose(request.model, prompt)
+        prompt, dispatcher = self._encoded(text), Dispatcher(self.router)
+        start = time.perf_counter()
+        routed = self.edition.route(prompt) if request.model == AUTO else None
+        job = dispatcher.job_under(routed.task if routed else self._named(request.model), prompt, routed)
+        choice = Choice.of(job, time.perf_counter() - start if routed else None)
         if request.model == BASE:
-            tokenizer, start = self.router.tokenizer, self.router.format.start_token_id
-            starts = [start] if tokenizer.num_special_tokens_to_add() else []
+            tokenizer, start_token = self.router.tokenizer, self.router.format.start_token_id
+            starts = [start_token] if tokenizer.num_special_tokens_to_add() else []
             ids = [*starts, *token_ids(tokenizer, [text], special=True)[0]]
-            return replace(self._plan(request, None, EncodedPrompt(ids, [True] * len(ids))), is_raw=True), choice
-        plan = self._plan(request, choice.task, self.router.for_task(prompt, choice.task, 0))
-        toolset = self.router.toolsets.get(choice.task or "")
-        return replace(plan, toolset=toolset and replace(toolset, called={})), choice
+            return replace(self._plan(request, job, EncodedPrompt(ids, [True] * len(ids))), is_raw=True), choice
+        plan = self._plan(request, job, self._for_task(job, job.offer))
+        return replace(plan, offer=job.offer and job.offer.without_calls()), choice
 
     def chat(self, request: ChatRequest) -> tuple[Plan, Choice]:
-        offered = None if request.tools is None else checked_tools(request.tools)
-        names = [tool["function"]["name"] for tool in offered or ()]
-        if isinstance(request.tool_choice, NamedChoice):
-            if (name := request.tool_choice.function.name) not in names and offered is not None:
-                raise Refusal(
-                    400, f"tool_choice names {name!r:.80}, which is not among the tools.", None, "tool_choice"
-                )
-            names, offered = [name], offered and [offered[names.index(name)]]
-        must_call = request.tool_choice not in ("auto", "none")
-        prompt = self._encoded(request.messages)
-        choice = self._choose(request.model, prompt, self._callers(names, offered) if must_call else [])
-        prompt, learned = self.router.for_task(prompt, choice.task, 0), self.router.toolsets.get(choice.task or "")
-        if request.tool_choice == "none" or offered == []:
-            toolset = learned and replace(learned, called={})
-        elif offered is None:
-            toolset = learned and learned.only(names or list(learned.called))
-        else:
-            toolset = learned.offered(offered) if learned else None
-            reads_schemas = choice.task is None or choice.task in self.router.imported
-            if not (toolset and toolset.called) and (must_call or reads_schemas):
-                toolset, prompt = Toolset.given(offered), self._with_schemas(prompt.messages, offered)
-        if must_call and not (toolset and toolset.called):
-            raise Refusal(
-                400, "tool_choice asks for a call, and there is no such tool. Pass tools.", None, "tool_choice"
-            )
+        dispatcher, prompt = self._dispatcher(request), self._encoded(request.messages)
+        if request.model != AUTO:
+            job = dispatcher.job_under(self._named(request.model), prompt)
+            return self._chat_plan(request, dispatcher, job), Choice.of(job)
+        start = time.perf_counter()
+        job = self._routed_job(request, dispatcher, prompt)
+        choice = Choice.of(job, time.perf_counter() - start)
+        return self._chat_plan(request, dispatcher, job), choice
 
-        plan = self._plan(request, choice.task, prompt, request.max_completion_tokens)
-        if toolset is not None:
-            # A task that wants a withheld tool next would repeat an allowed one in its stead, over and over.
-            is_single = isinstance(request.tool_choice, NamedChoice) or (
-                learned and {*learned.called} - {*toolset.called}
-            )
-            parallel = toolset.parallel and request.parallel_tool_calls and not is_single
-            plan = self._with_calls(plan, replace(toolset, parallel=parallel), must_call)
-        if learned and learned.called and not (toolset and toolset.called):
-            plan = replace(plan, banned=self.edition.call_starts)
+    def after(self, request: ChatRequest, draft: Plan, response: Response) -> tuple[Plan, Choice]:
+        """What follows a draft that has ended in words."""
+        dispatcher, job = self._dispatcher(request), draft.job
+        if not job.is_last:
+            job = dispatcher.after(job, replace(response, message={"role": "assistant", "content": response.spoken}))
+            return self._chat_plan(request, dispatcher, job), Choice.of(job)
+        # A call is demanded and the task would have spoken, so its answer goes into a tool that it has not learned.
+        assert dispatcher.catalog is not None
+        offer = Offer.unlearned(dispatcher.catalog.unknown)
+        offer = offer.with_toolset(replace(offer.toolset, parallel=False))
+        plan = self._plan(request, job, self._for_task(job, offer), request.max_completion_tokens)
+        return self._with_calls(plan, offer, must_call=True), Choice.of(job)
+
+    def _dispatcher(self, request: ChatRequest) -> Dispatcher:
+        tools = None if request.tools is None else checked_tools(request.tools)
+        name = _demanded(request)
+        if name and tools is not None and name not in [tool["function"]["name"] for tool in tools]:
+            raise Refusal(400, f"tool_choice names {name!r:.80}, which is not among the tools.", None, "tool_choice")
+        return Dispatcher(self.router, tools)
+
+    def _routed_job(self, request: ChatRequest, dispatcher: Dispatcher, prompt: EncodedPrompt) -> Job:
+        routed = self.edition.route(dispatcher.for_routing(prompt))
+        able = self._callers(request, dispatcher)
+        job = None if _demanded(request) else dispatcher.job(prompt, routed)
+        if job is not None and job.parts and (request.tool_choice == "none" or request.response_format.type != "text"):
+            job = dispatcher.job_under(routed.task, prompt, routed)
+        if able and not (job and job.parts) and routed.task not in able:
+            nearest = replace(routed, task=min(able, key=routed.scores.__getitem__), confidence=1 / len(able))
+            return dispatcher.job_under(nearest.task, prompt, nearest)
+        if job is None and routed.task is None:
+            return dispatcher.job_for_fallback(prompt, routed)
+        return job or dispatcher.job_under(routed.task, prompt, routed)
+
+    def _callers(self, request: ChatRequest, dispatcher: Dispatcher) -> list[str]:
+        """The tasks that routing must keep to, since a call is demanded and only they can make it."""
+        name, catalog = _demanded(request), dispatcher.catalog
+        if not name and (request.tool_choice != "required" or (catalog and catalog.unknown)):
+            return []
+        tools = {task: dispatcher.tools_of(task) for task in self.router.toolsets}
+        able = [task for task, own in tools.items() if (name in own if name else own)]
+        return [*able, *sorted(self.router.imported)] if able and catalog else able
+
+    def _chat_plan(self, request: ChatRequest, dispatcher: Dispatcher, job: Job) -> Plan:
+        catalog, offer = dispatcher.catalog, self._offer(request, dispatcher, job)
+        must_call = request.tool_choice not in ("auto", "none")
+        has_other_tools = catalog is not None and bool(catalog.unknown)
+        has_own_tools = job.task is not None and bool(dispatcher.tools_of(job.task))
+        is_draft = not job.is_last or (request.tool_choice == "required" and has_own_tools and has_other_tools)
+        plan = self._plan(request, job, self._for_task(job, offer), request.max_completion_tokens)
+        plan = replace(plan, is_draft=is_draft, banned=self.router.banned(job.task, offer))
+        if offer is not None:
+            plan = self._with_calls(plan, offer, must_call and not is_draft)
         if request.response_format.type != "text" and not must_call:
-            plan = self._with_form(plan, request.response_format, may_call=bool(offered))
-        return plan, choice
+            plan = self._with_form(plan, request.response_format, may_call=bool(request.tools))
+        return plan
+
+    def _offer(self, request: ChatRequest, dispatcher: Dispatcher, job: Job) -> Offer | None:
+        """The job's tools, as far as `tool_choice` and `parallel_tool_calls` allow."""
+        offer, name = job.offer, _demanded(request)
+        if request.tool_choice == "none":
+            return offer.without_calls() if offer and job.task in self.router.toolsets else None
+        if name and offer:
+            offer = offer.only([name])
+        if request.tool_choice != "auto" and not (offer and offer.toolset.called):
+            tools = dispatcher.catalog.tools if dispatcher.catalog else []
+            offer = Offer.unlearned([tool for tool in tools if name in (None, tool["function"]["name"])])
+            if not offer.toolset.called:
+                message = "tool_choice asks for a call, and there is no such tool. Pass tools."
+                raise Refusal(400, message, None, "tool_choice")
+        if offer is None:
+            return None
+        # A task that wants a withheld tool next would repeat an allowed one in its stead, over and over.
+        learned = self.router.toolsets.get(job.task or "", Toolset()).called
+        is_single = bool(name) or len(dispatcher.tools_of(job.task)) < len(learned)
+        parallel = offer.toolset.parallel and request.parallel_tool_calls and not is_single
+        return offer.with_toolset(replace(offer.toolset, parallel=parallel))
+
+    def _for_task(self, job: Job, offer: Offer | None) -> EncodedPrompt:
+        """Never cut, as `_encoded`."""
+        listed = offer.listed if offer else []
+        self._check_length(len(json.dumps(listed, ensure_ascii=False)) // CHARACTERS_A_TOKEN)
+        prompt = self.router.for_task(job.prompt, job.task, None, offer)
+        self._check_length(self.context if job.prompt.is_cut else len(prompt.ids))
+        return prompt
 
     def _encoded(self, prompt: Prompt) -> EncodedPrompt:
         """Never cut: a client is told of a prompt that is too long."""
@@ -124,24 +190,13 @@ class Planner:
             message = f"The prompt is longer than {self.prompt_limit} tokens, which is this server's limit. Shorten it."
             raise Refusal(400, message, "context_length_exceeded", "messages")
 
-    def _callers(self, names: Sequence[str], offered: list[Tool] | None) -> list[str]:
-        """The tasks that have one of these tools, or any if none is named; and those that can read their schemas."""
-        able = [task for task, each in self.router.toolsets.items() if each.only(names or list(each.called)).called]
-        return [*able, *sorted(self.router.imported)] if able and offered else able
+    def _named(self, model: str) -> str | None:
+        task = None if model == BASE else model.removeprefix(TASK_PREFIX)
+        if task is not None and task not in self.router.tasks.names:
+            raise Refusal(404, f"There is no model {model!r:.80}. See /v1/models.", "model_not_found", "model")
+        return task
 
-    def _choose(self, model: str, prompt: EncodedPrompt, able: Sequence[str] = ()) -> Choice:
-        """Routing keeps to the tasks that are `able`, if any is."""
-        if model != AUTO:
-            task = None if model == BASE else model.removeprefix(TASK_PREFIX)
-            if task is not None and task not in self.router.tasks.names:
-                raise Refusal(404, f"There is no model {model!r:.80}. See /v1/models.", "model_not_found", "model")
-            return Choice(task)
-        start, routed = time.perf_counter(), self.edition.route(prompt)
-        if able and routed.task not in able:
-            return Choice(min(able, key=routed.scores.__getitem__), 1 / len(able), time.perf_counter() - start)
-        return Choice(routed.task, routed.confidence, time.perf_counter() - start)
-
-    def _plan(self, request: Generation, task: str | None, prompt: EncodedPrompt, wanted: int | None = None) -> Plan:
+    def _plan(self, request: Generation, job: Job, prompt: EncodedPrompt, wanted: int | None = None) -> Plan:
         self._check_length(len(prompt.ids))
         room, wanted = self.context - len(prompt.ids), wanted or request.max_tokens
         if wanted and wanted > self.settings.max_tokens:
@@ -160,38 +215,27 @@ class Planner:
         penalties = request.frequency_penalty, request.presence_penalty
         sampling = Sampling(request.temperature, request.top_p, request.seed, *penalties, bias)
         stop = [request.stop] if isinstance(request.stop, str) else request.stop
-        return Plan(self.edition, task, prompt, wanted or min(room, self.settings.max_tokens), sampling, stop)
+        max_tokens = wanted or min(room, self.settings.max_tokens)
+        return Plan(self.edition, job, prompt, max_tokens, sampling, stop, min_confidence=self.settings.min_confidence)
 
-    def _with_schemas(self, messages: Sequence[Message], tools: list[Tool]) -> EncodedPrompt:
-        """For a model that has not learned these tools."""
-        syntax = self.router.syntax
-        shown, text = arranged(syntax, messages), json.dumps(tools, ensure_ascii=False)
-        self._check_length(len(text) // CHARACTERS_A_TOKEN)
-        template = syntax.template.listing(tools)
-        if template.render(shown).text == syntax.template.render(shown).text:  # it has no place for them
-            first: Message = shown[0] if shown[0]["role"] in ("system", "user") else {"role": "system", "content": ""}
-            listed: Message = {**first, "content": f"You can call these tools: {text}\n\n{first['content']}".rstrip()}
-            shown = [listed, *shown[first is shown[0] :]]
-        return replace(template.prompt(shown), messages=messages)
-
-    def _with_calls(self, plan: Plan, toolset: Toolset, must_call: bool) -> Plan:
-        syntax = self.router.syntax
-        plan = replace(
-            plan, toolset=toolset, holds_calls=bool(toolset.called) and (must_call or self.settings.constrained)
-        )
+    def _with_calls(self, plan: Plan, offer: Offer, must_call: bool) -> Plan:
+        syntax, toolset = self.router.syntax_of(plan.task), offer.toolset
+        holds_calls = bool(toolset.called) and (must_call or self.settings.constrained)
+        plan = replace(plan, offer=offer, holds_calls=holds_calls)
         if plan.holds_calls and syntax.calls is None:
             raise Refusal(400, "This model's chat template cannot express tool calls.", None, "tools")
-        learned = self.router.toolsets.get(plan.task or "", Toolset()).schemas
+        own = self.router.own_offer(plan.task)
+        learned = own.toolset.schemas if own else {}
         if plan.holds_calls and any(toolset.schemas[name] != learned.get(name) for name in toolset.called):
-            begun_call(
-                syntax, plan.prompt.messages, toolset, syntax.call_opening()
-            )  # which refuses what it cannot hold
+            # A new schema's grammar is worked out here, where it holds up no other reply.
+            begun_call(syntax, plan.prompt.messages, toolset, syntax.call_opening())
         return replace(plan, opening=syntax.call_opening(), must_call=True) if must_call else plan
 
     def _with_form(self, plan: Plan, wanted: ResponseFormat, may_call: bool) -> Plan:
         if (wanted.type == "json_schema") != (wanted.json_schema is not None):
             raise Refusal(400, "The type json_schema goes with a json_schema.", None, "response_format")
-        syntax, schema = self.router.syntax, wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
+        syntax = self.router.syntax_of(plan.task)
+        schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
         check_text(text := json.dumps(schema, ensure_ascii=False))
         style = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         grammar = LLMatcher.grammar_from_json_schema(text, overrides=style)  # type: ignore[arg-type]
@@ -200,8 +244,8 @@ class Planner:
             raise Refusal(400, f"The schema cannot be followed: {form.get_error():.300}", None, "response_format")
         opening = token_ids(self.router.tokenizer, [syntax.answer], special=True)[0] if syntax.answer.strip() else []
         if not (may_call and plan.toolset and plan.toolset.called):
-            toolset = plan.toolset and replace(plan.toolset, called={})
-            return replace(plan, toolset=toolset, holds_calls=False, opening=opening, form=form)
+            offer = plan.offer and plan.offer.without_calls()
+            return replace(plan, offer=offer, holds_calls=False, opening=opening, form=form)
         if not (syntax.calls and syntax.calls.is_marker) or opening[:1] == syntax.call_opening()[:1]:
             message = "Under this model's template a call begins as JSON text does. Pass tools or a response_format."
             raise Refusal(400, message, "unsupported_parameter", "response_format")

@@ -56,6 +56,7 @@ class Service:
         self.editions = Editions(settings, self.metrics.reloaded)
         self.engine: Engine = LocalEngine(settings) if settings.engine == "local" else RemoteEngine(settings)
         self._pool, self._taken = ThreadPoolExecutor(PLANNING_THREADS, "peft_tcl planning"), 0
+        self._writing: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
         self.metrics.under_way.set_function(lambda: self._taken)
         self._watcher = threading.Thread(target=self.editions.watch, name="peft_tcl watcher", daemon=True)
         self._watcher.start()
@@ -79,9 +80,10 @@ class Service:
         finally:
             self._taken -= count
 
-    async def _planned(self, work: Callable[[Planner], Result]) -> Result:
+    async def _planned(self, work: Callable[[Planner], Result], edition: Edition | None = None) -> Result:
+        planner = Planner(edition or self.editions.current, self.settings)
         try:
-            return await asyncio.wrap_future(self._pool.submit(work, Planner(self.editions.current, self.settings)))
+            return await asyncio.wrap_future(self._pool.submit(work, planner))
         except (ValueError, RecursionError) as error:
             raise Refusal(400, f"{error!s:.600}") from error
 
@@ -108,7 +110,22 @@ class Service:
         def tell(index: int, what: str | BaseException | None) -> None:
             loop.call_soon_threadsafe(events.put_nowait, (index, what))
 
-        def ended(index: int, error: BaseException | None) -> None:
+        async def write(index: int) -> None:
+            """One reply. A draft that ends in words gives way to the plan that follows it."""
+            await asyncio.wrap_future(self.engine.submit(writers[index]))
+            while (draft := writers[index]).goes_on:
+                plan, choice = await self._planned(partial(_plan_after, request, draft), draft.plan.edition)
+                writers[index] = writer_of(index, plan)
+                writers[index].is_cancelled = draft.is_cancelled
+                choices[index] = replace(choice, seconds=choices[index].seconds)
+                await asyncio.wrap_future(self.engine.submit(writers[index]))
+
+        def writer_of(index: int, plan: Plan) -> Writer:
+            return Writer(plan, partial(tell, index) if request.stream else None)
+
+        def ended(index: int, task: asyncio.Task[None]) -> None:
+            error = Refusal(503, "The server is stopping.") if task.cancelled() else task.exception()
+            self._writing.discard(task)
             self._taken -= 1
             self.metrics.ended(writers[index], choices[index], time.perf_counter() - start, error is not None)
             events.put_nowait((index, error))
@@ -117,13 +134,13 @@ class Service:
             for writer in writers:
                 writer.is_cancelled = True
 
-        writers = [Writer(plan, partial(tell, n) if request.stream else None) for n, (plan, _) in enumerate(plans)]
+        writers = [writer_of(index, plan) for index, (plan, _) in enumerate(plans)]
         choices = [choice for _, choice in plans]
         self._taken += len(writers)  # until the engine is done with each, whatever becomes of this generator
-        for index, writer in enumerate(writers):
-            self.engine.submit(writer).add_done_callback(
-                lambda done, index=index: loop.call_soon_threadsafe(ended, index, done.exception())  # type: ignore[misc]
-            )
+        for index in range(len(writers)):
+            task = asyncio.create_task(write(index))
+            task.add_done_callback(partial(ended, index))
+            self._writing.add(task)
         (watching := asyncio.ensure_future(dropped())).add_done_callback(cancel)
         try:
             async for each in _answered(
@@ -144,6 +161,12 @@ def _plans(request: ChatRequest | CompletionRequest, planner: Planner) -> list[t
     return [
         (replace(plan, sampling=replace(plan.sampling, seed=seed)), choice) for plan, choice in plans for seed in seeds
     ]
+
+
+def _plan_after(request: ChatRequest | CompletionRequest, draft: Writer, planner: Planner) -> tuple[Plan, Choice]:
+    assert isinstance(request, ChatRequest) and draft.response is not None
+    plan, choice = planner.after(request, draft.plan, draft.response)
+    return replace(plan, sampling=draft.plan.sampling), choice
 
 
 async def _answered(

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from ..routing.confidence import MIN_CONFIDENCE, check_floor
 from ..utils.options import option
 
 ENGINES = ("local", "vllm", "llama.cpp")
@@ -26,8 +27,9 @@ class ServeSettings:
     fallback: str | None = option(None, "With base, the base model answers what no task claims.")
     threshold: float | None = option(None, "The score above which that happens. By default the bank's own, 0.")
     constrained: bool = option(True, "Hold calls to their schemas even where a request does not force one.")
+    min_confidence: float = option(MIN_CONFIDENCE, "A call with less confidence is withheld. With 0, none is.")
     max_body_bytes: int = option(1 << 20, "The largest request.")
-    max_prompt_tokens: int = option(8192, "The longest prompt.")
+    max_prompt_tokens: int = option(16_384, "The longest prompt, its tools' schemas included.")
     max_tokens: int = option(1024, "The longest reply.")
     max_batch: int = option(16, "The replies that are written at once.")
     max_queue: int = option(64, "The replies that may wait beyond those.")
@@ -49,7 +51,9 @@ class ServeSettings:
             raise ValueError("A threshold is a number that says what goes to the fallback. Pass --fallback base too.")
         if self.api_key is not None and not self.api_key.strip():
             raise ValueError("The API key is empty. Give one, or leave it out to take requests without a key.")
+        check_floor(self.min_confidence)
         for name in (each.name for each in fields(self) if each.type in ("int", "float")):
-            may_be_zero, value = name in ("max_queue", "prefix_cache_mb", "reload_seconds"), getattr(self, name)
+            value = getattr(self, name)
+            may_be_zero = name in ("max_queue", "prefix_cache_mb", "reload_seconds", "min_confidence")
             if not (0 < value < math.inf or (may_be_zero and value == 0)):
                 raise ValueError(f"{name} must be {'0 or more' if may_be_zero else 'above 0'}; got {value!r}.")

@@ -12,10 +12,13 @@ import numpy as np
 from llguidance import LLMatcher
 
 from ..chat.grammar import allowed_tokens, begun_call, vocabulary
+from ..chat.offers import Offer
 from ..chat.replies import Response, text_so_far
 from ..chat.tokens import EncodedPrompt
 from ..chat.tools import Toolset
 from ..routing.confidence import Step
+from ..routing.dispatch import Job
+from ..routing.router import Request
 from .editions import Edition
 from .errors import Refusal
 
@@ -35,22 +38,24 @@ class Plan:
     """All that decides a reply.
 
     Attributes:
-        task: None for the base model.
-        toolset: The tools whose calls are read as calls. With `holds_calls`, no other can be written.
+        job: Who answers, and what the reply has of earlier parts.
+        prompt: As the model reads it.
+        offer: The tools whose calls are read as calls. With `holds_calls`, no other can be written.
         must_call: A reply that ends without a valid call is an error.
         opening: Tokens that the reply must begin with.
         form: A matcher for what must follow those. The reply may still be a call, if it begins as `other_opening`.
         banned: Tokens that it must not have.
         is_raw: The prompt is plain text, and the reply its continuation.
+        is_draft: If the reply is words, another plan follows, so none of it is shown before it has ended.
     """
 
     edition: Edition
-    task: str | None
+    job: Job
     prompt: EncodedPrompt
     max_tokens: int
     sampling: Sampling = Sampling()
     stop: Sequence[str] = ()
-    toolset: Toolset | None = None
+    offer: Offer | None = None
     holds_calls: bool = False
     opening: Sequence[int] = ()
     form: LLMatcher | None = None
@@ -58,6 +63,17 @@ class Plan:
     banned: Sequence[int] = ()
     is_raw: bool = False
     must_call: bool = False
+    is_draft: bool = False
+    min_confidence: float = 0.0
+
+    @property
+    def task(self) -> str | None:
+        """None for the base model."""
+        return self.job.task
+
+    @property
+    def toolset(self) -> Toolset | None:
+        return self.offer.toolset if self.offer else None
 
 
 class Writer:
@@ -69,9 +85,11 @@ class Writer:
 
     def __init__(self, plan: Plan, on_text: Callable[[str], None] | None = None) -> None:
         self.plan, self._on_text, self._router = plan, on_text, plan.edition.router
+        self._syntax = self._router.syntax_of(plan.task)
         self.ids: list[int] = []
         self.response: Response | None = None
         self.is_cancelled = False
+        self.goes_on = False  # whether the response is a draft, after which another plan follows
         self.reused_tokens = 0  # of the prompt, which the engine had computed before
         self._steps: list[Step] = []
         self._due, self._matcher = list(plan.opening), plan.form and plan.form.deep_copy()
@@ -87,7 +105,7 @@ class Writer:
             mask = np.ones(size, dtype=bool)
             mask[self.plan.banned] = False
         else:
-            mask, calls = allowed_tokens(self._matcher, size), self._router.syntax.calls
+            mask, calls = allowed_tokens(self._matcher, size), self._syntax.calls
             mask[[vocabulary(self._router.tokenizer).eos_token, *self._ends]] = False
             end = calls.end_token_id if calls and not self._is_in_form else self._router.format.end_token_id
             mask[end] = self._matcher.is_accepting()
@@ -124,7 +142,8 @@ class Writer:
     def add(self, token: int, top: dict[int, float]) -> None:
         """`top` has the chances that the model gave to its likeliest tokens. Without them, this one counts as sure."""
         self.ids.append(token)
-        self._steps += [(token, top)] if top else []
+        is_demanded = self.plan.must_call and bool(self._due)  # which is the caller's choice, and not the model's
+        self._steps.append((token, {} if is_demanded else top))
         if self.plan.form is not None and len(self.ids) == 1 and not self._is_in_form:
             self._due, self._matcher = list(self.plan.other_opening), None
         if self._due:
@@ -134,13 +153,14 @@ class Writer:
         elif self._matcher is not None:
             self._matcher.consume_token(token)
         if self._matcher is None and self.plan.holds_calls and not self._due:
-            matcher = begun_call(self._router.syntax, self.plan.prompt.messages, self.plan.toolset, self.ids)
+            matcher = begun_call(self._syntax, self.plan.prompt.messages, self.plan.toolset, self.ids)
             self._matcher = None if matcher is None or matcher.is_error() else matcher
         if self._on_text or self.plan.stop:
             text = self._text()
             if (end := self._stop_in(text)) is not None:
                 return self._finish(self.ids, is_cut=False, text=text[:end])
-            self._send(self._certain(text))
+            if not self.plan.is_draft:
+                self._send(self.plan.job.joined(self._certain(text)))
         if len(self.ids) >= self.plan.max_tokens:
             self._finish(self.ids, is_cut=True)
 
@@ -152,7 +172,7 @@ class Writer:
             return decode([*context, *self.ids], **options).removeprefix(decode(context, **options))
         if toolset is None and not router.renders_replies:
             return router.format.decode_completion(router.tokenizer, self.ids)
-        return text_so_far(router.syntax, toolset, self.ids)
+        return text_so_far(self._syntax, toolset, self.ids)
 
     def _stop_in(self, text: str) -> int | None:
         return min((text.index(stop) for stop in self.plan.stop if stop in text), default=None)
@@ -169,11 +189,15 @@ class Writer:
             self._sent = text
 
     def _finish(self, ids: list[int], is_cut: bool, text: str | None = None) -> None:
-        response = self._router.read(self.plan.prompt.ids, self.plan.toolset, ids, is_cut, self._steps)
+        request = Request(self.plan.prompt, self.plan.task, self.plan.offer)
+        response = self._router.read(request, ids, is_cut, self._steps)
         if self.plan.must_call and response.finish_reason == "stop":
             raise Refusal(500, "The model wrote no call that fits the tool's schema.", "invalid_tool_call")
         if text is not None or self.plan.is_raw:
             plain = Response.of_text(self._text() if text is None else text, is_cut)
             response = replace(plain, likelihood=response.likelihood)
-        self._send(response.text)
+        self.goes_on = self.plan.is_draft and response.finish_reason == "stop" and text is None
+        if not self.goes_on:
+            response = self.plan.job.finished(response, self.plan.min_confidence)
+            self._send(response.text)
         self.response = response

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property, partial
 from itertools import islice
@@ -18,13 +18,14 @@ from transformers import PreTrainedTokenizerBase
 
 from ..chat.arranging import arranged
 from ..chat.notes import Notes
+from ..chat.offers import Offer
 from ..chat.prompts import EncodedPrompt, PromptFormat, check_size, prompt_messages
 from ..chat.records import FIELDS, VERDICTS, Conversation, layout_of
 from ..chat.sources import with_options
 from ..chat.syntax import Syntax
 from ..chat.template import any_of
 from ..chat.tools import Toolset
-from ..chat.turns import Pass, passes, special_token_note, too_long
+from ..chat.turns import Pass, passes, special_token_note, too_long, whole_length
 from ..kernels.losses import IGNORE
 from .conversations import ROWS_AT_A_TIME, conversations, is_pair, rows_of
 
@@ -59,6 +60,26 @@ class Row(TypedDict):
 
 # A prompt, then the ids and the labels of its completion.
 Example = tuple[EncodedPrompt, list[int], list[int]]
+
+
+@dataclass
+class _Length:
+    """The `limit` on an example's tokens, the base's `context`, and how long the examples over the limit are."""
+
+    limit: int | None
+    context: int | None = None
+    over: list[int] = field(default_factory=list)
+
+    def note(self, examples: int) -> str:
+        longest = max(self.over)
+        if self.context is None or longest <= self.context:
+            fix = f"Pass max_length={longest} (--max-length {longest}) to learn them whole"
+        else:
+            fix = f"The longest has {longest}, and the base's context is {self.context}"
+            fix += "" if self.limit == self.context else f", which max_length={self.context} (--max-length) would use"
+        return (
+            f"{len(self.over)} of {examples} examples are over {self.limit} tokens, and lose their oldest text. {fix}"
+        )
 
 
 def form_of(dataset: object, what: str) -> str:
@@ -101,6 +122,7 @@ def encode(
     toolset: Toolset | None = None,
     notes: Notes | None = None,
     day: date | None = None,
+    context: int | None = None,
 ) -> Dataset:
     """Check and tokenise a dataset. A long example loses its oldest text, and never its completion.
 
@@ -111,7 +133,8 @@ def encode(
         return dataset
     if form != "tokens" and tokenizer is None:
         raise ValueError(f"{what} is text, and the trainer has no tokenizer. Pass processing_class=tokenizer.")
-    encoder = _RowEncoder(prompt_format, tokenizer, max_length, toolset, own_notes, form, day)
+    length = _Length(max_length, context)
+    encoder = _RowEncoder(prompt_format, tokenizer, length, toolset, own_notes, form, day)
     rows: Iterator[tuple[Mapping[str, Any] | Conversation, str]] = rows_of(dataset, what)
     if form in ("conversation", "records"):
         rows = conversations(dataset, what, own_notes)
@@ -128,9 +151,8 @@ def encode(
     own_notes.check(len(dataset))
     if not parts:
         raise ValueError(f"{what} has nothing to learn: {' '.join(own_notes.lines())}")
-    if encoder.shortened:
-        cut = f"{encoder.shortened} of {len(dataset)} examples are over {max_length} tokens"
-        own_notes.add(f"{what}: {cut}, and lost the start of their prompt", "")
+    if length.over:
+        own_notes.add(f"{what}: {length.note(len(dataset))}", "")
     if notes is None:
         own_notes.warn(logger)
     return concatenate_datasets(parts)
@@ -140,12 +162,11 @@ def encode(
 class _RowEncoder:
     prompt_format: PromptFormat
     tokenizer: PreTrainedTokenizerBase
-    max_length: int | None
+    length: _Length
     toolset: Toolset | None
     notes: Notes
     form: str
     day: date | None
-    shortened: int = 0
 
     def rows(self, given: Sequence[tuple[Mapping[str, Any] | Conversation, str]]) -> Iterator[tuple[Row, str]]:
         """The sequences of these rows, in order. Prompts and completions are tokenised all at once."""
@@ -198,27 +219,37 @@ class _RowEncoder:
 
     @cached_property
     def _syntax(self) -> Syntax:
-        return self.prompt_format.syntax(self.tokenizer, self.day)
+        syntax = self.prompt_format.syntax(self.tokenizer, self.day)
+        return replace(syntax, template=syntax.template.listing(self._offer.listed))
+
+    @cached_property
+    def _offer(self) -> Offer:
+        return Offer.learned(self.toolset or Toolset())
 
     def _passes(self, conversation: Conversation, where: str) -> list[Row]:
         syntax, note = self._syntax, partial(self.notes.add, where=where)
-        messages = list(map((self.toolset or Toolset()).ordered, conversation.messages))
+        messages = list(map(self._offer.toolset.ordered, self._offer.shown(conversation.messages)))
         check_size(sum(len(message["content"]) for message in messages), "the conversation")
         if with_options("", conversation.template_options) not in syntax.template.source:
             note("'chat_template_kwargs' differs from the bank's template options, which its first task fixed")
         if any("tool_calls" in message for message in messages) and syntax.calls is None:
             raise ValueError("the model's chat template cannot be made to render tool calls. Use another model.")
-        found = passes(syntax, arranged(syntax, messages, note), self.max_length, note)
+        shown = arranged(syntax, messages, note)
+        found = passes(syntax, shown, self.length.limit, note)
+        if any(each.is_cut for each in found):
+            self.length.over.append(whole_length(syntax.template, shown))
         if len(found) > 1 and self.prompt_format.chat_template is None and not self.prompt_format.is_bare:
             note("this bank began with pairs, so a conversation takes a pass for each turn, and not just one")
         return [_pass_row(each, bool(self.toolset and self.toolset.called)) for each in found]
 
     def _record(self, example: Example) -> Row:
         whole, completion, labels = example
-        prompt = whole if self.max_length is None else whole.shortened(self.max_length - len(completion))
+        limit = self.length.limit
+        prompt = whole if limit is None else whole.shortened(limit - len(completion))
         if prompt is None:
-            raise ValueError(too_long(len(completion), self.max_length))
-        self.shortened += prompt.is_cut
+            raise ValueError(too_long(len(completion), limit))
+        if prompt.is_cut:
+            self.length.over.append(len(whole.ids) + len(completion))
         return as_row(prompt, completion, labels)
 
 

@@ -17,13 +17,18 @@ from ..chat.notes import Notes
 from ..chat.prompts import DEFAULT_SEPARATOR, PromptFormat, context_length
 from ..chat.sources import own_template, with_options
 from ..chat.tools import Toolset
+from ..routing.generation import default_new_tokens
 from ..routing.prototypes import as_texts
+from ..routing.router import CHAT_NEW_TOKENS
+from ..tuners.selection import current_selection
 from .arguments import ContinualTrainingArguments
 from .conversations import conversations, is_pair, requests_of, survey, template_options, turns_of
 from .examples import encode, form_of, prompts_of
+from .listing import with_listing
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_MAX_LENGTH = 16_384
 VALIDATION_SPLITS = ("validation", "dev", "eval")
 
 TaskData: TypeAlias = Dataset | Mapping[str, Dataset]  # training examples, or splits of which one is `train`
@@ -64,8 +69,10 @@ class Encoder:
     day: date | None = None  # for a template that prints the date
 
     @property
-    def max_length(self) -> int | None:
-        return min(filter(None, (self.args.max_length, context_length(self.model))), default=None)
+    def max_length(self) -> int:
+        """Nothing is padded to it, so by default it is as long as the base and a machine's memory allow."""
+        wanted = self.args.max_length or DEFAULT_MAX_LENGTH
+        return min(wanted, context_length(self.model) or wanted)
 
     @property
     def _options(self) -> Mapping[str, object]:
@@ -121,9 +128,34 @@ class Encoder:
     ) -> Dataset:
         vocab_size = len(self.model.get_input_embeddings().weight)
         prompt_format = prompt_format or self.prompt_format(dataset, what)
+        limit, context = self.max_length, context_length(self.model)
         return encode(
-            dataset, prompt_format, self.tokenizer, self.max_length, vocab_size, what, toolset, notes, self.day
+            dataset, prompt_format, self.tokenizer, limit, vocab_size, what, toolset, notes, self.day, context
         )
+
+    def encode_as_selected(self, dataset: Dataset, what: str, prompt_format: PromptFormat | None = None) -> Dataset:
+        """For the task that the model would run now, whose schemas the prompts then have."""
+        bank = require_bank(self.model)
+        tasks = current_selection(bank).names if bank.task_names else []
+        return self.encode(dataset, what, prompt_format, self._listing_toolset(tasks[0]) if tasks else None)
+
+    def _listing_toolset(self, task: str) -> Toolset | None:
+        toolset = Toolset.of(require_bank(self.model), task)
+        return toolset if toolset and toolset.in_prompt else None
+
+    def _listed(self, toolset: Toolset, earlier: Toolset | None, prompt_format: PromptFormat, notes: Notes) -> Toolset:
+        """The toolset, once it is settled whether the task reads its schemas. An update keeps the task's way."""
+        assert self.tokenizer is not None
+        if self.args.schemas_in_prompt is not None:
+            return replace(toolset, in_prompt=self.args.schemas_in_prompt)
+        # One model for all tasks has no router to pick a task's tools for it.
+        if earlier is not None or getattr(require_bank(self.model).config, "single_model", False):
+            return toolset
+        context = context_length(self.model)
+        room = self.max_length
+        if context is not None:
+            room = min(room, context - default_new_tokens(self.model, CHAT_NEW_TOKENS))
+        return with_listing(toolset, prompt_format.syntax(self.tokenizer).template, room, notes)
 
     def tasks(
         self, data: Mapping[str, TaskData], updates: Mapping[str, bool], eval_dataset: TaskData | None = None
@@ -150,7 +182,8 @@ class Encoder:
             has_rows = form in ("conversation", "records") or (earlier is not None and form == "text")
             toolset = survey(train, what, earlier, notes) if has_rows else None
             if toolset is not None and toolset.called and self.tokenizer is not None:
-                prompt_format = prompt_format.with_tools(self.tokenizer)
+                toolset = self._listed(toolset, earlier, prompt_format, notes)
+                prompt_format = prompt_format.with_tools(self.tokenizer, toolset.in_prompt)
             encoded = self.encode(train, what, prompt_format, toolset, notes)
             notes.warn(logger)
             if self.args.dataloader_drop_last and len(encoded) < self.args.train_batch_size * self.args.world_size:
@@ -161,7 +194,7 @@ class Encoder:
             if isinstance(validation, Mapping):
                 own = _own_set(name, validation, require_bank(self.model).task_names)
                 for key, dataset in validation.items():
-                    tools = toolset if key == own else None
+                    tools = toolset if key == own else self._listing_toolset(key)
                     named[key] = self.encode(dataset, f"The validation set {key!r}", prompt_format, tools)
                 validation = named[own]
             elif validation is not None:

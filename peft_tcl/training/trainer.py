@@ -227,6 +227,7 @@ class ContinualTrainer(Trainer):
             protection = Protection.of(self._encoder, task)
             self._seeds.begin_task(name, self.args)
             self.strategy.begin_task(self, name, task.update)
+            bank.record(name, task.toolset.as_info() if task.toolset else {})
             self.strategy.read_task(self, name, task.train)
             folder = self.progress.begin(bank.task_names)
             examples = protection.added_to(self.strategy.training_data(self, name, task.train))
@@ -245,7 +246,6 @@ class ContinualTrainer(Trainer):
             losses = {key: value for key, value in sorted(output.metrics.items()) if key.endswith("loss")}
             known = bank.task_info(name)
             bank.record(name, {"examples": known.get("examples", 0) + len(task.train), RATE: rate, "metrics": losses})
-            bank.record(name, task.toolset.as_info() if task.toolset else {})
             output.metrics.update(damage := protection.damage(self._encoder, name))
             change.scores, change.corrections = losses | damage, protection.corrections(self._encoder, name)
             self.progress.finish(self.model, output)
@@ -309,7 +309,7 @@ class ContinualTrainer(Trainer):
         if self.train_dataset is None or self._bank.manifest.open_task is None:
             raise ValueError("train() needs an open task and a train_dataset. Call train_task(name, dataset) instead.")
         prompt_format = self._encoder.prompt_format(self.train_dataset, "train_dataset")
-        self.train_dataset = self._encoder.encode(self.train_dataset, "train_dataset", prompt_format)
+        self.train_dataset = self._encoder.encode_as_selected(self.train_dataset, "train_dataset", prompt_format)
         self._bank.update(prompt_format=dataclasses.asdict(prompt_format))
         return super().get_train_dataloader()
 
@@ -381,7 +381,7 @@ class ContinualTrainer(Trainer):
         While a task trains, as from a callback, the result is only returned: no log and no callback gets it.
         """
         with use_task(self.model, name), unobserved(self) if self.is_in_train else nullcontext():
-            metrics = self.evaluate(self._encoder.encode(dataset, f"The dataset to evaluate {name!r} on"))
+            metrics = self.evaluate(self._encoder.encode_as_selected(dataset, f"The dataset to evaluate {name!r} on"))
         return {key.removeprefix("eval_"): value for key, value in metrics.items()}
 
     def evaluate(
@@ -406,12 +406,14 @@ class ContinualTrainer(Trainer):
         self._last_set_was_own = eval_dataset is None
         if isinstance(eval_dataset, str):
             eval_dataset = self.eval_dataset[eval_dataset]
-        encoded = self._encoder.encode(self.eval_dataset if eval_dataset is None else eval_dataset, "eval_dataset")
+        encoded = self._encoder.encode_as_selected(
+            self.eval_dataset if eval_dataset is None else eval_dataset, "eval_dataset"
+        )
         with for_evaluation(self.args, encoded):
             return super().get_eval_dataloader(encoded)
 
     def get_test_dataloader(self, test_dataset: Dataset) -> DataLoader:
-        encoded = self._encoder.encode(test_dataset, "test_dataset")
+        encoded = self._encoder.encode_as_selected(test_dataset, "test_dataset")
         with for_evaluation(self.args, encoded):
             return super().get_test_dataloader(encoded)
 

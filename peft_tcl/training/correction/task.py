@@ -241,7 +241,7 @@ def _toolset(encoder: Encoder, task: str, taught: Sequence[Correction], notes: N
         toolset = survey(Dataset.from_list(logs), "The corrections", toolset, notes, are_few=True)
     if logs and toolset and toolset.called and encoder.tokenizer:
         prompt_format = encoder.prompt_format(Dataset.from_list(logs), "The corrections")
-        bank.update(prompt_format=asdict(prompt_format.with_tools(encoder.tokenizer)))
+        bank.update(prompt_format=asdict(prompt_format.with_tools(encoder.tokenizer, toolset.in_prompt)))
     return toolset
 
 
