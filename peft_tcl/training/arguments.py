@@ -115,10 +115,14 @@ class ContinualTrainingArguments(TrainingArguments):
             self.bf16 = not self.fp16 and has_native_bf16(self.use_cpu)
         super().__post_init__()
 
+    @property
+    def examples_in_step(self) -> int:
+        """Over all accumulated batches and all processes."""
+        return self.train_batch_size * self.gradient_accumulation_steps * self.world_size
+
     def epochs_for(self, examples: int) -> float:
         """`num_train_epochs`, or more for a task too small to reach `min_steps` in those."""
-        batch_size = self.train_batch_size * self.gradient_accumulation_steps * self.world_size
-        for_min_steps = math.ceil((self.min_steps or 0) / max(1, math.ceil(examples / batch_size)))
+        for_min_steps = math.ceil((self.min_steps or 0) / max(1, math.ceil(examples / self.examples_in_step)))
         return max(self.num_train_epochs or 0.0, min(for_min_steps, MAX_EXTRA_EPOCHS))
 
     @property

@@ -2,10 +2,15 @@
 
 AdamW and orthogonalised steps move a weight by about the rate, whatever its gradient. What that does to the model
 depends on the base: on the size of its weights and of its residual stream, and on any multipliers between them. So it
-is measured. A blank adapter gets noise in the weights that start at zero, and the rate is a fixed share of the amount
-of noise that moves the base's predictions by `CHANGE`.
+is measured. A blank adapter gets noise in the weights that start at zero, until the base's predictions have moved by
+`CHANGE`. Then
 
-The model reads random tokens, so the rate depends on no data: all tasks and updates of a bank get the same one.
+    rate = factor * sqrt(noise / width)
+
+An adapter's output is a product of two matrices that both move, so it grows as the square of the rate. And unlike
+noise, the steps of its down projection line up with its inputs, so their effect grows with the base's width.
+
+The model reads random tokens, so the rate depends on no data, and is the same for every task and update.
 """
 
 from __future__ import annotations
@@ -31,7 +36,9 @@ from .passes import Runner
 logger = logging.getLogger(__name__)
 
 CHANGE = 0.5  # of a log-probability, against how much it varies between positions. Rounding in bf16 stays below it.
-SHARES = {"lora": 0.012, "bottleneck": 0.03}  # Chosen on CLINC150's validation data, by benchmarks/rates.py.
+# Chosen on validation data with benchmarks/rates.py. A LoRA's is below its best, since twice the best can ruin it.
+FACTORS = {"lora": 0.1, "bottleneck": 0.22}
+FULL_STEP = 4  # examples. A step of fewer is noisier, and its rate falls as the square root of their number.
 MAX_RATE = 1e-2  # The down projections read normalised inputs, and bear no more than this on any base.
 FALLBACK_RATE = 3e-3  # for a tuner with no `default_rate`, or an adapter that has no effect on the predictions
 
@@ -96,7 +103,8 @@ def _measured_rate(trainer: Runner, bank: HyperBank) -> float:
         noise = noise_for_change(change_at)
     if noise is None:
         return FALLBACK_RATE
-    rate = min(SHARES[bank.config.adapter_type] * noise, MAX_RATE)
+    rate = min(FACTORS[bank.config.adapter_type] * math.sqrt(noise / bank.base.hidden_size), MAX_RATE)
+    rate *= math.sqrt(min(trainer.args.examples_in_step / FULL_STEP, 1))
     return float(f"{rate:.1e}")
 
 

@@ -11,6 +11,7 @@ from datasets import Dataset
 from filelock import FileLock
 
 from peft_tcl.bank.loading import load_bank
+from peft_tcl.bank.tasks import require_bank
 from peft_tcl.benchmark.evaluation import predict
 from peft_tcl.benchmark.files import read_record
 from peft_tcl.cli import main
@@ -33,9 +34,10 @@ def write(path, rows):
 def command(base_dir, tmp_path_factory):
     rows = [row for task in tiny.WORDS for row in tiny.rows(task)]
     data = write(tmp_path_factory.mktemp("data") / "tasks.jsonl", rows)
-    quick = ["--max-steps", "8", "--learning-rate", "0.03", "--bottleneck-size", "8", "--max-new-tokens", "3"]
+    quick = ["--max-steps", "8", "--bottleneck-size", "8", "--max-new-tokens", "3"]
 
-    def command(folder, *flags):
+    def command(folder, *flags, rate="0.03"):
+        flags = ("--learning-rate", rate, *flags) if rate else flags
         return main(["benchmark", "--data", data, "--model", base_dir, *quick, "--output-dir", str(folder), *flags])
 
     return command
@@ -210,6 +212,33 @@ def test_a_run_stopped_within_a_task_goes_on_from_its_checkpoint(command, finish
     assert [command(tmp_path, "--save-steps", "4") for _ in range(2)] == [130, 0]
     assert steps[13:15] == [("taxi", 5), ("taxi", 4)]
     assert outcome(tmp_path / "tcl/order-1") == outcome(finished / "tcl/order-1")
+
+
+@pytest.mark.parametrize("last_step", [6, 8 + 6])
+def test_all_orders_take_the_open_arguments_of_the_run_that_stopped(
+    command, finished, tmp_path, monkeypatch, last_step
+):
+    steps, step = [], ContinualTrainer.training_step
+
+    def counted(self, *args):
+        steps.append(self.state.global_step)
+        if len(steps) == last_step:
+            raise KeyboardInterrupt
+        return step(self, *args)
+
+    monkeypatch.setattr(ContinualTrainer, "training_step", counted)
+    flags = ["--save-steps", "4", "--orders", "2"]
+    assert command(tmp_path, *flags, "--max-length", "1024") == 130
+    assert command(tmp_path, *flags, rate=None) == 0
+    for order in ("tcl/order-1", "tcl/order-2"):
+        assert outcome(tmp_path / order) == outcome(finished / order)
+        assert read_record(tmp_path / order / "run.json")["training"]["max_length"] == 1024
+
+
+def test_the_report_shows_the_rate_that_was_found(command, tmp_path):
+    assert command(tmp_path, "--tasks", "hotel", rate=None) == 0
+    rate = require_bank(load_bank(tmp_path / "tcl/order-1/bank")[0]).task_info("hotel")["learning_rate"]
+    assert f"learning_rate={rate}," in (tmp_path / "report.html").read_text()
 
 
 def test_a_method_that_changes_old_tasks_is_evaluated_afresh(command, finished, tmp_path, monkeypatch, computed):

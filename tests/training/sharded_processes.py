@@ -101,11 +101,11 @@ class Steps(TrainerCallback):
 
 
 def resuming(folder):
-    """With the default optimiser, in mixed precision and under dropout."""
+    """With the default optimiser and rate, in mixed precision and under dropout."""
 
     def learn(name, callback):
         model = tiny.fresh_model(tiny.base_model(resid_pdrop=0.1).bfloat16())
-        steps = {"per_device_train_batch_size": 2, "max_steps": 5, "save_steps": 2, "bf16": True}
+        steps = {"per_device_train_batch_size": 2, "max_steps": 5, "save_steps": 2, "bf16": True, "learning_rate": None}
         trainer = tiny.trainer(model, folder / name, options={"callbacks": [callback]}, **steps)
         trainer.train_tasks({task: tiny.dataset(task) for task in TASKS}, resume_from_checkpoint=True)
         return bank_fingerprint(model), callback.count

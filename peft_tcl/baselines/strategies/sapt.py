@@ -87,6 +87,7 @@ class SAPT(Strategy):
         with seeded(zlib.crc32(seed.encode())):
             self.bank.start_weights(None)
         weights = [weight for block in self.bank.blocks for weight in block.parameters()]
+        assert args.learning_rate is not None  # while a task is in training
         optimizer = torch.optim.Adam(weights, args.learning_rate)
         trainer.model.eval()
         with self.bank.open_task_alone():

@@ -34,7 +34,9 @@ from .config import TWAConfig
 
 AFFINE_EMBEDDING_STD = 0.1
 AVERAGED_TASKS = 32  # the latest, so that opening a task costs the same in any bank
-RUINED = 1.0  # a root mean square distance from the blank adapter. Training at a sound rate stays far below it.
+# A root mean square distance from the blank adapter, which training at a sound rate stays far below on any base. Less
+# can spoil a task on a base with small weights, and the trainer tells that by the task's loss on the new examples.
+RUINED = 1.0
 
 Shares = Mapping[int, float]  # by a finished task's position. The blank adapter has what is left of 1.
 
