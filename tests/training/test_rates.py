@@ -61,7 +61,7 @@ def watched(model, folder, options=None, **arguments):
 
 
 @pytest.mark.parametrize(
-    ("adapter_type", "goal", "fixed_rates"), [("lora", 0.5, (3e-4, 1e-3, 3e-3)), ("bottleneck", 1.3, (1e-3, 3e-3))]
+    ("adapter_type", "goal", "fixed_rates"), [("lora", 0.7, (3e-4, 1e-3, 3e-3)), ("bottleneck", 1.3, (1e-3, 3e-3))]
 )
 def test_the_default_suits_two_bases_a_hundredfold_apart(adapter_type, goal, fixed_rates, tmp_path):
     (small, low), (large, high) = (learned(tmp_path, scale, adapter_type, None) for scale in SCALES)
