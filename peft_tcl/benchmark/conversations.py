@@ -93,16 +93,15 @@ def _logged_turns(rows: Sequence[Mapping[str, Any]]) -> tuple[list[dict[str, Any
 
 
 def outcomes_of_turns(turns: Sequence[Mapping[str, Any]]) -> list[Outcome]:
-    """Where a task's log has calls, any text is right in place of text. Otherwise it must match word for word."""
+    """Where a task's log has calls, the bank's calls are ranked. Otherwise its text is, and must match word for word."""
     callers = {turn["task"] for turn in turns if "tool_calls" in turn["expected"]}
     outcomes = []
     for turn in (turn for turn in turns if "confidence" in turn):
         task = turn.get("routed_task", turn["task"])
         expected, found = _gist(turn["expected"]), _gist(turn.get("routed_prediction", turn["expected"]))
-        is_alike = expected == found or (task in callers and isinstance(expected, str) and isinstance(found, str))
-        outcomes.append(
-            Outcome(turn["request"], turn["task"], task, turn["confidence"], task == turn["task"] and is_alike)
-        )
+        is_right = task == turn["task"] and expected == found
+        is_words = task in callers and "routed_prediction" in turn and isinstance(found, str)
+        outcomes.append(Outcome(turn["request"], turn["task"], task, turn["confidence"], is_right, not is_words))
     return outcomes
 
 

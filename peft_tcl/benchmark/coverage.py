@@ -16,13 +16,17 @@ EXAMPLES = 2
 
 @dataclass(frozen=True)
 class Outcome:
-    """One routed request. It `is_right` if its task is, and its reply too if one was generated."""
+    """One routed request. It `is_right` if its task is, and its reply too if one was generated.
+
+    It `is_ranked` by its confidence, unless its reply is words of a task with tools, which no log can check.
+    """
 
     text: str
     task: str
     routed_task: str | None
     confidence: float
     is_right: bool
+    is_ranked: bool = True
 
 
 class Coverage(TypedDict):
@@ -40,6 +44,7 @@ class Confusion(TypedDict):
 
 def coverage(outcomes: Sequence[Outcome]) -> list[Coverage]:
     """For some floors on the confidence: the requests that reach it, and how many of those are right, in percent."""
+    outcomes = [each for each in outcomes if each.is_ranked]
     ranked = sorted((each.confidence for each in outcomes), reverse=True)
     floors = dict.fromkeys(ranked[math.ceil(share * len(ranked) / 100) - 1] for share in SHARES if ranked)
     kept = {floor: [each.is_right for each in outcomes if each.confidence >= floor] for floor in floors}

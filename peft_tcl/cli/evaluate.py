@@ -87,7 +87,7 @@ def run(args: Namespace) -> Result:
         lines += [title, table(["task", "examples", *metrics], body, decimals=3 if setting == "known" else 1), ""]
     outcomes = judge(rows)
     covered, confused = [] if args.mode == STATEFUL else coverage(outcomes), confusions(outcomes)
-    lines += [*_coverage_lines(covered), *_confusion_lines(confused)]
+    lines += [*_coverage_lines(covered, all(each.is_ranked for each in outcomes)), *_confusion_lines(confused)]
     return Result(
         {"examples": len(rows), **average, "tasks": scores, "coverage": covered, "confusions": confused}, lines[:-1]
     )
@@ -101,10 +101,11 @@ def _dialogue_outcomes(rows: Sequence[Row]) -> list[Outcome]:
     ]
 
 
-def _coverage_lines(covered: Sequence[Coverage]) -> list[str]:
+def _coverage_lines(covered: Sequence[Coverage], of_all: bool) -> list[str]:
     body = [[f"{each['least_confidence']:.4g}", each["answered"], each["accuracy"]] for each in covered]
+    title = f"If only the confident {'requests are answered' if of_all else 'calls are made'} (%)"
     header = ["confidence of at least", "answered", "right"]
-    return ["If only the confident requests are answered (%)", table(header, body), ""] if body else []
+    return [title, table(header, body), ""] if body else []
 
 
 def _confusion_lines(confused: Sequence[Confusion]) -> list[str]:

@@ -33,7 +33,6 @@ class _Run:
     done: Future[None]
     past: Past = field(default_factory=Past)
     generator: torch.Generator = field(default_factory=torch.Generator)
-    has_begun: bool = False
 
     @property
     def tokens(self) -> list[int]:
@@ -103,10 +102,12 @@ class LocalEngine:
                 run.done.set_result(None)
 
     def _step(self, edition: Edition, runs: list[_Run]) -> None:
-        room, fed = PROMPT_TOKENS, []
+        room = PROMPT_TOKENS
+        fed: list[tuple[_Run, Feed]] = []
         for run in runs:
-            if room > 0 and not run.has_begun:
-                _begin(run, runs)
+            _take_preamble(run, runs)
+            if any(_common_preamble(run, other) > run.past.length for other, _ in fed):
+                continue  # That one is about to compute it.
             new, task = run.tokens[run.past.length :], run.writer.plan.task
             if len(new) <= max(room, 1):
                 guess = self._guess(run, max(RISKED_TOKENS // len(runs), 1))
@@ -129,13 +130,19 @@ class LocalEngine:
         return run.writer.guess(following, risked * self.looks_up, GUESSED_TOKENS * self.skips_forced)
 
 
-def _begin(run: _Run, runs: list[_Run]) -> None:
-    """Take the schemas from another reply of the task that is under way, if that has computed more of them."""
-    plan, run.has_begun = run.writer.plan, True
-    preamble = plan.prompt.ids[: plan.prompt.preamble]
+def _common_preamble(run: _Run, other: _Run) -> int:
+    """The tokens of its schemas and system text that a run has in common with another, while it lacks some."""
+    ours, theirs = run.writer.plan, other.writer.plan
+    if ours.task != theirs.task or run.past.length >= ours.prompt.preamble:
+        return 0
+    return shared_length(ours.prompt.ids[: ours.prompt.preamble], theirs.prompt.ids)
+
+
+def _take_preamble(run: _Run, runs: list[_Run]) -> None:
+    """Copy it from a reply under way that has computed all that the two have in common."""
     for other in runs:
-        length = min(shared_length(preamble, other.writer.plan.prompt.ids), other.past.length)
-        if other.writer.plan.task == plan.task and length > run.past.length:
+        length = _common_preamble(run, other)
+        if run.past.length < length <= other.past.length:
             run.past = other.past.head(length)
             run.writer.reused_tokens = length
 

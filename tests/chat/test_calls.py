@@ -14,13 +14,13 @@ from peft import PeftModel, get_peft_model
 from transformers import LogitsProcessor
 
 from peft_tcl import Assistant, route_by_loss
-from peft_tcl.assistant.turn import Responder
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.chat.grammar import call_grammar
 from peft_tcl.chat.notes import Notes
 from peft_tcl.chat.prompts import PromptFormat
 from peft_tcl.chat.tools import Toolset
 from peft_tcl.methods import METHODS
+from peft_tcl.routing.dispatch import Dispatcher
 from peft_tcl.routing.router import Router
 from peft_tcl.training.conversations import survey
 from peft_tcl.training.examples import collate, encode
@@ -124,17 +124,13 @@ def test_a_turn_that_is_interrupted_or_cut_short_runs_nothing_and_shows_no_marku
     )
 
 
-def test_a_model_that_never_stops_calling_is_stopped_and_a_missing_tool_is_an_error_that_it_reads(
-    bank, caplog, monkeypatch
-):
-    assistant, respond = Assistant(*bank, tools=[len], max_rounds=2, error_reply="Sorry."), Responder.respond
-    monkeypatch.setattr(
-        Responder, "respond", lambda self, task, history, on_text: respond(self, task, history[:3], on_text)
-    )
+def test_a_model_that_never_stops_calling_is_stopped_and_a_missing_tool_is_an_error_that_it_reads(bank, monkeypatch):
+    assistant = Assistant(*bank, max_rounds=2, error_reply="Sorry.")
+    monkeypatch.setattr(Dispatcher, "resumed", lambda self, job, prompt: job)
     assistant.messages = chats.ride("Ely")[:2]
     answer = assistant.say("two")
     assert (answer.text, [type(call.error) for call in answer.calls]) == ("Sorry.", [LookupError] * 2)
-    assert "is not available" in assistant.messages[-2]["content"] and "learned to call ['len']" in caplog.text
+    assert "is not available" in assistant.messages[-2]["content"]
     for tools in (len, [1], [len, len]):
         with pytest.raises(ValueError, match=r"Pass (a list|functions)"):
             Assistant(*bank, tools=tools)
@@ -212,7 +208,7 @@ def test_whatever_the_model_would_write_a_finished_call_is_valid_and_copies_its_
         torch.manual_seed(0)
         nudge = [Nudge(tokenizer, syntax.calls.opening + "go")]
         prompts = [f"{said} {number}" for number in range(6)]
-        return route_by_loss(model, tokenizer, prompts, logits_processor=nudge, **decoding, **options)
+        return route_by_loss(model, tokenizer, prompts, logits_processor=nudge, min_confidence=0, **decoding, **options)
 
     outputs = answers(max_new_tokens=220)
     assert {out.finish_reason for out in outputs} - {"length"} == {"tool_calls"}

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 
 import chats
 import pytest
@@ -53,7 +54,20 @@ def test_a_dry_run_counts_names_what_is_skipped_and_marks_what_is_learned(files,
     assert "rides.jsonl, line 10): the conversation has no assistant turn" in found["notes"][0]
     assert "assistant\n«How many?<|im_end|>»\n<|im_start|>user\ntwo<|im_end|>" in found["example"]
     assert found["example"].count("«") == 3 and found["example"] in shown and found["notes"][0] in shown
-    assert "a turn is past 150 tokens" in run(*flags, "--max-length", 150, "--tasks", "rides")
+
+
+def test_a_long_policy_is_learned_whole_and_a_cut_is_one_line_with_the_length_to_pass(files, run, tmp_path):
+    tokenizer = chats.tokenizer("smollm2")
+    for part in (chats.base_model(tokenizer, max_position_embeddings=4096), tokenizer):
+        part.save_pretrained(tmp_path / "base")
+    policy = {"role": "system", "content": "Be kind. " * 200 + "The end of the policy."}
+    data = write(tmp_path / "logs" / "rides.jsonl", *([policy, *chats.ride(city)] for city in chats.CITIES))
+    flags = ["train", "--data", data, "--model", tmp_path / "base", "--dry-run", "--json"]
+    whole = run(*flags)
+    assert whole["notes"] == [] and policy["content"] in whole["example"] and whole["tasks"]["rides"]["tokens"] > 4096
+    [note] = run(*flags, "--max-length", 1024)["notes"]
+    needed = int(re.search(r"4 of 4 examples are over 1024 tokens.*--max-length (\d+)", note)[1])
+    assert run(*flags, "--max-length", needed)["notes"] == [] != run(*flags, "--max-length", needed - 1)["notes"]
 
 
 def test_a_task_that_differs_from_the_banks_only_in_case_gets_a_warning(files, run, tmp_path):
@@ -63,12 +77,17 @@ def test_a_task_that_differs_from_the_banks_only_in_case_gets_a_warning(files, r
     )
 
 
-def test_the_default_base_for_logs_is_a_chat_model(files, run, monkeypatch):
-    def refuse(name, *rest, **placement):
-        raise ValueError(name)
+@pytest.mark.parametrize(
+    ("flags", "adapter_type"),
+    [([], "lora"), (["--rank", 4], "lora"), (["--method", "tcl"], "bottleneck"), (["--norm", "post"], "bottleneck")],
+)
+def test_logs_get_lora_tasks_on_a_base_that_knows_tools(files, run, monkeypatch, flags, adapter_type):
+    def refuse(name, config, method, **placement):
+        raise ValueError(f"{name} {config.adapter_type}")
 
     monkeypatch.setattr("peft_tcl.cli.train.new_bank", refuse)
-    assert run("train", "--data", files / "logs", "--dry-run", status=1).endswith("SmolLM2-135M-Instruct\n")
+    error = run("train", "--data", files / "logs", "--dry-run", *flags, status=1)
+    assert error.endswith(f"ibm-granite/granite-4.0-350m {adapter_type}\n")
 
 
 def test_generate_shows_calls_and_evaluate_scores_each_turn(files, run, tmp_path):
@@ -82,6 +101,7 @@ def test_generate_shows_calls_and_evaluate_scores_each_turn(files, run, tmp_path
     data = write(tmp_path / "rides.jsonl", wrong, [*wrong[:3], reply("No.")])
     scores = run("evaluate", bank, "--data", data, "--output-dir", tmp_path / "out", "--json")
     assert scores["routed"] == {"exact_match": 80, "exact_calls": 100, "needless_calls": 25, "routing_accuracy": 100}
+    assert scores["coverage"][0]["accuracy"] == 50  # of its two calls; its words are not ranked
     last = json.loads((tmp_path / "out" / "predictions.jsonl").read_text().splitlines()[-1])
     assert (last["place"], last["turn"], chats.called(last["prediction"])) == (
         f"{data}, line 2",

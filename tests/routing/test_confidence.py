@@ -1,5 +1,6 @@
 import math
 
+import chats
 import pytest
 import tiny
 import torch
@@ -7,7 +8,8 @@ from routing.test_meaning import PROMPTS, TOKENIZER, described, requests, routes
 
 from peft_tcl import add_prototypes, encode_prompts, use_task
 from peft_tcl.benchmark.coverage import Outcome, confusions, coverage
-from peft_tcl.routing.router import Router
+from peft_tcl.chat.offers import Offer
+from peft_tcl.routing.router import Request, Router
 
 
 def test_tasks_that_cannot_be_told_apart_share_the_chance():
@@ -56,3 +58,31 @@ def test_coverage_and_confusions_on_a_worked_example():
         ("taxi", "hotel", 2, ["c", "e"]),
         ("hotel", None, 1, ["d"]),
     ]
+
+
+def likelihood_of(text, doubted, said="Hi"):
+    """Of a reply of which the model was sure, but for an even chance at each token of the `doubted` text."""
+    tokenizer = chats.tokenizer("qwen2_5")
+    router = Router(tiny.bank_model(["a"], chats.base_model(tokenizer)), tokenizer)
+    schema = {"type": "object", "properties": {"body": {"type": "string"}}}
+    offer = Offer.unlearned([{"type": "function", "function": {"name": "send", "parameters": schema}}])
+    before, _, after = text.partition(doubted)
+    parts = [(tokenizer.encode(part), chance) for part, chance in ((before, 1.0), (doubted, 0.5), (after, 1.0))]
+    steps = [(token, {token: chance}) for ids, chance in parts for token in ids]
+    request = Request(router.encode([[chats.user(said)]])[0], "a", offer)
+    return router.read(request, [token for token, _ in steps], False, steps).likelihood
+
+
+def sending(body):
+    return f'<tool_call>\n{{"name": "send", "arguments": {{"body": "{body}"}}}}\n</tool_call>'
+
+
+def test_words_claim_no_more_than_the_chance_of_that_wording():
+    assert likelihood_of("Would you like me to book it?", "book it") < 0.3
+
+
+def test_a_calls_confidence_counts_its_values_and_not_its_free_wording():
+    prose = "Your cab will be there at five"
+    assert likelihood_of(sending("Ely"), "Ely") <= 0.5 and likelihood_of(sending(prose), "send") <= 0.5
+    assert likelihood_of(sending(prose), prose) == likelihood_of(f"One moment.\n{sending('Ely')}", "One moment") == 1
+    assert likelihood_of(sending(prose), prose, said=f"Tell her: {prose}") < 0.01

@@ -15,7 +15,10 @@ TEMPLATE = (
 
 @pytest.fixture(scope="package")
 def bank(tmp_path_factory):
-    """The folder of LoRA tasks that have learned `chats.ride` and `chats.stay`. Its base lies beside it."""
+    """The folder of LoRA tasks that have learned `chats.ride` and `chats.stay`. Its base lies beside it.
+
+    They read no schemas, since a model that knows its logs by heart would be lost under any other.
+    """
     folder, tokenizer = tmp_path_factory.mktemp("served"), chats.tokenizer("qwen2_5")
     chats.base_model(tokenizer).save_pretrained(folder / "base")
     tokenizer.save_pretrained(folder / "base")
@@ -23,7 +26,8 @@ def bank(tmp_path_factory):
     config = TWAConfig(task_type="CAUSAL_LM", adapter_type="lora", rank=16, sketch_size=4096, router_encoder=None)
     model, tokenizer = new_bank(str(folder / "base"), config, "tcl-lora")
     options = {"processing_class": tokenizer}
-    trainer = tiny.trainer(model, folder / "run", options=options, max_steps=200, per_device_train_batch_size=3)
+    recipe = {"max_steps": 200, "per_device_train_batch_size": 3, "schemas_in_prompt": False}
+    trainer = tiny.trainer(model, folder / "run", options=options, **recipe)
     for task, make in (("rides", chats.ride), ("hotels", chats.stay)):
         trainer.train_task(task, chats.logs(*[make("Ely")] * 30))
     save_bank(model, folder / "bank")

@@ -9,9 +9,12 @@ import pytest
 from chats import called
 from clients import HISTORIES, RIDE, STAY, TASKS, ask, client, http, message, tool
 from prometheus_client.parser import text_string_to_metric_families
+from servers import serving
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from peft_tcl import load_bank, route_by_loss
+from peft_tcl.bank.loading import open_bank
+from peft_tcl.chat.tools import Toolset
 
 CITY = {"enum": ["Ash", "Ely"]}
 
@@ -19,6 +22,13 @@ CITY = {"enum": ["Ash", "Ely"]}
 @pytest.fixture
 def url(server):
     return server[0]
+
+
+@pytest.fixture(scope="module")
+def lenient(bank):
+    """A server that withholds nothing, for calls that a schema forces on the model."""
+    with serving(bank, min_confidence=0) as (url, _):
+        yield url
 
 
 def streamed(url, messages, model="auto", **options):
@@ -114,11 +124,12 @@ def test_sampling_follows_its_settings(url):
     assert len({each.message.content for each in several.choices}) == 3
 
 
-def test_tool_choice_forces_or_forbids_a_call(url):
+def test_tool_choice_forces_or_forbids_a_call(lenient):
+    url = lenient
     assert ask(url, RIDE[:3], tool_choice="none", max_tokens=20).choices[0].message.tool_calls is None
     assert "<tool_call" not in ask(url, RIDE[:3], tools=[tool("other")], max_tokens=20).choices[0].message.content
     offered = [tool("book_ride", to=CITY), tool("find_hotel", city=CITY), tool("sing", city=CITY)]
-    forced = ask(url, RIDE[:1], tools=offered, tool_choice="required")
+    forced = ask(url, RIDE[:1], tools=offered[:2], tool_choice="required")
     assert (forced.task, called(message(forced))[0][0]) == ("rides", "book_ride")
     for name, task in (("find_hotel", "hotels"), ("sing", "rides")):
         choice = {"type": "function", "function": {"name": name}}
@@ -131,12 +142,31 @@ def test_tool_choice_forces_or_forbids_a_call(url):
         ask(url, RIDE[:3], tools=[tool("book_ride", seats=twice)], tool_choice="required")
 
 
-def test_calls_fit_the_schema_that_the_client_sent(url):
+def test_calls_fit_the_schema_that_the_client_sent_and_a_forced_guess_is_withheld(url, lenient):
     changed = tool("book_ride", seats={"enum": [7]}, to={"enum": ["Ash"]})
-    assert called(message(ask(url, RIDE[:3], tools=[changed]))) == [("book_ride", {"to": "Ash", "seats": 7})]
+    assert called(message(ask(lenient, RIDE[:3], tools=[changed]))) == [("book_ride", {"to": "Ash", "seats": 7})]
+    for answer in (ask(url, RIDE[:3], tools=[changed]), streamed(url, RIDE[:3], tools=[changed])[0]):
+        choice = answer.choices[0]
+        assert (choice.message.tool_calls, choice.finish_reason) == (None, "stop")
+        assert choice.message.refusal.startswith("The call of book_ride was withheld") and "Ash" not in str(choice)
 
 
-def test_the_base_reads_the_schemas_and_a_task_does_not(url):
+def test_a_task_that_reads_no_schemas_follows_a_new_name_and_the_strict_form(bank, url):
+    schema = Toolset.of(open_bank(bank).bank, "rides").schemas["book_ride"]
+    properties = {{"to": "toCity"}.get(key, key): part for key, part in schema["properties"].items()}
+    properties["note"] = {"type": ["string", "null"]}
+    strict = {**schema, "properties": properties, "required": list(properties), "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "mcp__cabs__bookRide", "parameters": strict, "strict": True}}]
+    call = message(ask(url, RIDE[:3], tools=tools))
+    arguments = {"toCity": "Ely", "seats": 2, "options": {"shared": False, "stops": ["Ash"]}, "note": None}
+    assert called(call) == [("mcp__cabs__bookRide", arguments)]
+    result = {**RIDE[4], "tool_call_id": call["tool_calls"][0]["id"]}
+    after = ask(url, [*RIDE[:3], call, result], tools=tools)
+    assert after.choices[0].message.content == "It is booked."
+    assert after.usage.prompt_tokens == ask(url, RIDE[:5]).usage.prompt_tokens
+
+
+def test_the_base_reads_the_schemas_and_a_task_that_learned_without_them_does_not(url):
     def tokens(model, **options):
         return ask(url, RIDE[:1], model, max_tokens=1, **options).usage.prompt_tokens
 
@@ -144,7 +174,8 @@ def test_the_base_reads_the_schemas_and_a_task_does_not(url):
     assert tokens("rides", tools=tools) == tokens("rides") == tokens("base") < tokens("base", tools=tools) - 30
 
 
-def test_response_format_holds_the_text_and_leaves_room_for_a_call(url):
+def test_response_format_holds_the_text_and_leaves_room_for_a_call(lenient):
+    url = lenient
     schema = {**tool("", city=CITY, ok={"type": "boolean"})["function"]["parameters"], "additionalProperties": False}
     form = {"type": "json_schema", "json_schema": {"name": "trip", "schema": schema, "strict": True}}
     for model in ("auto", "base"):
