@@ -10,7 +10,7 @@ from peft import get_peft_model
 
 from peft_tcl import MaskedAdapterConfig, load_bank, route_by_loss
 from peft_tcl.bank.config import DEFAULT_ENCODER
-from peft_tcl.bank.history import versions_of
+from peft_tcl.bank.history import corrections_of, versions_of
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.baselines import OLoraConfig
 from peft_tcl.chat.notes import Notes
@@ -171,7 +171,6 @@ def test_a_call_is_corrected_and_the_words_before_it_are_not_taught(adapter_type
     monkeypatch.setattr("peft_tcl.training.correction.task.CONVERSATIONS", 24)
     tokenizer = chats.tokenizer()
     base = chats.base_model(tokenizer)
-    base.model.norm.weight.data *= 3  # so that it can be sure of a token
     model = tiny.fresh_model(base, adapter_type=adapter_type, bottleneck_size=32, rank=16)
     trainer = tiny.trainer(model, tmp_path, options={"processing_class": tokenizer}, max_steps=120, learning_rate=1e-2)
     trainer.train_task("rides", chats.logs(chats.ride("Ely"), chats.ride("Ely")))
@@ -186,6 +185,23 @@ def test_a_call_is_corrected_and_the_words_before_it_are_not_taught(adapter_type
     assert (report.fixed, chats.called(reply_to(asked))) == (1, [wanted])
     assert reply_to(usual[:1])["content"] == "How many?"
     assert set(Toolset.of(require_bank(model), "rides").called) == {"book_ride"}
+
+
+def test_a_correction_that_changes_the_schemas_replaces_an_earlier_one_of_its_request(tmp_path, monkeypatch):
+    monkeypatch.setattr("peft_tcl.training.correction.task.rehearsal", lambda *_: [])
+    monkeypatch.setattr("peft_tcl.training.correction.fitting.MAX_STEPS", 1)
+    tokenizer = chats.tokenizer()
+    model = tiny.fresh_model(chats.base_model(tokenizer))
+    trainer = tiny.trainer(model, tmp_path, options={"processing_class": tokenizer}, max_steps=2)
+    trainer.train_task("rides", chats.logs([chats.user("A cab"), chats.calls(("go", {"to": 1}))]))
+
+    def earlier(request, **arguments):
+        logs = chats.logs([chats.user(request), chats.calls(("go", arguments))])
+        return trainer.correct_task("rides", logs, max_damage=1).earlier
+
+    assert [earlier("Home", to=2), earlier("Work", to=3), earlier("Home", to=2, via=4)] == [0, 1, 1]
+    kept = json.loads(corrections_of(require_bank(model), "rides"))
+    assert ['"via": {' in tokenizer.decode(row["input_ids"]) for row in kept] == [True, True]
 
 
 def test_a_value_that_nobody_said_is_allowed_and_the_others_must_still_be_said():

@@ -7,20 +7,64 @@ import logging
 from collections.abc import Iterable, Sequence
 
 from ...bank.history import corrections_of
-from ...bank.tasks import Bank
+from ...bank.tasks import require_bank
+from ...chat.offers import Offer
+from ...chat.prompts import PromptFormat, prompt_with_tools
+from ...chat.template import QUESTION
+from ...chat.tokens import shared_length
+from ...chat.tools import Toolset
+from ...kernels.losses import IGNORE
 from ..examples import Row
+from ..inputs import Encoder
 from .fitting import reply_places
 
 logger = logging.getLogger(__name__)
 
 KEPT = 500
+ANCHOR = 24  # the tokens before a change in the schemas, by which it is found in a row
 
 
-def earlier_corrections(bank: Bank, task: str, new: Iterable[Row]) -> list[Row]:
-    """Without those that one of the `new` examples answers anew."""
+def earlier_corrections(encoder: Encoder, task: str, new: Iterable[Row], toolset: Toolset | None) -> list[Row]:
+    """With the schemas of `toolset`, and without those that one of the `new` examples answers anew."""
+    bank = require_bank(encoder.model)
     kept = json.loads(corrections_of(bank, task) or b"[]")
-    asked = set(map(_request, new)) if kept else set()
+    if not kept:
+        return []
+    before, after = (_listing(encoder, each) for each in (Toolset.of(bank, task), toolset))
+    if before != after:
+        kept = [_relisted(row, before, after) for row in kept]
+    asked = set(map(_request, new))
     return [row for row in kept if _request(row) not in asked]
+
+
+def _listing(encoder: Encoder, toolset: Toolset | None) -> list[int]:
+    """The tokens of a short prompt with the task's schemas."""
+    if toolset is None or encoder.tokenizer is None:
+        return []
+    syntax = PromptFormat.of(encoder.model, encoder.tokenizer).syntax(encoder.tokenizer, encoder.day)
+    return prompt_with_tools(syntax, [QUESTION], Offer.learned(toolset).listed, None).ids
+
+
+def _relisted(row: Row, before: list[int], after: list[int]) -> Row:
+    """The row with the change between two listings made in it, if it has the first."""
+    head = shared_length(before, after)
+    tail = shared_length(before[head:][::-1], after[head:][::-1])
+    start = max(head - ANCHOR, 0)
+    old, new = before[start : len(before) - tail], after[start : len(after) - tail]
+    ids = row["input_ids"]
+    place = next((place for place in range(row["prompt_length"]) if ids[place : place + len(old)] == old), None)
+    if place is None or not old:
+        return row
+    end, growth = place + len(old), len(new) - len(old)
+    changed = Row(
+        input_ids=[*ids[:place], *new, *ids[end:]],
+        labels=[*row["labels"][:place], *[IGNORE] * len(new), *row["labels"][end:]],
+        prompt_length=row["prompt_length"] + growth,
+        length=row["length"] + growth,
+    )
+    if marks := row.get("decisive"):
+        changed["decisive"] = [*marks[:place], *[False] * len(new), *marks[end:]]
+    return changed
 
 
 def as_file(task: str, rows: Sequence[Row]) -> bytes:

@@ -28,12 +28,18 @@ SAME_WORDS = 0.8  # the overlap from which a request is taken for a new example'
 
 
 def rehearsal(
-    encoder: Encoder, task: str, count: int, new: Sequence[Sequence[Message]], cut_replies: bool = True
+    encoder: Encoder,
+    task: str,
+    count: int,
+    new: Sequence[Sequence[Message]],
+    next_toolset: Toolset | None = None,
+    cut_replies: bool = True,
 ) -> list[Row]:
     """Up to `count` examples, as the finished task would answer now.
 
     Args:
         new: The conversations that it is about to learn. Ours go on from their earlier turns, and avoid their requests.
+        next_toolset: Its tools once it has learned those, whose schemas our examples then get too.
         cut_replies: Keep the replies that ran out of tokens.
     """
     assert encoder.tokenizer is not None
@@ -57,7 +63,9 @@ def rehearsal(
                 talks[row] = [*messages, reply]
                 done.add(row)
                 going_on += [] if "tool_calls" in reply else [row]
-    return as_rows(encoder, {repr(talks[row]): talks[row] for row in sorted(done)}.values(), toolset)
+    return as_rows(
+        encoder, {repr(talks[row]): talks[row] for row in sorted(done)}.values(), toolset and (next_toolset or toolset)
+    )
 
 
 def as_rows(encoder: Encoder, talks: Iterable[list[Message]], toolset: Toolset | None) -> list[Row]:

@@ -184,7 +184,7 @@ def _teach(
     toolset = setting.toolset
     groups = [encoder.encode(each.example, each.place, None, toolset, notes).to_list() for each in taught]
     new = list(chain.from_iterable(groups))
-    earlier = earlier_corrections(bank, task, new)
+    earlier = earlier_corrections(encoder, task, new, toolset)
     given = (
         None if others is None else encoder.encode(others, f"The other examples of {task!r}", None, toolset).to_list()
     )
@@ -229,7 +229,7 @@ def _setting(encoder: Encoder, notes: Notes, task: str, taught: Sequence[Correct
     if toolset is None:
         return Setting(partial(rehearsal, encoder, task, PAIRS, talks), {})
     varied = as_rows(encoder, islice(variations(talks, toolset, encoder.args.seed), VARIED), toolset)[:VARIED]
-    write = partial(rehearsal, encoder, task, CONVERSATIONS - len(varied), talks)
+    write = partial(rehearsal, encoder, task, CONVERSATIONS - len(varied), talks, toolset)
     return Setting(write, toolset.as_info(), toolset, varied)
 
 

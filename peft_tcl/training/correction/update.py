@@ -54,7 +54,7 @@ class Protection:
             )
         if is_inseparable:
             return cls()
-        earlier = earlier_corrections(bank, task.name, task.train)
+        earlier = earlier_corrections(encoder, task.name, task.train, task.toolset)
         count = CONVERSATIONS if task.toolset else PAIRS
         missing = info.get("examples", math.inf if STOCK_LORA in info else 0) - len(task.train)
         if can_write and args.rehearse and missing > len(task.train):
@@ -112,5 +112,5 @@ def _written(encoder: Encoder, task: Task, count: int) -> list[Row]:
         is_encoded = form_of(task.given, task.name) == "encoded"
         new = [] if is_encoded else [each.messages for each, _ in conversations(task.given)]
         with Replies(encoder.model, encoder.args).autocast():
-            written = rehearsal(encoder, task.name, count, new, cut_replies=False)
+            written = rehearsal(encoder, task.name, count, new, task.toolset, cut_replies=False)
     return broadcast_object_list([written])[0]
