@@ -31,7 +31,7 @@ from peft_tcl.routing.prototypes import encoder_of
 from peft_tcl.serving import export_bank
 
 MAX_TOKENS = 112
-PARTS = ("shorter_prompt", "and_forced_tokens", "and_lookup", "and_reused_prefix")
+PARTS = ("token_by_token", "and_forced_tokens", "and_lookup", "and_reused_prefix")
 
 
 class Server:

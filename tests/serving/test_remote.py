@@ -165,11 +165,19 @@ def test_llama_cpp_is_not_asked_for_a_task_of_which_it_has_another_version(bank,
             ask(url, RIDE[:1], "hotels", max_tokens=2)
 
 
+SCALES = {"attention_multiplier": 0.2, "embedding_multiplier": 2.0, "residual_multiplier": 0.5, "logits_scaling": 2.0}
+DENSE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0}
+GRANITES = {
+    "granite": SCALES,
+    "granitemoehybrid": SCALES | DENSE | {"shared_intermediate_size": 48, "position_embedding_type": "rope"},
+}
+
+
 @needs_llama
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", *GRANITES])
 def test_a_gguf_adapter_gives_the_banks_chances(model_type, tmp_path):
     tokenizer = chats.tokenizer()
-    base = chats.base_model(tokenizer, model_type, num_attention_heads=4)
+    base = chats.base_model(tokenizer, model_type, num_attention_heads=4, **GRANITES.get(model_type, {}))
     base.save_pretrained(tmp_path / "base")
     tokenizer.save_pretrained(tmp_path / "base")
     path = write_base(base, tokenizer, tmp_path / "base.gguf")
