@@ -11,12 +11,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from peft_tcl import Assistant, ContinualTrainer, ContinualTrainingArguments, TWAConfig, load_bank
 from peft_tcl.dialogue.synthetic import synthetic_logs
 
-name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+name = sys.argv[1] if len(sys.argv) > 1 else "ibm-granite/granite-4.0-350m"
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = get_peft_model(AutoModelForCausalLM.from_pretrained(name, dtype="float32"), TWAConfig(task_type="CAUSAL_LM"))
+base = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+model = get_peft_model(base, TWAConfig(task_type="CAUSAL_LM", adapter_type="lora"))
 
 logs = synthetic_logs()  # for each task, a dataset of OpenAI `messages` with tool calls
-args = ContinualTrainingArguments("runs/quick-start", max_steps=40, per_device_train_batch_size=2)
+args = ContinualTrainingArguments("runs/quick-start", max_steps=12, per_device_train_batch_size=2)
 trainer = ContinualTrainer(model=model, args=args, processing_class=tokenizer)
 trainer.train_task("weather", logs["weather"])
 trainer.train_task("rides", logs["rides"])  # with none of the weather logs

@@ -6,6 +6,7 @@ from pathlib import Path
 import chats
 import tiny
 
+from peft_tcl import ContinualTrainingArguments
 from peft_tcl.bank.loading import read_bank
 from peft_tcl.chat.notes import Notes
 from peft_tcl.dialogue.synthetic import synthetic_logs
@@ -25,13 +26,16 @@ def test_quick_start_learns_saves_and_calls_its_functions(tmp_path, monkeypatch,
 
     weather = log("What is the weather in Lisbon?", "get_weather", {"city": "Ely"}, {"sky": "sunny"})
     ride = log("I need a cab there for 3 people", "book_ride", {"city": "Ely", "seats": 2}, {"fare": 24})
-    # Logs that a tiny model can learn by heart in so few steps.
+    # Logs that a tiny model can learn by heart, in more steps than a trained base needs.
     context = [{**turn, "weight": 0} for turn in weather]
     logs = {"weather": chats.logs(*[weather] * 19), "rides": chats.logs(*[[*context, *ride]] * 19)}
     monkeypatch.setattr("peft_tcl.dialogue.synthetic.synthetic_logs", lambda: logs)
+    recipe = {"max_steps": 100, "per_device_train_batch_size": 1, "learning_rate": 5e-3, "bf16": False}
+    arguments = ContinualTrainingArguments
+    monkeypatch.setattr("peft_tcl.ContinualTrainingArguments", lambda folder, **_: arguments(folder, **recipe))
     monkeypatch.chdir(tmp_path)
     tokenizer = chats.tokenizer("smollm2")
-    for part in (chats.base_model(tokenizer, hidden_size=256, num_hidden_layers=4, initializer_range=0.05), tokenizer):
+    for part in (chats.base_model(tokenizer, hidden_size=128, max_position_embeddings=2048), tokenizer):
         part.save_pretrained("base")
     run("examples/quick_start.py", ["base"], monkeypatch)
     assert capsys.readouterr().out.splitlines()[-2:] == [
