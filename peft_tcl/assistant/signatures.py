@@ -12,7 +12,7 @@ from transformers.utils.chat_template_utils import parse_google_format_docstring
 from ..chat import messages
 from ..chat.renaming import properties_of
 from ..chat.schemas import Schema
-from ..chat.strict import not_null
+from ..chat.strict import NULL, not_null
 from .functions import Function
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -49,7 +49,16 @@ def _parameters(function: Function, learned: Schema, descriptions: Mapping[str, 
         definitions |= own.pop("$defs", {})
         if key in descriptions:
             own["description"] = descriptions[key]
-        properties[key] = _merged(known.get(key, {}), own if is_needed else not_null(own))
+        # In the strict form null stands for leaving out, so a required argument that could be null still can.
+        old = known.get(key, {})
+        is_required = is_needed or key in learned.get("required", ())
+        merged = _merged(not_null(old), not_null(own))
+        if not_null(old) != old and merged == not_null(old):
+            properties[key] = old
+        elif is_required and (not_null(own) != own or not_null(old) != old):
+            properties[key] = {"anyOf": [merged, NULL]}
+        else:
+            properties[key] = merged
         needed += [key] if is_needed else []
     schema = learned | {"properties": properties} if properties or known else dict(learned)
     required = [key for key in dict.fromkeys([*learned.get("required", ()), *needed]) if key in properties]

@@ -93,7 +93,7 @@ def _logged_turns(rows: Sequence[Mapping[str, Any]]) -> tuple[list[dict[str, Any
 
 
 def outcomes_of_turns(turns: Sequence[Mapping[str, Any]]) -> list[Outcome]:
-    """Where a task's log has calls, the bank's calls are ranked. Otherwise its text is, and must match word for word."""
+    """Where a task's log has calls, the bank's calls are ranked. Otherwise its text is, and must match exactly."""
     callers = {turn["task"] for turn in turns if "tool_calls" in turn["expected"]}
     outcomes = []
     for turn in (turn for turn in turns if "confidence" in turn):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .messages import FunctionCall, Message, Tool
-from .renaming import is_same_tool, renamed_arguments, renamed_tools
+from .renaming import is_same_argument, is_same_tool, renamed_arguments, renamed_tools
 from .replies import Response
 from .schemas import Schema, order_as
 from .strict import filled, relaxed, unfilled
@@ -147,9 +147,11 @@ class Catalog:
         return [by_learned_name[name] for name in toolset.only(toolset.called).schemas if name in by_learned_name]
 
     def is_readable_by(self, task: str) -> bool:
-        """False if a task that reads no schemas has a tool here which only resembles the one that it learned."""
-        toolset = self._toolsets.get(task, Toolset())
-        return toolset.in_prompt or all(self._is_certain(tool, toolset) for tool in self.of_task(task))
+        """False if a task reads no schemas, and its tools may be here under names that it cannot be sure of."""
+        toolset, own = self._toolsets.get(task, Toolset()), self.of_task(task)
+        if toolset.in_prompt or not toolset.called:
+            return True
+        return all(self._is_certain(tool, toolset) for tool in own) if own else not self.unknown
 
     def offer(self, task: str) -> Offer:
         """A task's own tools as the caller has them and, if it reads schemas, those that no task knows."""
@@ -198,7 +200,9 @@ def _fitted(tool: Tool, name: str, learned: Toolset) -> tuple[Form, Tool, dict[s
         copied = _renamed(learned.called[name], new_keys)
     else:
         has_learned_nulls = relaxed(old_schema) != old_schema
-        form = Form(tool, name, old_keys, is_relaxed=not has_learned_nulls)
+        schema = tool["function"]["parameters"]
+        sure_keys = {key: old for key, old in old_keys.items() if is_same_argument(key, schema, old, old_schema)}
+        form = Form(tool, name, sure_keys, is_relaxed=not has_learned_nulls)
         copied = learned.called[name]
     models_tool = form.models_tool()
     order_as(models_tool["function"]["parameters"], old_schema)

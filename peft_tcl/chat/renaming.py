@@ -10,10 +10,12 @@ from typing import Self
 from .messages import Function
 from .schemas import Schema
 
-ALIKE = 0.5  # the least likeness of a tool and the one that it may be a renaming of
+ALIKE = 0.6  # the least likeness of a tool and the one that it may be a renaming of
+ALIKE_ARGUMENT = 0.25
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+")
 _NAMESPACE = re.compile(r"^.*(?:__|[.:/])(?=.)")  # as in `mcp__rides__book`
-_VERSION = re.compile(r"[_-]?[vV]?\d+$")
+_VERSION = re.compile(r"(?:[_-]v|V)\d+$")
+_FILLERS = frozenset(("a", "an", "the", "of", "for", "to", "in", "on", "by", "and", "or", "get"))
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Words:
 
 def words_in(*texts: str) -> frozenset[str]:
     """`bookRide`, `book_ride` and "Book a ride" share two."""
-    return frozenset(word.casefold() for text in texts for word in _WORD.findall(text))
+    return frozenset(word.casefold() for text in texts for word in _WORD.findall(text)) - _FILLERS
 
 
 def properties_of(schema: Schema) -> dict[str, Schema]:
@@ -67,10 +69,21 @@ def renamed_tools(new: Iterable[Function], missing: Iterable[Function]) -> dict[
 
 
 def is_same_tool(new: Function, old: Function) -> bool:
-    """Beyond doubt: it has the same description, or the same name in another style, namespace or version."""
-    is_described_alike = bool(old.get("description")) and new.get("description") == old.get("description")
-    is_named_alike = bool(_spelled(old)) and _spelled(new) == _spelled(old)
-    return is_described_alike or is_named_alike
+    """Beyond doubt: it has the same description, or the same name in another style or version, or with a namespace."""
+    if old.get("description") and new.get("description") == old.get("description"):
+        return True
+    names = [_VERSION.sub("", function["name"]) for function in (new, old)]
+    has_one_namespace = bool(_NAMESPACE.match(names[0])) != bool(_NAMESPACE.match(names[1]))
+    without = [_NAMESPACE.sub("", name) for name in names]
+    return _is_same_name(*names) or (has_one_namespace and _is_same_name(*without))
+
+
+def is_same_argument(key: str, schema: Schema, old_key: str, learned: Schema) -> bool:
+    """Beyond doubt: it has the same description, which no other has, or the same name in another style."""
+    descriptions = [part.get("description") for part in properties_of(learned).values()]
+    description = properties_of(schema)[key].get("description")
+    is_described_alike = description and description == properties_of(learned)[old_key].get("description")
+    return _is_same_name(key, old_key) or bool(is_described_alike and descriptions.count(description) == 1)
 
 
 def renamed_arguments(schema: Schema, learned: Schema) -> dict[str, str]:
@@ -85,7 +98,7 @@ def renamed_arguments(schema: Schema, learned: Schema) -> dict[str, str]:
             # A required argument that is the only one to change has been renamed, whatever its words.
             is_alone = len(new) == len(missing) == 1
             is_required = key in schema.get("required", ()) and old in learned.get("required", ())
-            if part.get("type") == old_part.get("type") and (score >= ALIKE / 2 or (is_alone and is_required)):
+            if part.get("type") == old_part.get("type") and (score >= ALIKE_ARGUMENT or (is_alone and is_required)):
                 scores[key, old] = score
     return _best_pairs(scores)
 
@@ -102,8 +115,8 @@ def _plain(name: str) -> str:
     return _VERSION.sub("", _NAMESPACE.sub("", name))
 
 
-def _spelled(function: Function) -> str:
-    return " ".join(_WORD.findall(_plain(function["name"]))).casefold()
+def _is_same_name(first: str, second: str) -> bool:
+    return re.sub(r"[\W_]", "", first).casefold() == re.sub(r"[\W_]", "", second).casefold()
 
 
 def _texts(part: Schema) -> list[str]:

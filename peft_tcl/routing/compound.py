@@ -14,6 +14,8 @@ from ..chat.messages import Message
 from .router import RoutedOutput
 
 CUT = re.compile(r"(?<=[.!?;\u061f\u0964])\s+|(?<=[\u3002\uff01\uff1f])\s*(?=\S)|,?\s+(?=(?:and|then|also) )")
+QUOTED = re.compile(r'"[^"]*"|\u201c[^\u201d]*\u201d|\u00ab[^\u00bb]*\u00bb|(?<!\w)\'.*?\'(?!\w)')
+PART_IN_ID = re.compile(r"_part(\d)$")
 MAX_CHARACTERS, MAX_CLAUSES = 1000, 8  # A longer turn is a document, and is left whole.
 LEAST_BYTES = 13  # of a clause that brings up a task
 SURE = 0.85  # the confidence of its route by itself. Chosen on SGD's validation dialogues.
@@ -23,11 +25,17 @@ Route = Callable[[Sequence[Sequence[Message]]], list[RoutedOutput]]
 
 @dataclass(frozen=True)
 class Part:
-    """Some of a turn. It `is_request` if it would bring its task up by itself, as "Yes, please" or "Thanks" do not."""
+    """Some of a turn.
+
+    Attributes:
+        is_request: It would bring its task up by itself, as "Yes, please" or "Thanks" do not.
+        rest: What follows it in the turn, if that may still be about it, as "Make it three seats" can be.
+    """
 
     text: str
     routed: RoutedOutput
     is_request: bool = True
+    rest: str = ""
 
 
 def last_ask(messages: Sequence[Message]) -> int | None:
@@ -41,25 +49,28 @@ def parts_of(messages: Sequence[Message], route: Route, callers: Collection[str]
     if ask is None or len(messages[ask]["content"]) > MAX_CHARACTERS:
         return []
     history, text = list(messages[:ask]), messages[ask]["content"].strip()
-    starts = [0, *(cut.end() for cut in CUT.finditer(text))]
+    unquoted = QUOTED.sub(lambda quote: "_" * len(quote[0]), text)
+    starts = [0, *(cut.end() for cut in CUT.finditer(unquoted))]
     if not 1 < len(starts) <= MAX_CLAUSES:
         return []
     clauses = [text[start:end].rstrip(", ") for start, end in zip(starts, [*starts[1:], len(text)], strict=True)]
     claims = _claims(clauses, route, callers)
-    if not any(claims[1:]):
+    if not any(claims[1:]) or not clauses[0].strip():
         return []
 
-    parts: list[Part] = []
-    for place, (clause, claim) in enumerate(zip(clauses, claims, strict=True)):
-        is_new = claim is not None and claim not in [part.routed.task for part in parts]
-        if is_new or not place:
-            before = [_said(part.text) for part in parts]
-            (routed,) = route([[*history, *before, _said(clause)]]) if clause else [None]
-            if routed and (not place or routed.task == claim):
-                parts.append(Part(clause, routed, is_request=routed.task == claim))
-                continue
-        if parts:
-            parts[-1] = replace(parts[-1], text=f"{parts[-1].text} {clause}")
+    routes: dict[int, RoutedOutput] = {}  # by the clause that opens a part
+    for place, claim in enumerate(claims):
+        if place and (claim is None or claim in [routed.task for routed in routes.values()]):
+            continue
+        before = [_said(" ".join(clauses[:place]))] if place else []
+        (routed,) = route([[*history, *before, _said(clauses[place])]])
+        if not place or routed.task == claim:
+            routes[place] = routed
+    parts = []
+    for (start, routed), end in zip(routes.items(), [*list(routes)[1:], len(clauses)], strict=True):
+        has_afterthought = any(place not in routes for place in range(end, len(clauses)))
+        rest = " ".join(clauses[end:]) if has_afterthought else ""
+        parts.append(Part(" ".join(clauses[start:end]), routed, routed.task in claims[start:end], rest))
     has_history = any(message["role"] == "user" for message in history)
     if len(parts) > 1 and not (parts[0].is_request or (has_history and parts[0].routed.task in callers)):
         parts = [replace(parts[1], text=f"{parts[0].text} {parts[1].text}"), *parts[2:]]  # It was a greeting.
@@ -79,13 +90,17 @@ def progress(
 ) -> list[list[Message]]:
     """The messages since the turn, shared out among its parts as far as the one in hand.
 
-    A message that calls a later part's tool begins that part, and its text is the earlier part's last word.
+    A message with a later part's call begins that part, and its text is the earlier part's last word. The call's id
+    names its part. Where a client has changed the ids, its tool does.
     """
     shares: list[list[Message]] = [[]]
     for message in done:
-        names = {call["function"]["name"] for call in message.get("tool_calls", ())}
+        calls = message.get("tool_calls", [])
+        names = {call["function"]["name"] for call in calls}
         open_parts = range(len(shares) - 1, len(parts))
         owner = next((index for index in open_parts if names & {*tools_of(parts[index].routed.task)}), 0)
+        if calls and (marked := PART_IN_ID.search(calls[0]["id"])):
+            owner = min(int(marked[1]), len(parts) - 1)
         if owner >= len(shares):
             if message["content"]:
                 shares[-1].append({"role": "assistant", "content": message["content"]})
@@ -98,10 +113,18 @@ def progress(
 def as_turns(parts: Sequence[Part], shares: Sequence[Sequence[Message]]) -> list[Message]:
     """Each part with its share of the messages. One that has none is read together with the next."""
     turns: list[Message] = []
-    for part, share in zip(parts, shares, strict=False):
-        unanswered = [turns.pop()["content"]] if turns and turns[-1]["role"] == "user" else []
-        turns += [_said(" ".join([*unanswered, part.text])), *share]
+    unanswered: list[str] = []
+    for index, (part, share) in enumerate(zip(parts, shares, strict=False)):
+        unanswered.append(part.text)
+        if share or index == len(shares) - 1:
+            turns += [_said(" ".join([*unanswered, part.rest]).rstrip()), *share]
+            unanswered = []
     return turns
+
+
+def marked_id(call_id: str, part: int) -> str:
+    """A call's id, from which `progress` can tell its part."""
+    return f"{call_id}_part{part}" if part > 0 else call_id
 
 
 def _said(text: str) -> Message:

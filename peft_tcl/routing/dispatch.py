@@ -14,7 +14,7 @@ from ..chat.messages import Message, Tool
 from ..chat.offers import Catalog, Offer
 from ..chat.replies import Response
 from ..chat.tokens import EncodedPrompt
-from .compound import Part, as_turns, last_ask, parts_of, progress
+from .compound import Part, as_turns, last_ask, marked_id, parts_of, progress
 from .confidence import MIN_CONFIDENCE, check_floor, withheld
 from .evidence import Evidence
 from .pins import Pins
@@ -64,10 +64,12 @@ class Job:
 
     def finished(self, response: Response, min_confidence: float) -> Response:
         """The whole reply, less any call that is too doubtful."""
+        message = copy.deepcopy(response.message)
         if self.said:
-            message = copy.copy(response.message)
             message["content"] = self.joined(response.text)
-            response = replace(response, message=message)
+        for call in message.get("tool_calls", ()):
+            call["id"] = marked_id(call["id"], len(self.shares) - 1)
+        response = replace(response, message=message)
         return withheld(response, self.chance * response.likelihood, min_confidence)
 
 
@@ -95,7 +97,7 @@ class Dispatcher:
         pins, turns = Pins.of(self.router.tasks.bank), user_turns(prompt.messages)
         if pins and turns and pins.along(turns)[-1] is not None:  # A correction has said where this turn belongs.
             return None if routed.task is None else self.job_under(routed.task, prompt, routed)
-        if parts := self._parts(prompt):
+        if routed.task is not None and (parts := self._parts(prompt)):
             return self._part_in_hand(parts, prompt)
         if job := self._job_for_base(prompt, routed):
             return job

@@ -46,7 +46,7 @@ def leaning(
         return Leaning.OWN
     if routed.task is None or min(routed.scores.values(), default=0.0) > 0:
         return Leaning.UNKNOWN_ALONE
-    return Leaning.UNKNOWN if lead > LEAD else Leaning.OWN
+    return Leaning.UNKNOWN if own and lead > LEAD else Leaning.OWN
 
 
 def _described(tool: Tool) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from llguidance import LLMatcher
 
+from ..chat.final_answers import final_answer_tools
 from ..chat.grammar import begun_call, vocabulary
 from ..chat.messages import check_text, checked_tools, role_of
 from ..chat.offers import Offer
@@ -94,12 +95,24 @@ class Planner:
         """What follows a draft that has ended in words."""
         dispatcher, job = self._dispatcher(request), draft.job
         if not job.is_last:
-            job = dispatcher.after(job, replace(response, message={"role": "assistant", "content": response.spoken}))
+            job = dispatcher.after(job, response)
             return self._chat_plan(request, dispatcher, job), Choice.of(job)
-        # A call is demanded and the task would have spoken, so its answer goes into a tool that it has not learned.
-        assert dispatcher.catalog is not None
-        offer = Offer.unlearned(dispatcher.catalog.unknown)
+        # A call is demanded, and the task would have spoken.
+        catalog = dispatcher.catalog
+        assert catalog is not None
+        known = [tool for tool in catalog.tools if tool not in catalog.unknown]
+        if finals := final_answer_tools(catalog.unknown, known):
+            offer = Offer.unlearned(finals)
+        else:
+            own = [tool["function"]["name"] for tool in catalog.of_task(job.task)]
+            offer = (job.offer or Offer.unlearned(catalog.tools)).only(own)
+            if job.prompt.messages[-1]["role"] == "tool":  # Its work is done, so this would only repeat a call.
+                job = replace(job, chance=0.0)
         offer = offer.with_toolset(replace(offer.toolset, parallel=False))
+        if not offer.toolset.called:
+            raise Refusal(
+                400, "tool_choice asks for a call, and the task has none of these tools.", None, "tool_choice"
+            )
         plan = self._plan(request, job, self._for_task(job, offer), request.max_completion_tokens)
         return self._with_calls(plan, offer, must_call=True), Choice.of(job)
 
@@ -113,6 +126,10 @@ class Planner:
     def _routed_job(self, request: ChatRequest, dispatcher: Dispatcher, prompt: EncodedPrompt) -> Job:
         routed = self.edition.route(dispatcher.for_routing(prompt))
         able = self._callers(request, dispatcher)
+        if _demanded(request) and not able:  # No task knows the tool, so the route says nothing of the call.
+            found = dispatcher.job(prompt, routed)
+            task = routed.task if found and found.task else None
+            return replace(dispatcher.job_under(task, prompt, routed), chance=1.0)
         job = None if _demanded(request) else dispatcher.job(prompt, routed)
         if job is not None and job.parts and (request.tool_choice == "none" or request.response_format.type != "text"):
             job = dispatcher.job_under(routed.task, prompt, routed)

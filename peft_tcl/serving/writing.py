@@ -191,12 +191,14 @@ class Writer:
     def _finish(self, ids: list[int], is_cut: bool, text: str | None = None) -> None:
         request = Request(self.plan.prompt, self.plan.task, self.plan.offer)
         response = self._router.read(request, ids, is_cut, self._steps)
-        if self.plan.must_call and response.finish_reason == "stop":
+        is_demanded = self.plan.must_call or (self.plan.is_draft and self.plan.job.is_last and response.failed_call)
+        if is_demanded and response.finish_reason == "stop":
             raise Refusal(500, "The model wrote no call that fits the tool's schema.", "invalid_tool_call")
         if text is not None or self.plan.is_raw:
             plain = Response.of_text(self._text() if text is None else text, is_cut)
             response = replace(plain, likelihood=response.likelihood)
-        self.goes_on = self.plan.is_draft and response.finish_reason == "stop" and text is None
+        is_words = response.finish_reason == "stop" and not response.failed_call
+        self.goes_on = self.plan.is_draft and is_words and text is None
         if not self.goes_on:
             response = self.plan.job.finished(response, self.plan.min_confidence)
             self._send(response.text)

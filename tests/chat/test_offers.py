@@ -11,6 +11,7 @@ from chats import calls, user
 from pydantic import BaseModel
 
 from peft_tcl.assistant.signatures import tool_of
+from peft_tcl.chat.final_answers import final_answer_tools
 from peft_tcl.chat.messages import checked_messages
 from peft_tcl.chat.offers import Catalog, Offer
 from peft_tcl.chat.prompts import PromptFormat, prompt_with_tools
@@ -144,6 +145,51 @@ def test_a_task_that_reads_no_schemas_never_takes_a_mere_likeness_for_its_tool()
     catalog = Catalog([cancel], toolsets(in_prompt=False))
     assert catalog.learned_as == {"cancel_ride": "book_ride"} and not is_same_tool(cancel["function"], RIDE["function"])
     assert catalog.offer("rides").toolset.called == {} and not catalog.is_readable_by("rides")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("calendar__delete", "files__delete"), ("search_1", "search_2"), ("get_weather", "get_time")]
+)
+def test_another_namespace_or_number_or_the_same_arguments_alone_do_not_make_the_same_tool(old, new):
+    learned = Toolset([tool(old, "Remove an event", id=TEXT)], {old: {}})
+    catalog = Catalog([tool(new, "Erase a file for good", id=TEXT)], {"t": learned})
+    assert catalog.offer("t").toolset.called == {} and (bool(catalog.unknown) or new != "get_time")
+
+
+def test_a_task_that_reads_no_schemas_gives_a_value_only_to_the_very_same_argument():
+    old = tool("pay", amount_dollars=TEXT, memo=described("What it is for"), due_date=TEXT)
+    new = tool("pay", amount_cents=TEXT, note=described("What it is for"), dueDate=TEXT)
+    [form] = Catalog([new], {"t": Toolset([old], {"pay": {}})}).offer("t").forms
+    assert form.keys == {"note": "memo", "dueDate": "due_date"}
+
+
+def test_a_function_keeps_the_null_and_the_values_of_a_strict_argument():
+    def with_default(units: str | None = None): ...
+    def without_default(units: str | None): ...
+    def narrower(units: Literal["c"] = "c"): ...
+
+    learned = tool("f", units={"type": ["string", "null"], "enum": ["c", "f", None]})
+    for function in (with_default, without_default, lambda units: None):
+        assert (
+            tool_of("f", function, learned["function"])["function"]["parameters"] == learned["function"]["parameters"]
+        )
+    found = relaxed(tool_of("f", narrower, learned["function"])["function"]["parameters"])
+    assert found["required"] == [] and found["properties"]["units"]["const"] == "c"
+
+
+@pytest.mark.parametrize(
+    "final",
+    [
+        tool("final_result_Booking", fare=TEXT),
+        tool("submit_answer", text=TEXT),
+        tool("wrap_up", "Give the final response", text=TEXT),
+        tool("Booking", "A booked cab", fare=TEXT),
+    ],
+)
+def test_a_final_answer_tool_is_told_from_those_that_act(final):
+    acting = [tool("delete_user", id=TEXT), tool("submit_order", "Returns the result", id=TEXT), tool("get_user")]
+    assert final_answer_tools([*acting, final], [RIDE]) == [final] and final_answer_tools(acting, [RIDE]) == []
+    assert final_answer_tools([tool("DeleteUser", id=TEXT), tool("PayBill", id=TEXT)], [tool("BookRide")]) == []
 
 
 def test_a_tool_that_is_no_schema_is_named():

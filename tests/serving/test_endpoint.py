@@ -127,7 +127,9 @@ def test_sampling_follows_its_settings(url):
 def test_tool_choice_forces_or_forbids_a_call(lenient):
     url = lenient
     assert ask(url, RIDE[:3], tool_choice="none", max_tokens=20).choices[0].message.tool_calls is None
-    assert "<tool_call" not in ask(url, RIDE[:3], tools=[tool("other")], max_tokens=20).choices[0].message.content
+    others = [tool("find_hotel", city=CITY)]
+    assert "<tool_call" not in ask(url, RIDE[:3], tools=others, max_tokens=20).choices[0].message.content
+    assert ask(url, RIDE[:3], tools=[tool("other")], max_tokens=1).task is None
     offered = [tool("book_ride", to=CITY), tool("find_hotel", city=CITY), tool("sing", city=CITY)]
     forced = ask(url, RIDE[:1], tools=offered[:2], tool_choice="required")
     assert (forced.task, called(message(forced))[0][0]) == ("rides", "book_ride")
@@ -153,12 +155,12 @@ def test_calls_fit_the_schema_that_the_client_sent_and_a_forced_guess_is_withhel
 
 def test_a_task_that_reads_no_schemas_follows_a_new_name_and_the_strict_form(bank, url):
     schema = Toolset.of(open_bank(bank).bank, "rides").schemas["book_ride"]
-    properties = {{"to": "toCity"}.get(key, key): part for key, part in schema["properties"].items()}
+    properties = {{"to": "To"}.get(key, key): part for key, part in schema["properties"].items()}
     properties["note"] = {"type": ["string", "null"]}
     strict = {**schema, "properties": properties, "required": list(properties), "additionalProperties": False}
     tools = [{"type": "function", "function": {"name": "mcp__cabs__bookRide", "parameters": strict, "strict": True}}]
     call = message(ask(url, RIDE[:3], tools=tools))
-    arguments = {"toCity": "Ely", "seats": 2, "options": {"shared": False, "stops": ["Ash"]}, "note": None}
+    arguments = {"To": "Ely", "seats": 2, "options": {"shared": False, "stops": ["Ash"]}, "note": None}
     assert called(call) == [("mcp__cabs__bookRide", arguments)]
     result = {**RIDE[4], "tool_call_id": call["tool_calls"][0]["id"]}
     after = ask(url, [*RIDE[:3], call, result], tools=tools)

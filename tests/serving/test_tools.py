@@ -55,20 +55,21 @@ def listed(prompt):
     return [json.loads(line)["function"] for line in prompt.splitlines() if line.startswith('{"type": "function"')]
 
 
-def script(prompt):
-    """Calls the first listed tool, and then speaks. To thanks it only speaks."""
-    function, last_turn = listed(prompt)[0], prompt.rpartition("<|im_start|>user")[2]
-    if "Thanks" in last_turn and "near" not in last_turn and function["name"] in ANSWERS:
+def script(prompt, wanted):
+    """Calls the first listed tool, or the one that was `wanted`, and then speaks. To thanks it only speaks."""
+    function = next((each for each in listed(prompt) if each["name"] in wanted), listed(prompt)[0])
+    last_turn = prompt.rpartition("<|im_start|>user")[2]
+    if "Thanks" in last_turn and "near" not in last_turn and not wanted:
         return "Anything else?"
-    if "<tool_response>" in last_turn and function["name"] in ANSWERS:
+    if "<tool_response>" in last_turn and not wanted:
         return ANSWERS[function["name"]]
     arguments = dict.fromkeys(function["parameters"]["required"], "Ely")
     return f"<tool_call>\n{json.dumps({'name': function['name'], 'arguments': arguments})}\n</tool_call>"
 
 
-def scripted_tokens(prompts, ids):
+def scripted_tokens(prompts, ids, wanted=()):
     prompts.append(TOKENIZER.decode(ids))
-    return TOKENIZER.encode(script(prompts[-1]) + "<|im_end|>")
+    return TOKENIZER.encode(script(prompts[-1], wanted) + "<|im_end|>")
 
 
 class Scripted(LogitsProcessor):
@@ -89,7 +90,9 @@ def prompts(monkeypatch):
         return options(self, {**given, "logits_processor": [Scripted(seen)]}, has_tools)
 
     def submit(self, writer):
-        for token in scripted_tokens(seen, writer.plan.prompt.ids):
+        for token in scripted_tokens(
+            seen, writer.plan.prompt.ids, writer.plan.toolset.called if writer.plan.must_call else ()
+        ):
             allowed = writer.allowed(len(TOKENIZER))
             assert allowed is None or allowed[token]
             writer.add(token, {token: 1.0})
@@ -181,6 +184,23 @@ def test_an_answer_to_one_task_and_a_request_for_another_are_both_done_and_mere_
     assert agent(answer, thanked, tools=TOOLS) == (["find_hotel"], ["Inn."])
 
 
+def test_an_afterthought_reaches_the_earlier_task_and_a_quotation_is_never_cut(bank, prompts):
+    for text in (f"{BOTH}. No, wait, not that.", f'{RIDE[0]["content"]} "and {STAY[0]["content"]}"'):
+        route_by_loss(*bank, text, tools=TOOLS)
+        assert text in prompts[-1]
+
+
+def test_a_tool_that_two_parts_share_does_not_start_a_part_again(answer, monkeypatch):
+    monkeypatch.setattr("peft_tcl.routing.dispatch.Dispatcher.tools_of", lambda self, task: list(ANSWERS))
+    assert agent(answer, [user(BOTH)], tools=TOOLS) == (["book_ride", "find_hotel"], ["It is booked.", "Inn."])
+
+
+def test_a_failed_call_ends_the_reply_and_is_not_passed_over(answer):
+    tools = [tool("book_ride", to={**TEXT, "pattern": "^(?!Ely)"}), TOOLS[1]]
+    found = answer([user(BOTH)], tools=tools)
+    assert "tool_calls" not in found and "book_ride" in found["content"]
+
+
 @pytest.mark.parametrize("text", [f"Hello. {STAY[0]['content']}", f"{STAY[0]['content']}. {STAY[0]['content']}"])
 def test_a_turn_of_one_domain_is_left_whole(bank, prompts, text):
     assert route_by_loss(*bank, text, tools=TOOLS)[0].task == "hotels"
@@ -210,6 +230,12 @@ def test_a_demanded_call_is_the_final_answer_once_the_work_is_done(answer):
     assert agent(answer, RIDE[:1], **options) == (["book_ride", "final_result"], [])
     assert agent(answer, [user(BOTH)], **options)[0] == ["book_ride", "find_hotel", "final_result"]
     assert agent(answer, [RIDE[0], reply("It is booked."), user("Thanks")], **options)[0] == ["final_result"]
+
+
+@pytest.mark.parametrize("answer", ["server"], indirect=True)
+def test_a_demanded_call_is_never_an_unrelated_tool_nor_the_same_work_again(answer):
+    options = {"tools": [*TOOLS, tool("delete_account", user=TEXT)], "tool_choice": "required"}
+    assert agent(answer, RIDE[:1], **options) == (["book_ride"], [])
 
 
 def test_the_base_answers_for_a_tool_that_the_request_is_nearer_to(answer, prompts, monkeypatch):

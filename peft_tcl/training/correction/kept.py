@@ -32,7 +32,9 @@ def earlier_corrections(encoder: Encoder, task: str, new: Iterable[Row], toolset
         return []
     before, after = (_listing(encoder, each) for each in (Toolset.of(bank, task), toolset))
     if before != after:
-        kept = [_relisted(row, before, after) for row in kept]
+        old_rows, kept = kept, [_relisted(row, before, after) for row in kept]
+        if count := sum(old is new for old, new in zip(old_rows, kept, strict=True)):
+            logger.warning(f"{count} earlier correction(s) of {task!r} cannot get its new schemas. Make them again.")
     asked = set(map(_request, new))
     return [row for row in kept if _request(row) not in asked]
 
