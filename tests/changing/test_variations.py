@@ -133,11 +133,10 @@ def test_a_learned_argument_is_kept_from_the_same_call_without_its_words(tmp_pat
 
     def trained(seed):
         base = chats.base_model(tokenizer)
-        base.model.norm.weight.data *= 3  # so that it can be sure of a token
         model = tiny.fresh_model(base, adapter_type="lora", rank=16 + seed)
         options = {"processing_class": tokenizer}
         trainer = tiny.trainer(
-            model, tmp_path / str(seed), options=options, max_steps=30, seed=seed, learning_rate=1e-2
+            model, tmp_path / str(seed), options=options, max_steps=30, seed=seed, schemas_in_prompt=False
         )
         trainer.train_task("rides", log(""))
         return trainer

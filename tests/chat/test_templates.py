@@ -172,10 +172,10 @@ def test_whole_turns_go_first_then_text_and_markers_stay():
 
     turns, notes = last(whole - 1)
     assert turns == [f"{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in messages[::3]] + [turns[-1]]
-    assert len(notes) == 1 and "after fewer turns" in notes[0]
+    assert len(notes) == 1 and f"--max-length {whole})" in notes[0]
     turns, notes = last(whole - 42)
     assert turns[0] == "system\nBe brief.<|im_end|>\n" and turns[1].startswith("user\na") and "a" * 30 not in turns[1]
-    assert turns[1].endswith("a to Ely<|im_end|>\n") and "after shortened turns" in notes[-1]
+    assert turns[1].endswith("a to Ely<|im_end|>\n") and f"--max-length {whole})" in notes[-1]
 
 
 def test_a_prompt_that_is_cut_keeps_each_result_with_its_call():
