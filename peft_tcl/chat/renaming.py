@@ -95,6 +95,7 @@ def renamed_arguments(schema: Schema, learned: Schema) -> dict[str, str]:
     for key, part in new.items():
         for old, old_part in missing.items():
             score = Words.of_argument(key, part).likeness(Words.of_argument(old, old_part))
+            score += is_same_argument(key, schema, old, learned)
             # A required argument that is the only one to change has been renamed, whatever its words.
             is_alone = len(new) == len(missing) == 1
             is_required = key in schema.get("required", ()) and old in learned.get("required", ())

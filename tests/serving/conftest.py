@@ -38,3 +38,10 @@ def bank(tmp_path_factory):
 def server(bank):
     with serving(bank) as (url, service):
         yield url, service
+
+
+@pytest.fixture(scope="package")
+def lenient(bank):
+    """A server that withholds nothing, for calls that a schema forces on the model."""
+    with serving(bank, min_confidence=0) as (url, _):
+        yield url

@@ -9,7 +9,6 @@ import pytest
 from chats import called
 from clients import HISTORIES, RIDE, STAY, TASKS, ask, client, http, message, tool
 from prometheus_client.parser import text_string_to_metric_families
-from servers import serving
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from peft_tcl import load_bank, route_by_loss
@@ -22,13 +21,6 @@ CITY = {"enum": ["Ash", "Ely"]}
 @pytest.fixture
 def url(server):
     return server[0]
-
-
-@pytest.fixture(scope="module")
-def lenient(bank):
-    """A server that withholds nothing, for calls that a schema forces on the model."""
-    with serving(bank, min_confidence=0) as (url, _):
-        yield url
 
 
 def streamed(url, messages, model="auto", **options):

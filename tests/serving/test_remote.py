@@ -75,11 +75,14 @@ def stand_in(base, loads=True):
     return app
 
 
-def test_the_front_loads_no_model_gives_vllm_its_adapters_and_the_local_answers(bank, server):
+def test_the_front_loads_no_model_gives_vllm_its_adapters_and_the_local_answers(bank, lenient):
     engine = stand_in(bank.parent / "base")
-    with listening(engine) as behind, serving(bank, engine="vllm", engine_url=f"{behind}/v1") as (url, service):
+    with (
+        listening(engine) as behind,
+        serving(bank, engine="vllm", engine_url=f"{behind}/v1", min_confidence=0) as (url, service),
+    ):
         assert all(weight.is_meta for weight in service.editions.current.router.model.model.parameters())
-        assert answers(url) == answers(server[0])
+        assert answers(url) == answers(lenient)
         assert sorted(name.partition("-")[0] for name in engine.state.models) == ["hotels", "rides", "the"]
         with pytest.raises(openai.BadRequestError, match="Only the local engine"):
             ask(url, RIDE[:1], presence_penalty=1)
@@ -131,7 +134,7 @@ def test_a_dead_silent_or_strange_engine_gives_a_5xx(bank, engine):
 
 
 @needs_llama
-def test_llama_cpp_gives_the_local_engines_tokens(bank, server, tmp_path):
+def test_llama_cpp_gives_the_local_engines_tokens(bank, lenient, tmp_path):
     export_bank(bank, tmp_path / "out", "gguf")
     base = bank.parent / "base"
     path = write_base(
@@ -139,10 +142,10 @@ def test_llama_cpp_gives_the_local_engines_tokens(bank, server, tmp_path):
     )
     with (
         llama_server(path, sorted(tmp_path.glob("out/*.gguf")), "-c", "4096", "-np", "4", "-t", "1", *EXACT) as behind,
-        serving(tmp_path / "out", engine="llama.cpp", engine_url=behind) as (url, _),
+        serving(tmp_path / "out", engine="llama.cpp", engine_url=behind, min_confidence=0) as (url, _),
     ):
-        assert answers(url) == answers(url, threads=4) == answers(server[0])
-        assert ask(url, RIDE[:1]).confidence == pytest.approx(ask(server[0], RIDE[:1]).confidence, rel=1e-2)
+        assert answers(url) == answers(url, threads=4) == answers(lenient)
+        assert ask(url, RIDE[:1]).confidence == pytest.approx(ask(lenient, RIDE[:1]).confidence, rel=1e-2)
         sampled = [message(ask(url, RIDE[:1], "base", temperature=1, seed=seed, max_tokens=9)) for seed in (1, 1, 2)]
         assert sampled[0] == sampled[1] != sampled[2]
 
