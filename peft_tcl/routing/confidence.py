@@ -19,7 +19,7 @@ from ..chat.syntax import Syntax
 BY_MEANING, BY_WORDS = 4.0, 3.0  # what a score is worth in log-odds
 NO_TASK = 0.75  # the score by meaning at which a request is as likely to belong to no task
 TOP_TOKENS = 8
-MIN_CONFIDENCE = 0.01  # below which a call is withheld. Chosen on validation data with benchmarks/tool_calls.py.
+MIN_CONFIDENCE = 0.01  # below which a call is withheld. benchmarks/tool_calls.py shows what others would do.
 PROSE_WORDS = 6  # from which an argument is taken for free wording, as is any sentence
 
 Step = tuple[int, dict[int, float]]  # a generated token, and the chances of the likeliest ones in its place, if known
