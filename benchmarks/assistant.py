@@ -31,6 +31,7 @@ from peft_tcl.dialogue import load_dialogues, load_out_of_scope, score_predictio
 from peft_tcl.dialogue.examples import dialogue_examples
 from peft_tcl.dialogue.streams import load_topic_changes
 from peft_tcl.routing.router import Router
+from peft_tcl.training.arguments import SHORT_LENGTH
 
 
 def within_budget(items, length, args):
@@ -88,7 +89,7 @@ def windowed(args, data):
 
 def stateful(args, data):
     def measure(model, tokenizer):
-        limit = min(context_length(model), ContinualTrainingArguments.max_length)
+        limit = min(context_length(model), SHORT_LENGTH)
         transcript = Transcript(tokenizer, PromptFormat.of(model, tokenizer).start_token_id, limit)
         return lambda each: sum(map(len, transcript.training_sequences(list(annotated_exchanges(each)), False)))
 

@@ -56,7 +56,7 @@ def main(argv=None):
     parser.add_argument("--services", nargs="+", default=["hotels_2", "rentalcars_1", "media_1", "buses_1"])
     parser.add_argument("--dialogues", type=int, nargs="+", default=[5, 20, 100])
     parser.add_argument("--starts", nargs="+", choices=STARTS, default=list(STARTS))
-    parser.add_argument("--rates", type=float, nargs="+", default=[ContinualTrainingArguments.learning_rate])
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-3])
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--epochs", type=float)
     parser.add_argument("--min-steps", type=int)

@@ -15,6 +15,7 @@ Copied = Mapping[str, Sequence[str]]  # the arguments that take what was said, e
 
 _OBJECT = {"type", "properties", "required", "additionalProperties", "$schema", *DEFINITIONS, *REMARKS}
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_BITS = 64  # in the parameter of a rule
 _ANY_TYPE = ("string", "number", "boolean", "null", "array", "object")
 
 
@@ -76,10 +77,28 @@ class Rules:
         }
         return "%json " + json.dumps(schema | {"x-guidance": style | {"lenient": True, "coerce_one_of": True}})
 
+    def in_any_order(self, members: Sequence[tuple[str, bool]], separator: str) -> str:
+        """Each member once at most, and every required one. A fixed order would lose those that a model writes late.
+
+        The rule's parameter has a bit for each member that is written, with the required ones first.
+        """
+        if not 1 < len(members) <= _BITS:
+            return _in_order(members, separator)
+        names = [self.define("member", member) for member, _ in sorted(members, key=lambda each: not each[1])]
+        required = sum(is_required for _, is_required in members)
+        rest = self.new_name("rest")
+        end = f'"" %if is_ones([0:{required}])' if required else '""'
+        later = [f"{separator} {name} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, name in enumerate(names)]
+        self.lines.append(f"{rest}::_ : {' | '.join([end, *later])}")
+        firsts = " | ".join(f"{name} {rest}::{1 << bit:#x}" for bit, name in enumerate(names))
+        return self.define("members", firsts) + ("" if required else "?")
+
     def _json_arguments(self, schema: Schema, copied: Copied) -> str:
-        """An object as llguidance would write it, but that its `copied` properties take only what was said."""
+        """An object whose properties come in any order, and of which the `copied` ones take only what was said."""
         refers_to_root = re.search(r'"\$ref": "#(?!/\$defs/|/definitions/)', json.dumps(schema))
-        if not copied or refers_to_root or set(schema) - _OBJECT or schema.get("additionalProperties") is not False:
+        if refers_to_root or set(schema) - _OBJECT or schema.get("additionalProperties") is not False:
+            return self.json_value(schema)
+        if not set(schema.get("required", ())) <= _possible_properties(schema, schema).keys():
             return self.json_value(schema)
         shared = {key: schema[key] for key in ("$schema", *DEFINITIONS) if key in schema}
         members = []
@@ -93,7 +112,7 @@ class Rules:
                 )
             name = json.dumps(key, ensure_ascii=False) + self.separators[1]
             members.append((f"{quoted(name)} ({value})", key in schema.get("required", ())))
-        return f'"{{" {_in_order(members, quoted(self.separators[0]))} "}}"'
+        return f'"{{" {self.in_any_order(members, quoted(self.separators[0]))} "}}"'
 
     def _said_json(self) -> str:
         # A line break stays raw, so that no value can reach across one. The quotes belong to the terminal, because
@@ -127,7 +146,7 @@ class _NotationRules:
                 name = quoted(notation.before_key + key + notation.after_key)
                 members.append((f"{name} {value}", key in part.get("required", ())))
             members += self._others(part, self.rules.define("KEY", any_key), separator, is_argument=True)
-            options.append(_in_order(members, separator))
+            options.append(self.rules.in_any_order(members, separator))
         return f"({' | '.join(options)})"
 
     def _properties(self, part: Schema) -> dict[str, Schema | bool]:

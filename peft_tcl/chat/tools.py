@@ -87,7 +87,7 @@ class Toolset:
         return "there is no such tool" if schema is None else arguments_fault(schema, call["arguments"], is_closed)
 
     def ordered(self, message: Message) -> Message:
-        """The message with its calls' arguments in the schemas' order, which is the only one that decoding allows."""
+        """The message with its calls' arguments in the schemas' order, so that a task learns one order."""
         if "tool_calls" not in message:
             return message
         calls, schemas = copy.deepcopy(message["tool_calls"]), self.schemas

@@ -1,6 +1,7 @@
 """From logs to calls: a tiny model learns two tasks by heart, and a random one is held to its schemas."""
 
 import json
+from itertools import permutations
 
 import chats
 import jsonschema
@@ -252,6 +253,20 @@ def writes(toolset, arguments, said="Go"):
     matcher = LLMatcher(LLTokenizer("byte"), call_grammar(syntax.calls, {}, toolset, [user(said)]), log_level=0)
     text = json.dumps({"name": "f", "arguments": arguments}, ensure_ascii=False) + "</tool_call>"
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize("required", [[], ["b"], ["a", "c"]])
+def test_arguments_can_come_in_any_order_but_only_once_and_with_the_required_ones(required):
+    schema = {"type": "object", "properties": {key: {"type": "integer"} for key in "abc"}, "required": required}
+    toolset = toolset_of({"a": 1, "b": 1, "c": 1}, tools=json.dumps([{"name": "f", "parameters": schema}]))
+    for keys in (keys for size in range(4) for keys in permutations("abc", size)):
+        assert writes(toolset, dict.fromkeys(keys, 1)) == (set(required) <= set(keys))
+
+    class Twice(dict):
+        def items(self):
+            return [*super().items(), ("a", 2)]
+
+    assert not writes(toolset, Twice(a=1, b=1, c=1))
 
 
 def with_schema(**properties):
