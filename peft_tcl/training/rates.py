@@ -10,7 +10,7 @@ is measured. A blank adapter gets noise in the weights that start at zero, until
 An adapter's output is a product of two matrices that both move, so it grows as the square of the rate. And unlike
 noise, the steps of its down projection line up with its inputs, so their effect grows with the base's width.
 
-The model reads random tokens, so the rate depends on no data, and is the same for every task and update.
+The model reads random tokens, so the measurement depends on no data, and is the same for every task and update.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ import torch
 
 from ..bank.tasks import require_bank
 from ..chat.prompts import context_length
+from ..chat.tools import Toolset
 from ..kernels.losses import causal_lm
 from ..routing.tasks import without_dropout
 from ..tuners.selection import use_task
@@ -39,6 +40,7 @@ CHANGE = 0.5  # of a log-probability, against how much it varies between positio
 # Chosen on validation data with benchmarks/rates.py. A LoRA's is below its best, since twice the best can ruin it.
 FACTORS = {"lora": 0.1, "bottleneck": 0.22}
 FULL_STEP = 4  # examples. A step of fewer is noisier, and its rate falls as the square root of their number.
+SCHEMAS_SHARE = 0.5  # of the rate, at most, for a task that reads schemas. More wears away the base's own skill at that.
 MAX_RATE = 1e-2  # The down projections read normalised inputs, and bear no more than this on any base.
 FALLBACK_RATE = 3e-3  # for a tuner with no `default_rate`, or an adapter that has no effect on the predictions
 
@@ -104,7 +106,9 @@ def _measured_rate(trainer: Runner, bank: HyperBank) -> float:
     if noise is None:
         return FALLBACK_RATE
     rate = min(FACTORS[bank.config.adapter_type] * math.sqrt(noise / bank.base.hidden_size), MAX_RATE)
-    rate *= math.sqrt(min(trainer.args.examples_in_step / FULL_STEP, 1))
+    toolset = Toolset.of(bank, bank.manifest.open_task or "")
+    largest_share = SCHEMAS_SHARE if toolset and toolset.in_prompt else 1.0
+    rate *= min(math.sqrt(trainer.args.examples_in_step / FULL_STEP), largest_share)
     return float(f"{rate:.1e}")
 
 
