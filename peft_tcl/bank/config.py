@@ -20,9 +20,10 @@ from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from ..utils.files import flush, write_whole
 from ..utils.options import option
 from .archive import Archive
+from .base_model import BaseModelInfo
 from .card import write_card
 from .files import read_weights
-from .manifest import FORMAT_VERSION, BaseModelInfo, newer_format
+from .manifest import FORMAT_VERSION, newer_format
 from .rows import check_memory
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")

@@ -13,8 +13,9 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from .base_model import BaseModelInfo
 from .config import ARCHIVE, BankConfig
-from .manifest import BaseModelInfo, Manifest, damaged
+from .manifest import Manifest, damaged
 from .rows import State, check_tensors
 from .tasks import Bank
 

@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+
+from .base_model import BaseModelInfo
 
 FORMAT_VERSION = 1
 # The keys of a task's info that start so refer to, or hold, examples of its training data.
@@ -24,46 +25,6 @@ EXPORTED = "exported"  # in an export's router, the name of the adapter that has
 # In a saved chat template, what comes before this only adds tools to the template that follows.
 END_OF_TOOLS = "{# end of peft_tcl's tools #}"
 NATIVE_CALLS = "{# calls are learned in this template's own notation #}"
-PROBE_ROWS = 64
-PROBE_TOLERANCE = 0.01  # bf16 rounds a value by at most 0.4%
-
-
-@dataclass(frozen=True)
-class BaseModelInfo:
-    """Enough about a base model to tell it from another, whatever its dtype, quantisation or path."""
-
-    name: str
-    model_type: str
-    hidden_size: int
-    blocks: list[str]
-    probe: list[float] | None
-
-    @classmethod
-    def of(cls, model: PreTrainedModel, blocks: list[str]) -> BaseModelInfo:
-        config = model.config.get_text_config(decoder=True)
-        embeddings = model.get_input_embeddings().weight.detach()
-        # One value from each of the first rows, which resizing the vocabulary leaves alone.
-        probe = None if embeddings.is_meta else embeddings[:PROBE_ROWS].diagonal().float().tolist()
-        return cls(model.name_or_path, config.model_type, config.hidden_size, blocks, probe)
-
-    def check_same(self, given: BaseModelInfo) -> None:
-        """Raise unless `given` is the model that this describes."""
-        if (self.model_type, self.hidden_size, self.blocks) != (given.model_type, given.hidden_size, given.blocks):
-            cause = f"it needs {self._shape()}, and this is {given._shape()}"
-        elif self.probe and given.probe and not _close(self.probe, given.probe):
-            cause = "this one has the same shape but other weights"
-        else:
-            return
-        name = repr(self.name) if self.name else "the model that it was trained on"
-        raise ValueError(f"This bank was trained on another base model: {cause}. Load it onto {name}.")
-
-    def _shape(self) -> str:
-        return f"a {self.model_type} of width {self.hidden_size} with {len(self.blocks)} adapted blocks"
-
-
-def _close(first: list[float], second: list[float]) -> bool:
-    a, b = (torch.tensor(values[: min(len(first), len(second))]) for values in (first, second))
-    return bool((a - b).norm() <= PROBE_TOLERANCE * a.norm())
 
 
 @dataclass(frozen=True)

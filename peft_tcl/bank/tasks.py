@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from .archive import Archive
+from .base_model import BaseModelInfo
 from .config import BankConfig
-from .manifest import BaseModelInfo, Manifest, damaged
+from .manifest import Manifest, damaged
 from .rows import SharedState, State, check_memory
 
 DEFAULT_TASK = "default"

@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import Cache, PreTrainedModel
 
 from .._compat import TunerType
-from ..bank.manifest import BaseModelInfo
+from ..bank.base_model import BaseModelInfo
 from ..bank.rows import SharedState
 from ..tuners.selection import Selection
 from ..utils.options import option

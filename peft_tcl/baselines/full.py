@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from .._compat import TunerType
+from ..bank.base_model import BaseModelInfo
 from ..bank.config import BankConfig
-from ..bank.manifest import BaseModelInfo, Manifest, damaged
+from ..bank.manifest import Manifest, damaged
 from ..bank.rows import SharedState
 from ..bank.tasks import DEFAULT_TASK, require_bank
 from ..tuners.layer import BankLayer, Output

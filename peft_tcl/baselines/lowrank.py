@@ -16,8 +16,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .._compat import TunerType
+from ..bank.base_model import BaseModelInfo
 from ..bank.config import BankConfig
-from ..bank.manifest import BaseModelInfo
 from ..bank.rows import SharedState, State
 from ..bank.tasks import Bank
 from ..tuners.blocks import linear_shapes

@@ -40,7 +40,9 @@ CHANGE = 0.5  # of a log-probability, against how much it varies between positio
 # Chosen on validation data with benchmarks/rates.py. A LoRA's is below its best, since twice the best can ruin it.
 FACTORS = {"lora": 0.1, "bottleneck": 0.22}
 FULL_STEP = 4  # examples. A step of fewer is noisier, and its rate falls as the square root of their number.
-SCHEMAS_SHARE = 0.5  # of the rate, at most, for a task that reads schemas. More wears away the base's own skill at that.
+SCHEMAS_SHARE = (
+    0.5  # of the rate, at most, for a task that reads schemas. More wears away the base's own skill at that.
+)
 MAX_RATE = 1e-2  # The down projections read normalised inputs, and bear no more than this on any base.
 FALLBACK_RATE = 3e-3  # for a tuner with no `default_rate`, or an adapter that has no effect on the predictions
 

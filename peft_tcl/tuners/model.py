@@ -15,11 +15,12 @@ from torch import nn
 
 from .._compat import before_upload, guard_compiled_code_on_hooks, keep_4_bit_layers_differentiable
 from ..bank import history
+from ..bank.base_model import BaseModelInfo
 from ..bank.card import write_card
 from ..bank.config import ARCHIVE, BankConfig
 from ..bank.detached import DetachedBank
 from ..bank.loading import open_bank
-from ..bank.manifest import BaseModelInfo, Manifest
+from ..bank.manifest import Manifest
 from ..bank.moving import copy_tasks, exported
 from ..bank.overwriting import guard_saves, learned_tasks, make_way
 from ..bank.rows import check_tensors

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...bank.manifest import BaseModelInfo, Manifest, damaged
+from ...bank.base_model import BaseModelInfo
+from ...bank.manifest import Manifest, damaged
 from ...bank.rows import SharedState, State
 from ...bank.tasks import Bank
 from ..bottleneck import identity_adapter, part_sizes

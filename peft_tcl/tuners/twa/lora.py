@@ -16,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ...bank.manifest import EXPORTED, STOCK_LORA, BaseModelInfo, Manifest, damaged
+from ...bank.base_model import BaseModelInfo
+from ...bank.manifest import EXPORTED, STOCK_LORA, Manifest, damaged
 from ..layer import Output
 from ..selection import Selection, current_selection
 from .config import TWAConfig

@@ -2,8 +2,8 @@ from __future__ import annotations
 
 from transformers import PreTrainedModel
 
+from ...bank.base_model import BaseModelInfo
 from ...bank.config import BankConfig
-from ...bank.manifest import BaseModelInfo
 from ..blocks import linear_shapes
 from ..layer import BankLayer
 from ..model import BankModel

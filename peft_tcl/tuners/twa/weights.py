@@ -25,7 +25,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import nn
 
-from ...bank.manifest import BaseModelInfo
+from ...bank.base_model import BaseModelInfo
 from ...bank.rows import SharedState, State
 from ...bank.tasks import Bank
 from ...utils.seeds import seeded
