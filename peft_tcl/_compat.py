@@ -71,6 +71,11 @@ def register_tuner(peft_type: TunerType, config_cls: type, tuner_cls: type[BaseT
     mapping.PEFT_TYPE_TO_PREFIX_MAPPING[peft_type] = tuner_cls.prefix
 
 
+def saves_adapter_alone(model: torch.nn.Module) -> bool:
+    """Whether a Transformers model has loaded an adapter by itself, and so saves only that."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
 def before_upload(model: torch.nn.Module, prepare: Callable[[str, str, str | None], None]) -> None:
     """Have this one model's `push_to_hub` call `prepare(folder, repo_id, revision)` just before it uploads.
 

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from ..utils.files import move_in, write_whole
 
 FOLDER, INDEX = "versions", "history.json"
+STAGING = ".saving"  # in a bank's folder, where a save writes its files before it moves them in
 FORMAT_VERSION = 1
 KEPT_VERSIONS = 10  # of each task, beside its present one
 KEPT_DELETED = 100  # tasks
@@ -89,7 +91,7 @@ class Archive:
     """Each task's line of versions, the last to change last, and where their files are.
 
     The weights file does not refer to any of this. A version is known by its digest, so the record may be ahead of the
-    weights or behind them, after a kill or a save by other software, and still never passes one version for another.
+    weights or behind them, after a save by other software, and still never passes one version for another.
     """
 
     def __init__(self) -> None:
@@ -107,7 +109,7 @@ class Archive:
         archive, folder = cls(), bank_folder.resolve()
         archive.stamps[folder], archive.folders = stamp_of(folder), [folder / FOLDER]
         try:
-            archive._lines = _lines_in(json.loads((folder / FOLDER / INDEX).read_bytes()))
+            archive._lines = _lines_in(json.loads(_read_index(folder)))
         except FileNotFoundError:
             pass
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -142,7 +144,7 @@ class Archive:
         return next((folder / file for folder in reversed(self.folders) if (folder / file).is_file()), None)
 
     def write(self, bank_folder: Path, names: Collection[str]) -> None:
-        """Put these tasks' files in a bank's folder, and then their record. Nothing is removed."""
+        """Put these tasks' files in a bank's folder, and stage their record beside the new weights."""
         folder, lines = bank_folder.resolve() / FOLDER, {name: self.lines[name] for name in self.lines if name in names}
         for file in _files_of(lines):
             if (folder / file).is_file() or not self.has(file):
@@ -154,7 +156,8 @@ class Archive:
             move_in(partial, folder / file)
         if lines or folder.is_dir():
             tasks = {name: asdict(line) for name, line in lines.items()}
-            write_whole(folder / INDEX, [json.dumps({"format_version": FORMAT_VERSION, "tasks": tasks}, indent=1)])
+            text = json.dumps({"format_version": FORMAT_VERSION, "tasks": tasks}, indent=1)
+            write_whole(bank_folder / STAGING / FOLDER / INDEX, [text])
         self.folders = [*(each for each in self.folders if each != folder), folder]
 
     def sweep(self, bank_folder: Path, names: Collection[str]) -> None:
@@ -165,6 +168,19 @@ class Archive:
                 path.unlink()
         if not names and [path.name for path in folder.glob("*")] == [INDEX]:
             shutil.rmtree(folder)
+
+
+def late_index(bank_folder: Path) -> Path | None:
+    """The staged record of a save that has moved its weights in, and has yet to move this, or was killed first."""
+    index = bank_folder / STAGING / FOLDER / INDEX
+    return index if index.is_file() and not (bank_folder / STAGING / SAFETENSORS_WEIGHTS_NAME).exists() else None
+
+
+def _read_index(bank_folder: Path) -> bytes:
+    if index := late_index(bank_folder):
+        with suppress(FileNotFoundError):
+            return index.read_bytes()
+    return (bank_folder / FOLDER / INDEX).read_bytes()
 
 
 def stamp_of(bank_folder: Path) -> Stamp | None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import PreTrainedModel
+
+from .weight_samples import could_be_copies, values_of
 
 PROBE_ROWS = 64
 PROBE_TOLERANCE = 0.01  # bf16 rounds a value by at most 0.4%
@@ -20,14 +22,24 @@ class BaseModelInfo:
     hidden_size: int
     blocks: list[str]
     probe: list[float] | None
+    weight_samples: dict[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.weight_samples is not None:
+            for sample in self.weight_samples.values():
+                values_of(sample)  # which raises for a damaged one
 
     @classmethod
-    def of(cls, model: PreTrainedModel, blocks: list[str]) -> BaseModelInfo:
+    def of(cls, model: PreTrainedModel, blocks: list[str], weight_samples: dict[str, str] | None) -> BaseModelInfo:
         config = model.config.get_text_config(decoder=True)
         embeddings = model.get_input_embeddings().weight.detach()
         # One value from each of the first rows, which resizing the vocabulary leaves alone.
         probe = None if embeddings.is_meta else embeddings[:PROBE_ROWS].diagonal().float().tolist()
-        return cls(model.name_or_path, config.model_type, config.hidden_size, blocks, probe)
+        return cls(model.name_or_path, config.model_type, config.hidden_size, blocks, probe, weight_samples)
+
+    def completed_by(self, loaded: BaseModelInfo) -> BaseModelInfo:
+        """With the samples of the model that the bank is loaded on, if it had none."""
+        return self if self.weight_samples else replace(self, weight_samples=loaded.weight_samples)
 
     def check_same(self, given: BaseModelInfo) -> None:
         """Raise unless `given` is the model that this describes."""
@@ -35,6 +47,8 @@ class BaseModelInfo:
             cause = f"it needs {self._shape()}, and this is {given._shape()}"
         elif self.probe and given.probe and not _close(self.probe, given.probe):
             cause = "this one has the same shape but other weights"
+        elif not could_be_copies(self.weight_samples or {}, given.weight_samples or {}):
+            cause = "this one has the same embeddings but other weights, as after fine-tuning or merging a LoRA"
         else:
             return
         name = repr(self.name) if self.name else "the model that it was trained on"

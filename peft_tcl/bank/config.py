@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import tempfile
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +14,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from peft import PeftConfig
 from peft.mapping import PEFT_TYPE_TO_TUNER_MAPPING
-from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 
 from ..utils.files import flush, write_whole
 from ..utils.options import option
@@ -117,7 +116,7 @@ class BankConfig(PeftConfig):
         """PEFT calls this once the weights are in place, and would cut the old config short before writing the new."""
         folder = Path(save_directory)
         folder.mkdir(parents=True, exist_ok=True)
-        weights, pickled = folder / SAFETENSORS_WEIGHTS_NAME, folder / WEIGHTS_NAME
+        weights = folder / SAFETENSORS_WEIGHTS_NAME
         if weights.is_file():
             flush(weights)
             if not PEFT_TYPE_TO_TUNER_MAPPING[self.peft_type].uses_shared_state:  # which Transformers does not load
@@ -126,8 +125,6 @@ class BankConfig(PeftConfig):
         with tempfile.TemporaryDirectory() as staging:
             super().save_pretrained(staging, **kwargs)
             write_whole(folder / CONFIG_NAME, Path(staging, CONFIG_NAME).read_bytes())
-        if weights.is_file() and pickled.is_file():
-            warnings.warn(f"{folder} has {pickled.name} too, and loaders read only {weights.name}.", stacklevel=2)
         if weights.is_file():
             write_card(folder)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from peft.mapping import PEFT_TYPE_TO_TUNER_MAPPING
-from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import save_file
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -77,13 +77,6 @@ class DetachedBank:
         save_file(self.weights(), Path(folder, SAFETENSORS_WEIGHTS_NAME), metadata={"format": "pt"})
         self.bank.config.inference_mode = True
         self.bank.config.save_pretrained(str(folder))
-
-    def save_new(self, folder: str | Path) -> None:
-        if taken := [
-            name for name in (CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, "config.json") if Path(folder, name).exists()
-        ]:
-            raise ValueError(f"{folder} has a {taken[0]} already, and so holds a bank or a model. Pass a new folder.")
-        self.save_pretrained(folder)
 
 
 class _WithoutData(TorchFunctionMode):

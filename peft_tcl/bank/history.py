@@ -52,7 +52,7 @@ def present(bank: Bank, name: str, snapshot: Snapshot | None = None) -> Version:
     """The version that a finished task has. Its line is put right, if that says otherwise."""
     archive, digest = bank.archive, (snapshot or Snapshot.of(bank, name)).digest
     line = archive.lines.get(name)
-    if line is None:  # it may have been renamed, by a save that was cut short or by a release without versions
+    if line is None:  # it may have been renamed, in a save that left the versions behind
         other = next((task for task in deleted_tasks(bank) if archive.lines[task].head == digest), None)
         line = archive.lines.pop(other) if other else Line()
     if line.find(digest) is None:
@@ -90,6 +90,15 @@ def deleted_tasks(bank: Bank) -> list[str]:
     """Those that still have versions, the last to go last."""
     finished = set(bank.manifest.tasks)
     return [name for name in bank.archive.lines if name not in finished]
+
+
+def versioned_tasks(bank: Bank) -> list[str]:
+    """The finished tasks and then the deleted ones, once any that was renamed without its line has that back."""
+    bank.check_separable("keep versions of")
+    for name in bank.manifest.tasks:
+        if name not in bank.archive.lines:
+            present(bank, name)
+    return [*bank.manifest.tasks, *deleted_tasks(bank)]
 
 
 def versions_of(bank: Bank, name: str) -> tuple[list[Version], Version | None]:
@@ -162,7 +171,7 @@ def prune(bank: Bank, names: Iterable[str] | None = None, keep: int = 0) -> int:
     A deleted task's last version counts as an earlier one.
     """
     removed = 0
-    for name in [*bank.manifest.tasks, *deleted_tasks(bank)] if names is None else names:
+    for name in versioned_tasks(bank) if names is None else names:
         (versions, now), line = versions_of(bank, name), bank.archive.lines[name]
         nearest = now.parent if now else line.head
         earlier = sorted((each for each in versions if each != now), key=lambda each: each.digest == nearest)

@@ -1,138 +1,93 @@
-"""What keeps a task from being lost when one bank takes the place of another, in a folder or in a model."""
+"""A model's own `save_pretrained`, made as safe as `save_bank`.
+
+PEFT tells a tuner of the folder only once it has written over the card and the weights, so the method is wrapped.
+"""
 
 from __future__ import annotations
 
-import logging
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+import shutil
+import warnings
+from functools import cache, partial
 from pathlib import Path
 
-import torch
 from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTuner
+from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from torch import nn
+from transformers import PreTrainedModel
 
+from .._compat import saves_adapter_alone
+from ..utils.files import move_in
 from ..utils.locks import locked
-from .archive import Line, stamp_of
-from .detached import ADAPTER, DetachedBank
-from .history import set_aside
-from .loading import open_bank
-from .manifest import Manifest
-from .snapshot import Snapshot
-from .tasks import Bank, find_bank
+from .card import CARD_NAME, write_card
+from .detached import ADAPTER
+from .files import has_tokenizer
+from .saving import commit, staging_in
+from .tasks import find_bank
 
-logger = logging.getLogger(__name__)
-
-
-@contextmanager
-def overwriting(bank: Bank, folder: Path) -> Iterator[None]:
-    """Around the writing of a bank's files in a folder whose lock is held. It saves the versions too.
-
-    A deleted task's versions go only to a folder that has had the task, so that a new one has no trace of it.
-
-    Raises:
-        ValueError: This bank was read from the folder or written to it, and another writer has changed it since.
-    """
-    archive, folder = bank.archive, folder.resolve()
-    stamp, names = stamp_of(folder), set(bank.manifest.tasks)
-    there = _saved_bank(folder) if stamp else None
-    if there is not None and archive.stamps.get(folder) not in (None, stamp):
-        raise ValueError(
-            f"Another writer has changed the bank in {folder} since this model read it, and saving there would undo "
-            f"that. Save this one in another folder, and take its new tasks over with `peft-tcl tasks import {folder} "
-            "TASK --from OTHER`."
-        )
-    if there is not None and archive.stamps.get(folder) is None:
-        _take_over(bank, there, folder)
-    names |= {*there.manifest.tasks, *there.archive.lines} if there else set()
-    archive.write(folder, names)
-    try:
-        yield
-    finally:
-        archive.stamps[folder] = stamp_of(folder) if stamp_of(folder) != stamp else archive.stamps.get(folder)
-    archive.sweep(folder, names & archive.lines.keys())
-
-
-def _saved_bank(folder: Path) -> Bank | None:
-    try:
-        return open_bank(folder).bank
-    except (ValueError, OSError):
-        return None  # what is there does not load as it is
-
-
-def _take_over(bank: Bank, there: Bank, folder: Path) -> None:
-    """Keep the tasks of a bank that this one never read, as versions that came before its own."""
-    archive, dropped = bank.archive, [task for task in there.manifest.tasks if task not in bank.manifest.tasks]
-    if there.why_inseparable():
-        if dropped:
-            logger.warning(f"The bank in {folder} is replaced by one without its tasks {dropped}.")
-        return
-    for name in _differing(there, bank):
-        set_aside(there, name)
-    archive.folders += there.archive.folders
-    for name, line in there.archive.lines.items():
-        archive.held |= {
-            file: there.archive.held[file]
-            for each in line.versions
-            for file in each.files
-            if file in there.archive.held
-        }
-        archive.put(name, archive.lines.get(name, Line(position=line.position)).after(line))
-    if dropped:
-        logger.warning(
-            f"The bank in {folder} is replaced by one without its tasks {dropped}. `peft-tcl tasks rollback` brings "
-            "them back."
-        )
-
-
-def _differing(old: Bank, new: Bank) -> list[str]:
-    """The finished tasks of `old` that `new` lacks or has otherwise."""
-    shared = set() if new.why_inseparable() else set(new.manifest.tasks)
-    return [
-        name
-        for name in old.manifest.tasks
-        if name not in shared or Snapshot.of(old, name).digest != Snapshot.of(new, name).digest
-    ]
-
-
-def learned_tasks(bank: Bank) -> list[str]:
-    """The finished tasks, and the open one if it has been trained. One that is yet to be loaded has no weights."""
-    has_weights = not any(weight.is_meta for state in bank.states for weight in state.parameters())
-    is_trained = bank.manifest.open_task is not None and has_weights and bank.open_task_is_trained()
-    return bank.task_names if is_trained else bank.manifest.tasks
-
-
-def make_way(bank: Bank, manifest: Manifest, weights: Mapping[str, torch.Tensor]) -> None:
-    """Before a load into a model's bank: refuse one that would drop a task, and keep those that it changes."""
-    dropped = [task for task in learned_tasks(bank) if task not in manifest.task_names]
-    if dropped and not bank.archive.is_replaceable:
-        raise ValueError(
-            f"These weights would replace the model's bank, and drop its tasks {dropped}. Take their tasks with "
-            "import_tasks, or load them onto a base model of their own."
-        )
-    if bank.manifest.tasks and not bank.why_inseparable():
-        for name in _differing(bank, DetachedBank.of(bank.config, weights).bank):
-            set_aside(bank, name)
+WAIT_SECONDS = 600  # for the other processes of a run, which may all save the same bank at once
 
 
 def guard_saves(model: nn.Module) -> None:
-    """Have this model's `save_pretrained` treat a bank that it overwrites as `save_bank` does.
-
-    PEFT tells a tuner of the folder only once the weights are written, so the method itself has to be wrapped.
-    """
-    if isinstance(model, PeftModel):
-        vars(model).setdefault("save_pretrained", partial(_guarded_save, model))
+    """Wrap this one model's `save_pretrained`."""
+    vars(model).setdefault("save_pretrained", partial(_guarded_save, model))
 
 
-def _guarded_save(model: PeftModel, save_directory: str | os.PathLike[str], *args: object, **kwargs: object) -> None:
-    save, bank = partial(type(model).save_pretrained, model, save_directory, *args, **kwargs), find_bank(model)
-    if bank is None or bank.archive.is_staging:
-        return save()
-    folder = Path(save_directory, "" if model.active_adapter == ADAPTER else model.active_adapter).resolve()
-    is_alone = os.environ.get("WORLD_SIZE", "1") == "1"  # All processes of a run may save the same bank at once.
-    if is_alone and folder.is_dir() and stamp_of(folder):
-        with locked(folder), overwriting(bank, folder):
-            return save()
-    save()
-    bank.archive.stamps[folder] = stamp_of(folder) if is_alone else None
+def unguard_saves(model: nn.Module) -> None:
+    if getattr(vars(model).get("save_pretrained"), "func", None) is _guarded_save:
+        del vars(model)["save_pretrained"]
+
+
+@cache
+def guard_new_models() -> None:
+    """From now on, guard each `PeftModel` that is given a bank. PEFT never shows a tuner the model that it joins."""
+
+    def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(parent, PeftModel) and isinstance(child, BaseTuner) and find_bank(child):
+            guard_saves(parent)
+
+    nn.modules.module.register_module_module_registration_hook(on_new_child)
+
+
+def _guarded_save(
+    model: PeftModel | PreTrainedModel, save_directory: str | os.PathLike[str], *args: object, **kwargs: object
+) -> None:
+    def save(folder: str | os.PathLike[str]) -> None:
+        type(model).save_pretrained(model, folder, *args, **kwargs)
+
+    bank = find_bank(model)
+    is_peft = isinstance(model, PeftModel)
+    if bank is None or bank.archive.is_staging or not kwargs.get("is_main_process", True):
+        return save(save_directory)
+    if not is_peft and (kwargs.get("push_to_hub") or not saves_adapter_alone(model)):
+        return save(save_directory)
+
+    root = Path(save_directory).resolve()
+    subfolder = model.active_adapter if is_peft and model.active_adapter != ADAPTER else ""
+    folder = root / subfolder
+    is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
+    with locked(folder, 0 if is_alone else WAIT_SECONDS), staging_in(folder) as staging:
+        for card in {Path(CARD_NAME), Path(subfolder, CARD_NAME)}:
+            if (root / card).is_file():
+                (staging / card).parent.mkdir(exist_ok=True)
+                shutil.copyfile(root / card, staging / card)
+        save(staging)
+        if subfolder:
+            _flatten(staging, subfolder, root)
+        if not is_alone:
+            bank.archive.stamps.pop(folder, None)  # so that what another process saved is kept, and refuses nothing
+        commit(bank, folder, with_versions=(folder / SAFETENSORS_WEIGHTS_NAME).exists())
+        if (folder / SAFETENSORS_WEIGHTS_NAME).is_file() and (has_tokenizer(folder) or not is_peft):
+            write_card(folder)
+    if (folder / WEIGHTS_NAME).is_file() and (folder / SAFETENSORS_WEIGHTS_NAME).is_file():
+        warnings.warn(
+            f"{folder} has {WEIGHTS_NAME} too, and loaders read only {SAFETENSORS_WEIGHTS_NAME}.", stacklevel=2
+        )
+
+
+def _flatten(staging: Path, subfolder: str, root: Path) -> None:
+    """PEFT writes an adapter of another name than "default" in a subfolder, below a card of its own."""
+    move_in(staging / CARD_NAME, root / CARD_NAME)
+    for path in list((staging / subfolder).iterdir()):
+        path.rename(staging / path.name)

@@ -218,6 +218,9 @@ class Bank(nn.Module):
 
     def make_room(self, manifest: Manifest) -> None:
         """Take over the task list of weights that are about to be loaded."""
+        if self.archive.is_changing and manifest.task_names == self.task_names:
+            # A checkpoint of the task in training, which lacks the routes that were corrected since it was written.
+            manifest = replace(manifest, task_info=self.manifest.task_info)
         size = sum(state.row_bytes(manifest) for state in self.states)
         check_memory(size, f"The {len(manifest.tasks):,} tasks that this bank lists", "Is the file damaged?")
         for state in self.states:
@@ -236,7 +239,7 @@ class Bank(nn.Module):
 
     def get_extra_state(self) -> torch.Tensor:
         self.check_loaded()
-        return self.manifest.to_tensor()
+        return replace(self.manifest, base=self.manifest.base.completed_by(self.base)).to_tensor()
 
     def set_extra_state(self, state: torch.Tensor) -> None:
         """Called by Transformers' own loader, which then swaps the tensors in one by one and only logs a gap.

@@ -6,12 +6,12 @@ peft-tcl export bank --format gguf --output-dir ggufs   # for llama.cpp
 
 from __future__ import annotations
 
-import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..serving.export import export_bank
-from .output import Result, printable, table
+from ..utils.shell import quoted
+from .output import Result, table
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -41,6 +41,6 @@ def run(args: Namespace) -> Result:
         table(["task", "rank", "adapter"], rows),
         "",
         f"Give `{engine}` these flags:",
-        printable(shlex.join(flags)),
+        quoted(flags),
     ]
     return Result({"output_dir": args.output_dir, "adapters": adapters, "engine_flags": flags}, lines)

@@ -25,6 +25,7 @@ from ..bank.moving import copy_tasks, exported
 from ..bank.saving import save_bank
 from ..tuners.twa.stock import lora_config_in
 from ..utils.locks import locked
+from ..utils.shell import command_line
 from . import flags, lora, versions
 from .output import Result, printable
 from .train import CHECKPOINTS, memory_folders
@@ -70,7 +71,8 @@ def run(args: Namespace) -> Result:
         lines += [f"The stopped run in {stopped} still has copies of the bank as it was. Finish it, or remove it."]
     lines += [f"The bank in {output} has the tasks {tasks}."]
     if args.action == "delete" and not args.output_dir:
-        lines += ["`tasks rollback` brings a deleted task back, until `tasks prune` removes it from the folder."]
+        undo = command_line("tasks rollback", output, *args.names)
+        lines += ["Until `tasks prune` removes it from the folder, this brings a deleted task back:", f"  {undo}"]
     return Result({"bank": output, "tasks": tasks, **outcome}, map(printable, lines))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..bank.archive import Version
-from ..bank.history import deleted_tasks, versions_of
+from ..bank.history import versioned_tasks, versions_of
 from ..bank.tasks import Bank
 from .output import Result, table
 
@@ -13,9 +13,8 @@ SCORES = {"train_loss": "training loss", "eval_completion_loss": "validation los
 
 
 def history(bank: Bank, names: Sequence[str]) -> Result:
-    bank.check_separable("keep versions of")
     tasks, rows = {}, []
-    for task in names or [*bank.manifest.tasks, *deleted_tasks(bank)]:
+    for task in names or versioned_tasks(bank):
         versions, now = versions_of(bank, task)
         numbers, line = {each.digest: each.number for each in versions}, bank.archive.lines[task]
         entries = [

@@ -15,8 +15,9 @@ from typing import Literal, TypedDict
 from safetensors.torch import save
 from transformers import AutoConfig
 
+from ..bank.archive import STAGING
 from ..bank.detached import DetachedBank
-from ..bank.files import read_weights, save_tokenizer
+from ..bank.files import TOKENIZER_FILES, read_weights, save_tokenizer
 from ..bank.loading import load_tokenizer, locate, open_bank
 from ..bank.manifest import EXPORTED
 from ..chat.prompts import PromptFormat
@@ -25,7 +26,7 @@ from ..chat.tools import Toolset
 from ..tuners.twa import TWAConfig
 from ..tuners.twa.lora import LoraTasks, ranks_in
 from ..tuners.twa.stock import as_lora_tasks, used_factors, write_lora
-from ..utils.files import write_whole
+from ..utils.files import replace_together, settle, write_whole
 from ..utils.locks import LOCK, locked
 
 ROUTER, ROUTER_WEIGHTS = "router.json", "router.safetensors"
@@ -64,7 +65,7 @@ def export_bank(
 
     Args:
         source: The bank's folder or Hub id.
-        folder: A new or empty folder, or an earlier export, which is then replaced.
+        folder: A new or empty folder, or an earlier export, which a kill leaves whole or replaced.
         format: `"peft"` for PEFT and vLLM, or `"gguf"` for llama.cpp.
         base_model: Where the base model is, if no longer where the bank has it. Its weights are not read.
     """
@@ -94,32 +95,44 @@ def export_bank(
         tokenizer.chat_template = source_text.replace(repr(SPLIT), "''")
 
     with locked(folder):
-        earlier = _earlier_paths(folder)
-        if not earlier:  # so that an export which is stopped can be run again
-            write_whole(folder / ROUTER, [json.dumps({"adapters": adapters})])
-        for task, adapter in adapters.items():
-            if format == "gguf":
-                gguf.write(folder / adapter["path"], used_factors(bank, task), adapter["name"])
-            else:
-                write_lora(folder / adapter["path"], bank, used_factors(bank, task))
-        save_tokenizer(tokenizer, folder)
-        router = _router(bank, adapters)
-        settings = {"adapters": adapters, "config": router.bank.config.to_dict()}
-        write_whole(folder / ROUTER, [json.dumps(settings, indent=2, default=list)])
-        write_whole(folder / ROUTER_WEIGHTS, save(router.weights()))
-        for path in (folder / name for name in earlier - {each["path"] for each in adapters.values()}):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        settle(folder)
+        staging = folder / STAGING
+        shutil.rmtree(staging, ignore_errors=True)  # of an export that was killed
+        earlier = _earlier_files(folder)
+        staging.mkdir()
+        try:
+            for task, adapter in adapters.items():
+                if format == "gguf":
+                    gguf.write(staging / adapter["path"], used_factors(bank, task), adapter["name"])
+                else:
+                    write_lora(staging / adapter["path"], bank, used_factors(bank, task))
+            save_tokenizer(tokenizer, staging)
+            _write_router(staging, bank, adapters)
+            replace_together(folder, staging, earlier)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
     return adapters
 
 
-def _earlier_paths(folder: Path) -> set[str]:
-    if {path.name for path in folder.iterdir()} <= {LOCK}:
-        return set()
+def _earlier_files(folder: Path) -> list[str]:
+    """Those of the export in the folder, with the one that lists the others last."""
+    if not any(path.is_file() and path.name != LOCK for path in folder.rglob("*")):
+        return []
     try:
-        paths = {each["path"] for each in json.loads((folder / ROUTER).read_bytes())["adapters"].values()}
-        return {path for path in paths if _PLAIN.fullmatch(path.removesuffix(".gguf"))}
+        paths = [each["path"] for each in json.loads((folder / ROUTER).read_bytes())["adapters"].values()]
+        adapters = [folder / path for path in paths if _PLAIN.fullmatch(path.removesuffix(".gguf"))]
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise ValueError(f"{folder} is neither empty nor an earlier export. Pass another --output-dir.") from None
+    within = [path for adapter in adapters for path in (adapter, *adapter.rglob("*"))]
+    files = [folder / ROUTER_WEIGHTS, *within, *(folder / name for name in TOKENIZER_FILES), folder / ROUTER]
+    return [path.relative_to(folder).as_posix() for path in files if path.is_file()]
+
+
+def _write_router(folder: Path, bank: LoraTasks, adapters: dict[str, Adapter]) -> None:
+    router = _router(bank, adapters)
+    settings = {"adapters": adapters, "config": router.bank.config.to_dict()}
+    write_whole(folder / ROUTER, [json.dumps(settings, indent=2, default=list)])
+    write_whole(folder / ROUTER_WEIGHTS, save(router.weights()))
 
 
 def _router(bank: LoraTasks, adapters: dict[str, Adapter]) -> DetachedBank:

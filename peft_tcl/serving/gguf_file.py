@@ -10,7 +10,6 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..tuners.twa.lora import Factors
-from ..utils.files import move_in
 
 # Those whose weights llama.cpp keeps as Transformers does, but for what `ROTATES_NEIGHBOURS` and `PARTS` say.
 ARCHITECTURES = {
@@ -55,8 +54,7 @@ class GgufLora:
 
     def write(self, path: Path, factors: Mapping[str, Factors], name: str) -> None:
         """llama-server shows the `name` in its list of adapters."""
-        draft = path.with_name(f".{path.name}")
-        writer = gguf.GGUFWriter(draft, gguf.MODEL_ARCH_NAMES[self._architecture])
+        writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[self._architecture])
         writer.add_type(gguf.GGUFType.ADAPTER)
         writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
         writer.add_string("adapter.lora.task_name", name)
@@ -72,7 +70,6 @@ class GgufLora:
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        move_in(draft, path)
 
 
 def paired(rows: torch.Tensor, heads: int) -> torch.Tensor:

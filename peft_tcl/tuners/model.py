@@ -13,19 +13,23 @@ from peft import PeftConfig
 from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 
-from .._compat import before_upload, guard_compiled_code_on_hooks, keep_4_bit_layers_differentiable
+from .._compat import TunerType, before_upload, guard_compiled_code_on_hooks, keep_4_bit_layers_differentiable
 from ..bank import history
 from ..bank.base_model import BaseModelInfo
 from ..bank.card import write_card
 from ..bank.config import ARCHIVE, BankConfig
 from ..bank.detached import DetachedBank
+from ..bank.displaced import learned_tasks, make_way
+from ..bank.files import holds_adapter
 from ..bank.loading import open_bank
 from ..bank.manifest import Manifest
 from ..bank.moving import copy_tasks, exported
-from ..bank.overwriting import guard_saves, learned_tasks, make_way
+from ..bank.overwriting import guard_new_models, guard_saves, unguard_saves
 from ..bank.rows import check_tensors
+from ..bank.saving import save_bank
 from ..bank.tasks import Bank, find_bank, require_bank
-from .blocks import check_supported, find_targets
+from ..bank.weight_samples import sample_weights
+from .blocks import block_stack, check_supported, find_targets
 from .contracts import SoleConfig, fit_embeddings, refuse_adapter_names, resize_embeddings, second_adapter, tasks_named
 from .layer import BankLayer, device_of
 from .selection import select
@@ -46,6 +50,7 @@ class BankModel(BaseTuner):
         # The bank writes its tasks to the config, and the caller may use theirs again for another model.
         super().__init__(model, {adapter_name: copy.deepcopy(config)}, adapter_name, **kwargs)
         self.peft_config = self.model.peft_config = SoleConfig(self.peft_config)
+        guard_new_models()
 
     @classmethod
     def build_layers(cls, config: BankConfig, base: BaseModelInfo, adapter_name: str) -> list[BankLayer]:
@@ -113,7 +118,9 @@ class BankModel(BaseTuner):
             names: The tasks, or a mapping of them to new names. By default, all that are finished.
             memory: Also take what a method remembers of their training examples.
         """
-        exported(require_bank(self), names, memory).save_new(folder)
+        if holds_adapter(folder) or Path(folder, "config.json").exists():
+            raise ValueError(f"{folder} already holds a bank or a model. Pass a new folder.")
+        save_bank(exported(require_bank(self), names, memory), folder)
 
     def import_tasks(
         self,
@@ -146,7 +153,9 @@ class BankModel(BaseTuner):
         check_supported(model)
         self._detach_layers()
         names = find_targets(model, config)
-        base = BaseModelInfo.of(model, names)
+        keep_4_bit_layers_differentiable(model)
+        needs_blocks = config.peft_type != TunerType.FULL_WEIGHTS  # which brings its own
+        base = BaseModelInfo.of(model, names, sample_weights(model, block_stack(model)[0]) if needs_blocks else None)
         config.check_size(base)
         layers = self.build_layers(config, base, adapter_name)
         # Transformers' own loader gives no later chance. PEFT's, which alone may be making empty weights here, does.
@@ -154,7 +163,7 @@ class BankModel(BaseTuner):
             resize_embeddings(model, config.embedding_rows)
         model.requires_grad_(False)
         guard_compiled_code_on_hooks()
-        keep_4_bit_layers_differentiable(model)
+        guard_saves(model)
         for name, layer in zip(names, layers, strict=True):
             self._create_and_replace(layer, name)
         layers[0].hooks.append(model.register_forward_pre_hook(refuse_adapter_names, with_kwargs=True))
@@ -178,6 +187,7 @@ class BankModel(BaseTuner):
         layer.attach(block, ancestors)
 
     def _detach_layers(self) -> None:
+        unguard_saves(self.model)
         for name, module in list(self.model.named_modules()):
             if isinstance(module, BankLayer):
                 module.detach_from(self.model.get_submodule(name.rpartition(".")[0]))
@@ -201,7 +211,6 @@ class BankModel(BaseTuner):
     def _get_adapter_state_dict(cls, model: nn.Module, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
         """Part of every save, and the one call in which a tuner is handed the model that `push_to_hub` runs on."""
         before_upload(model, write_card)
-        guard_saves(model)
         return super()._get_adapter_state_dict(model, *args, **kwargs)
 
     @classmethod
@@ -217,7 +226,6 @@ class BankModel(BaseTuner):
         bank.make_room(manifest)
         bank.has_own_embeddings |= fit_embeddings(model, state_dict)
         bank.archive = bank.config.__dict__.pop(ARCHIVE, bank.archive)
-        guard_saves(model)
         return remapped
 
 

@@ -14,14 +14,14 @@ LOCK = ".lock"
 
 
 @contextmanager
-def locked(folder: str | Path) -> Iterator[None]:
+def locked(folder: str | Path, wait_seconds: float = 0) -> Iterator[None]:
     """Be the folder's only writer, or raise. A thread may nest this, and the system ends it if the process dies."""
     if Path(folder).is_file():
         raise ValueError(f"{folder} is a file. Pass a folder to write to.")
     Path(folder).mkdir(parents=True, exist_ok=True)
     lock = FileLock(Path(folder).resolve() / LOCK, is_singleton=True)
     try:
-        lock.acquire(blocking=False)
+        lock.acquire(timeout=wait_seconds)
     except Timeout:
         raise ValueError(f"Another run is writing to {folder}. Wait for it to end, or use another folder.") from None
     try:

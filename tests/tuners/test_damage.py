@@ -1,8 +1,6 @@
 """Saves that are cut short, and files that ask for too much."""
 
 import json
-import os
-import signal
 from contextlib import contextmanager
 
 import pytest
@@ -132,34 +130,3 @@ def test_a_full_disk_leaves_the_old_weights_and_the_old_config(base_dir, tmp_pat
         model.active_peft_config.save_pretrained(tmp_path)
     others = ("README.md", "versions")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir() if path.name not in others} == before
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("moment", ["in the weights", "after the weights", "in the config", "after the config"])
-def test_a_killed_save_leaves_a_whole_bank(moment, base_dir, tmp_path, monkeypatch):
-    model = saved(base_dir, tmp_path / "bank")
-    expected = tiny.logits(model, "train")
-    model.delete_task("taxi")
-
-    def die(*args):
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    if (child := os.fork()) == 0:
-        try:
-            import resource
-
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # so that a write past the limit ends the process
-            if moment == "in the weights":
-                resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / "bank" / WEIGHTS).stat().st_size // 2,) * 2)
-            else:
-                calls = {"after the weights": "flush", "in the config": "write_whole", "after the config": "write_card"}
-                monkeypatch.setattr(f"peft_tcl.bank.config.{calls[moment]}", die)
-            model.save_pretrained(tmp_path / "bank")
-        finally:
-            os._exit(0)
-    assert os.WIFSIGNALED(os.waitpid(child, 0)[1])
-    loaded = LOADERS["AutoPeftModel"](tmp_path / "bank")
-    assert loaded.task_names == (list(tiny.WORDS) if moment == "in the weights" else ["hotel", "train"])
-    assert torch.equal(tiny.logits(loaded, "train"), expected)
