@@ -16,6 +16,7 @@ from accelerate import Accelerator
 from peft import PeftModel
 
 from ..assistant import predict_dialogues, score_dialogues
+from ..bank.tasks import require_bank
 from ..benchmark.conversations import outcomes_of_turns, predict_turns, score_turns
 from ..benchmark.coverage import Confusion, Coverage, Outcome, confusions, coverage
 from ..benchmark.evaluation import Row, average_over_tasks, outcomes_of, predict, score_by_task
@@ -49,9 +50,12 @@ def run(args: Namespace) -> Result:
     accelerator = Accelerator(cpu=devices.on_cpu(args))
     model, tokenizer = flags.load(args.bank, args)
     stateful.check_mode(model, tasks, args)
-    rows = [row for task in _learned(tasks, model, args) for row in tasks[task][args.split]]
+    learned = _learned(tasks, model, args)
+    rows = [row for task in learned for row in tasks[task][args.split]]
     if not rows:
         raise ValueError(f"{args.data} has no {args.split} examples of the bank's tasks. Pass another --split.")
+    if args.mode != STATEFUL:
+        _warn_of_overlap(model, {task: tasks[task] for task in learned}, args)
     if predictions_file:
         predictions_file.parent.mkdir(parents=True, exist_ok=True)
 
@@ -91,6 +95,14 @@ def run(args: Namespace) -> Result:
     return Result(
         {"examples": len(rows), **average, "tasks": scores, "coverage": covered, "confusions": confused}, lines[:-1]
     )
+
+
+def _warn_of_overlap(model: PeftModel, tasks: Tasks, args: Namespace) -> None:
+    from ..training.overlap import warn_of_recorded_overlap
+
+    whole = load_tasks(args.data, args, {args.split: None}) if args.max_examples else tasks  # a sample has no block
+    for task in tasks:
+        warn_of_recorded_overlap(require_bank(model), task, whole[task][args.split])
 
 
 def _dialogue_outcomes(rows: Sequence[Row]) -> list[Outcome]:

@@ -97,9 +97,9 @@ def run(args: Namespace) -> Result:
     checkpoints = Path(args.checkpoint_dir or output / CHECKPOINTS)
     processes = PartialState(cpu=devices.on_cpu(args))
     with locked_by_run(output, processes.is_main_process):
-        # The trainer refuses a bank that the stopped run did not have, so no other is ever overwritten.
+        # A run saves a bank only once it has finished a task, and the trainer refuses one that is not of that run.
         stopped = Progress.saved_in(checkpoints)
-        resumes = holds_adapter(output) and stopped is not None
+        resumes = holds_adapter(output) and stopped is not None and bool(stopped.done)
         if not (resumes or (args.bank and Path(args.bank).resolve() == output.resolve())):
             check_new_folder(output)
         if stopped and not (resumes or args.bank):  # It goes on as it began, whatever the defaults are now.

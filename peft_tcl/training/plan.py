@@ -10,9 +10,11 @@ from dataclasses import dataclass, replace
 from datasets import Dataset
 
 from ..bank.tasks import Bank, require_bank
-from .inputs import Encoder, Task, TaskData
+from .inputs import Encoder, Task, TaskData, splits_of
+from .overlap import warn_of_overlap
 from .resume.fingerprints import data_fingerprint
-from .resume.progress import Lesson, Progress
+from .resume.merging import Lesson
+from .resume.progress import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +51,7 @@ def make_plan(request: Request, encoder: Encoder, settings: dict[str, object]) -
     bank = require_bank(encoder.model)
     progress, is_saved = Progress.of_run(bank, encoder.args, request.resume)
     with progress.restoring(encoder.model) if is_saved else nullcontext():
-        known = set(bank.manifest.tasks)
+        known = {*bank.manifest.tasks, *progress.removed}
         kind = None if request.update and not request.strict else request.update
         finished = {name: each for name in request.data if name in known and (each := progress.finished(name, kind))}
         encoder = replace(encoder, day=progress.day)
@@ -59,7 +61,16 @@ def make_plan(request: Request, encoder: Encoder, settings: dict[str, object]) -
             for saved, asked in zip(progress.pending, lessons, strict=False):
                 progress.check_same(saved, asked)
     progress.stay_with(bank)
+    for lesson in lessons:
+        _check_validation(request, lesson.task)
     return Plan(progress, tasks, finished, lessons)
+
+
+def _check_validation(request: Request, name: str) -> None:
+    train, own = splits_of(name, request.data[name])
+    validation = own if request.validation is None else request.validation
+    for dataset in validation.values() if isinstance(validation, Mapping) else filter(None, [validation]):
+        warn_of_overlap(name, train, dataset)
 
 
 def _updates(request: Request, bank: Bank, finished: Mapping[str, Lesson]) -> dict[str, bool]:
@@ -86,8 +97,8 @@ def _lessons(
     for task in tasks:
         data = data_fingerprint(task.train, task.validation, *task.named_sets.values()) if progress.is_kept else ""
         lesson = progress.lesson(task.name, task.update, data, settings)
-        if task.name in finished:
-            progress.check_same(finished[task.name], lesson)
-        else:
+        if task.name not in finished:
             lessons.append(lesson)
+        elif task.name not in progress.removed:
+            progress.check_same(finished[task.name], lesson)
     return lessons

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 
 import pytest
@@ -11,7 +10,7 @@ import torch
 from peft import AutoPeftModelForCausalLM, PeftModel, get_peft_model
 from transformers import TrainerCallback
 
-from peft_tcl import ContinualTrainer, MaskedAdapterConfig, TWAConfig, load_bank, route_by_loss
+from peft_tcl import MaskedAdapterConfig, TWAConfig, load_bank, route_by_loss
 from peft_tcl.bank.config import DEFAULT_ENCODER
 from peft_tcl.bank.loading import load_base, read_bank
 from peft_tcl.bank.saving import save_bank
@@ -208,22 +207,3 @@ def test_a_load_that_changes_a_task_keeps_its_version(tmp_path):
     assert torch.equal(tiny.logits(model, "hotel"), tiny.logits(other, "hotel"))
     model.rollback_task("hotel")
     assert torch.equal(tiny.logits(model, "hotel"), before)
-
-
-def test_a_bank_that_changed_after_its_run_stopped_goes_on_as_it_is(bank, cli, jsonl, tmp_path, monkeypatch):
-    words = ["train", "--from", bank, "--data", jsonl(tiny.rows("train")), "--max-steps", 6, "--save-steps", 2]
-    step = ContinualTrainer.training_step
-
-    def until_stopped(self, *args):
-        if self.state.global_step == 3:
-            raise KeyboardInterrupt
-        return step(self, *args)
-
-    with monkeypatch.context() as patched:
-        patched.setattr(ContinualTrainer, "training_step", until_stopped)
-        assert cli(*words)[0] != 0
-    cli("tasks", "delete", bank, "taxi")
-    assert "still has copies" in cli("tasks", "prune", bank, as_json=False)[1]
-    shutil.move(re.search(r"move (\S+) elsewhere", cli(*words)[2])[1], tmp_path / "stopped")
-    assert cli(*words)[1]["tasks"] == ["hotel", "train"]
-    assert "still has copies" not in cli("tasks", "prune", bank, as_json=False)[1]

@@ -9,8 +9,7 @@ import pytest
 import tiny
 
 from peft_tcl.bank.files import holds_adapter
-from peft_tcl.bank.loading import load_bank, read_bank
-from peft_tcl.bank.saving import save_bank
+from peft_tcl.bank.loading import read_bank
 from peft_tcl.cli import main
 from peft_tcl.methods import METHODS
 from peft_tcl.utils.locks import locked
@@ -116,11 +115,9 @@ def test_only_the_same_command_resumes_and_a_finished_bank_is_left_alone(train, 
         train("--output-dir", bank, *change, status=1)
         assert cause in capsys.readouterr().err
 
-    changed = shutil.copytree(bank, tmp_path / "changed")
-    model = load_bank(changed)[0]
-    model.rename_task("hotel", "inn")
-    save_bank(model, changed)
-    train("--output-dir", changed, status=1)
+    other = tmp_path / "other"
+    train("--output-dir", other, "--tasks", "train", "--epochs", 1)
+    train("--output-dir", other, "--checkpoint-dir", bank / ".checkpoints", status=1)
     assert "never had this bank" in capsys.readouterr().err
 
     train("--output-dir", bank, "--save-steps", 2, "--json")

@@ -10,7 +10,7 @@ import torch
 from datasets import Dataset
 from peft import PeftModel, get_peft_model_state_dict
 
-from ...bank.tasks import require_bank
+from ...bank.tasks import Bank, require_bank
 from ..examples import FEATURES, ROWS_AT_A_TIME
 from ..strategy import Learner
 
@@ -70,8 +70,13 @@ def bank_weights(model: PeftModel) -> dict[str, torch.Tensor]:
     return get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
 
 
+def records_fingerprint(bank: Bank) -> str:
+    """Of all that a bank has of its tasks beside their weights, such as corrected routes and prototypes."""
+    return hashlib.sha256(json.dumps(bank.manifest.task_info, sort_keys=True).encode()).hexdigest()[:32]
+
+
 def bank_fingerprint(model: PeftModel) -> str:
-    """Of the tasks' names and all weights. The rest of the manifest changes when the base model merely moves."""
+    """Of the tasks' names and all weights."""
     digest = hashlib.sha256(json.dumps(require_bank(model).task_names).encode())
     for key, tensor in sorted(bank_weights(model).items()):
         if not key.endswith("_extra_state"):

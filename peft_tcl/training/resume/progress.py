@@ -6,28 +6,31 @@ import hashlib
 import itertools
 import json
 import logging
+import os
 import re
 import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from peft import PeftModel, set_peft_model_state_dict
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
+from ...bank.loading import open_bank
+from ...bank.manifest import PINS, PROTOTYPES
 from ...bank.saving import save_bank
 from ...bank.tasks import Bank, require_bank
 from ...utils.files import write_whole
 from ...utils.options import overridden
 from .checkpoints import last_whole_checkpoint
-from .fingerprints import UNRECORDED, bank_fingerprint, bank_weights, differences, shape_of
+from .fingerprints import UNRECORDED, bank_fingerprint, bank_weights, differences, records_fingerprint, shape_of
+from .merging import Lesson, count_learned, is_unrelated, take_new_tasks
 
 logger = logging.getLogger(__name__)
 
@@ -37,18 +40,6 @@ FORMAT_VERSION = 1
 
 # Each bank's run, so that a model can go on with its run in another trainer.
 _runs: WeakKeyDictionary[Bank, Progress] = WeakKeyDictionary()
-
-
-@dataclass
-class Lesson:
-    """One task's training. `data` and `settings` are hashes, and `folder` has its checkpoints."""
-
-    task: str
-    update: bool
-    data: str
-    settings: str
-    folder: str | None = None
-    output: list[Any] = field(default_factory=list)  # its `TrainOutput`, once it is finished
 
 
 class Progress:
@@ -66,11 +57,15 @@ class Progress:
         self.settings: dict[str, dict[str, object]] = {}  # by their hash
         self.shape: dict[str, object] = {}
         self.states: list[str] = []  # the fingerprint of each bank that the run has had
-        self.bank = self.state = ""  # the saved one's folder and fingerprint
+        self.records: list[str] = []  # and that of its tasks' records
+        self.bank = self.state = self.record = ""  # the saved one's folder and fingerprints
+        self.copies: dict[str, int] = {}  # the user's folders, relative to the run's, and the lessons saved in each
         self.seconds_saving = 0.0  # spent on the bank's copies and fingerprints
         self.day = date.today()  # of its start, so that a template that prints the date gives the same data on a resume
         self.owes_call = False  # whether `after_task` has yet to return for the last finished lesson
         self.to_replay: list[Lesson] = []  # done before this process began, and not asked for again yet
+        self.removed: set[str] = set()  # tasks that were finished, and deleted or renamed before this process began
+        self.outdated: list[Lesson] = []  # whose checkpoints have the bank from before a change
 
     @classmethod
     def saved_in(cls, run_folder: str | Path, writes: bool = True) -> Progress | None:
@@ -88,6 +83,9 @@ class Progress:
             progress.shape = dict(saved["shape"])
             progress.states, progress.bank, progress.state = list(saved["states"]), saved["bank"], saved["state"]
             progress.owes_call = saved["owes_call"]
+            progress.records = list(saved.get("records", ()))
+            progress.record = saved.get("record", "")
+            progress.copies = {path: int(count) for path, count in dict(saved.get("copies", {})).items()}
             progress.day = date.fromisoformat(saved.get("day", progress.day.isoformat()))
             names = [progress.bank, *(each.folder for each in (*progress.done, *progress.pending) if each.folder)]
             if any(Path(name).name != name or not name.startswith(("bank-", "task-")) for name in names):
@@ -124,15 +122,41 @@ class Progress:
 
     @contextmanager
     def restoring(self, model: PeftModel) -> Iterator[None]:
-        """Load the run's bank into the model, and take it out again if the block raises."""
+        """Give the model what the run has learned, and take that out again if the block raises."""
         if changes := differences(self.shape, shape_of(model)):
             raise self._refusal(f"has a bank with {changes}")
-        if require_bank(model).has_trained_task and bank_fingerprint(model) not in self.states:
-            raise ValueError(
-                f"Cannot resume: the run in {self.run_folder} never had this bank, whose tasks it would replace. If "
-                f"the bank has changed since the run stopped, move {self.folder} elsewhere to go on from it as it is "
-                f"now. The run's own finished tasks are in the bank {self.folder / self.bank}, without such changes."
-            )
+        bank = require_bank(model)
+        with self._merging(model) if self._has_changed(model) else self._loading(model):
+            self.removed = {each.task for each in self.done} - set(bank.manifest.tasks)
+            yield
+
+    def _has_changed(self, model: PeftModel) -> bool:
+        """Whether the model's bank has anything that the run's would undo."""
+        bank = require_bank(model)
+        if bank.manifest.open_task is not None and not bank.has_trained_task:
+            return False
+        if bank_fingerprint(model) not in self.states or count_learned(bank, self.done) < self._count_copied(bank):
+            return True
+        if self.records:
+            return records_fingerprint(bank) not in self.records
+        saved = open_bank(self.folder / self.bank).bank  # of a journal without `records`
+        updated = {each.task for each in self.done}
+        if any(
+            bank.task_info(task).get(key) != saved.task_info(task).get(key)
+            for task in bank.manifest.tasks
+            for key in ((PINS,) if task in updated else (PINS, PROTOTYPES))
+        ):
+            return True
+        self.records.append(records_fingerprint(bank))
+        return False
+
+    def _count_copied(self, bank: Bank) -> int:
+        """How many lessons the run had finished when it last saved to the folder that this bank was read from."""
+        read = [path for path in self.copies if (self.run_folder / path).resolve() in bank.archive.stamps]
+        return max((self.copies[path] for path in read), default=0)
+
+    @contextmanager
+    def _loading(self, model: PeftModel) -> Iterator[None]:
         before = {key: tensor.to("cpu", copy=True) for key, tensor in bank_weights(model).items()}
         with overridden(require_bank(model).archive, is_replaceable=True):
             model.load_adapter(str(self.folder / self.bank), model.active_adapter, is_trainable=True)
@@ -142,12 +166,39 @@ class Progress:
                 set_peft_model_state_dict(model, before, model.active_adapter)
                 raise
 
+    @contextmanager
+    def _merging(self, model: PeftModel) -> Iterator[None]:
+        """Go on from the model's bank as it is, with the finished tasks that it has never had."""
+        bank = require_bank(model)
+        saved = open_bank(self.folder / self.bank).bank
+        bank.check_fits(saved.manifest)
+        count = max(count_learned(bank, self.done), self._count_copied(bank))
+        lacking = self.done[count:]
+        if lacking and is_unrelated(bank, saved, lacking):
+            raise self._refusal("never had this bank")
+        logger.info("The bank has changed since the run stopped. The run goes on from it as it is now.")
+        self.states = [bank_fingerprint(model)]  # going back to an earlier one would be a change too
+        self.records = [records_fingerprint(bank)]
+        with bank.undone_on_error():
+            done = [*self.done[:count], *take_new_tasks(bank, saved, lacking)]
+            self.owes_call = self.owes_call and done[-1:] == self.done[-1:]
+            if done != self.done or bank_fingerprint(model) != self.state:  # which the checkpoints have
+                self.outdated = [each for each in (*self.done, *self.pending) if each not in done]
+                self.pending = []
+            self.done = done
+            self.copies = {path: min(number, count) for path, number in self.copies.items()}
+            self.to_replay = list(done)
+            yield
+
     def finished(self, task: str, update: bool | None) -> Lesson | None:
         """The finished lesson that a request to learn `task` repeats. An `update` of None matches either kind."""
         return next((each for each in self.to_replay if each.task == task and update in (None, each.update)), None)
 
     def replay(self, lesson: Lesson) -> TrainOutput:
-        logger.info(f"Task {lesson.task!r} was learned before the run stopped.")
+        if lesson.task in self.removed:
+            logger.warning(f"Task {lesson.task!r} was learned, and since deleted or renamed. A new run would learn it.")
+        else:
+            logger.info(f"Task {lesson.task!r} was learned before the run stopped.")
         self.to_replay.remove(lesson)
         return TrainOutput(*lesson.output)
 
@@ -173,12 +224,15 @@ class Progress:
         )
 
     def plan(self, model: PeftModel, lessons: Sequence[Lesson], resume: bool) -> None:
-        """Record the lessons to come. On a `resume` the first keeps its checkpoints, unless the bank has changed."""
+        """Record the lessons to come. On a `resume` the first keeps its checkpoints, unless weights have changed."""
         goes_on = resume and self.pending and self.has_results()
         if self._keep_bank(model) and goes_on:
             lessons[0].folder = self.pending[0].folder
         self.pending, self.shape = list(lessons), shape_of(model)
         self._write()
+        if self.writes:
+            self.remove_checkpoints(self.outdated)
+        self.outdated = []
 
     def begin(self, tasks: list[str]) -> Path:
         """The next lesson's folder. A new one is unused, or `Trainer` would take what it holds for its own."""
@@ -213,9 +267,13 @@ class Progress:
 
     def vouch_for(self, model: PeftModel) -> None:
         """Let a resume start from a copy of the bank as it is now."""
-        if self.writes and self.bank and (state := bank_fingerprint(model)) not in self.states:
-            self.states.append(state)
+        if self.writes and self.bank:
+            self._note(bank_fingerprint(model), records_fingerprint(require_bank(model)))
             self._write()
+
+    def _note(self, state: str, record: str) -> None:
+        self.states += [] if state in self.states else [state]
+        self.records += [] if record in self.records else [record]
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -230,24 +288,28 @@ class Progress:
             raise
 
     def _keep_bank(self, model: PeftModel, always: bool = False) -> bool:
-        """Save the bank for the next journal to name. True if it was there already."""
+        """Save the bank for the next journal to name. True if its weights were there already."""
         if not self.is_kept:
             return False
         start, state = time.perf_counter(), bank_fingerprint(model)
+        record = records_fingerprint(require_bank(model))
         is_same = state == self.state
-        if self.writes and (always or not is_same or not (self.folder / self.bank).is_dir()):
+        is_saved = is_same and record == self.record and (self.folder / self.bank).is_dir()
+        if self.writes and (always or not is_saved):
             name = f"bank-{uuid.uuid4().hex[:8]}"
             save_bank(model, self.folder / name, is_scratch=True)
             self.bank = name
         self.state = state
-        self.states += [] if is_same else [state]
+        self.record = record
+        self._note(state, record)
         self.seconds_saving += time.perf_counter() - start
         return is_same
 
     def _write(self) -> None:
         if not self.writes:
             return
-        journal = {key: getattr(self, key) for key in ("bank", "state", "states", "owes_call", "shape", "settings")}
+        plain = ("bank", "state", "states", "record", "records", "copies", "owes_call", "shape", "settings")
+        journal = {key: getattr(self, key) for key in plain}
         journal |= {key: [vars(each) for each in getattr(self, key)] for key in ("done", "pending")}
         journal["day"] = self.day.isoformat()
         write_whole(self.folder / JOURNAL, json.dumps({"format_version": FORMAT_VERSION, **journal}, default=float))
@@ -259,6 +321,8 @@ class Progress:
         """Save the bank where its user wants it, as one that a resume may start from, between two lessons."""
         self.vouch_for(model)
         save_bank(model, folder, tokenizer)
+        self.copies[os.path.relpath(folder.resolve(), self.run_folder.resolve())] = len(self.done)
+        self.vouch_for(model)
         self.remove_checkpoints(self.done[-1:])
 
     def remove_checkpoints(self, lessons: Sequence[Lesson]) -> None:
