@@ -7,7 +7,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NoReturn, NotRequired, TypedDict
 
+from .nesting import check_depth, containers
 from .notes import Notes
+
+MAX_NAME = 256  # characters, of a function or an argument
+MAX_CALLS = 256  # in one turn
+MAX_KEYS = 1_000  # of one object in a call's arguments
 
 
 class FunctionCall(TypedDict):
@@ -90,6 +95,7 @@ def checked_messages(messages: object, notes: Notes | None = None, where: str = 
     is_merged = any(turn.get(key, "") is None for turn in turns for key in ("tool_calls", "function_call"))
     for number, turn in enumerate(turns, 1):
         try:
+            check_depth(turn)
             message = _message(turn, note)
             if message["role"] == "assistant":
                 if made := calls.made_in(turn, is_merged, note):
@@ -171,9 +177,14 @@ def json_text(value: object) -> str:
 
 def without_nulls(value: Any) -> Any:
     """A copy without the keys whose value is None, at any depth."""
+    check_depth(value, "a value")
+    return _without_nulls(value)
+
+
+def _without_nulls(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _mapping(value: object, what: str) -> Mapping[str, Any]:
@@ -288,12 +299,15 @@ def _name(function: Mapping[str, Any]) -> str:
     name = function.get("name")
     if not isinstance(name, str) or not name.strip():
         raise ValueError("has a function with no 'name'. Name it.")
+    if len(name) > MAX_NAME:
+        raise ValueError(f"has a function whose name is longer than {MAX_NAME} characters. Shorten it.")
     return _text(name)
 
 
 def _function(given: Mapping[str, Any]) -> Function:
     schema = _mapping(given.get("parameters") or given.get("input_schema") or {}, "has a schema that")
-    parameters = json.loads(_text(without_nulls(schema))) or {"type": "object", "properties": {}}
+    check_depth(schema, "has a schema that")
+    parameters = json.loads(_text(_without_nulls(schema))) or {"type": "object", "properties": {}}
     if given.get("description"):
         return {"name": _name(given), "description": _text(given["description"]), "parameters": parameters}
     return {"name": _name(given), "parameters": parameters}
@@ -312,8 +326,11 @@ class _Calls:
         given = turn.get("tool_calls") or turn.get("function_call") or []
         if isinstance(given, str):
             given = parsed_json(given, "has a list of calls that") or []
+        items = given if isinstance(given, list | tuple) else [given]
+        if len(items) > MAX_CALLS:
+            raise ValueError(f"has {len(items):,} calls, and the limit is {MAX_CALLS}. Spread them over several turns.")
         calls: list[ToolCall] = []
-        for item in given if isinstance(given, list | tuple) else [given]:
+        for item in items:
             call = _mapping(item, "has a call that")
             if (kind := call.get("type") or "function") not in ("function", "function_call", "tool_call"):
                 raise ValueError(f"has a call of the type {kind!r:.40}. Only calls of functions can be read.")
@@ -365,6 +382,9 @@ def _arguments(function: Mapping[str, Any], is_merged: bool, note: Note) -> dict
     if not isinstance(given, Mapping | None):
         raise ValueError(f"{what} is {given!r:.60}. Write it as an object, with a key for each argument.")
     given = dict(given or {})
+    check_depth(given, what)
+    if any(isinstance(each, Mapping) and len(each) > MAX_KEYS for each in containers(given)):
+        raise ValueError(f"{what} has an object with more than {MAX_KEYS:,} keys. Write it as a list.")
     arguments: dict[str, Any] = json.loads(_text(given))
     if arguments != given:
         note("arguments that are not JSON values, such as timestamps, are learned as Python prints them")

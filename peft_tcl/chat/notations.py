@@ -12,6 +12,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from .messages import MAX_NAME
 from .schemas import Schema, fits
 from .subschemas import applied
 
@@ -62,9 +63,9 @@ class _Reader:
     def arguments(self, schema: Schema) -> dict[str, Any]:
         notation = self.notation
         before, after = re.escape(notation.before_key), re.escape(notation.after_key.strip())
-        name = r"[^\n]+?" if before else rf"[^\n{after},(){{}}]+?"
+        letter = r"[^\n]" if before else rf"[^\n{after},(){{}}]"
         arguments: dict[str, Any] = {}
-        while key := self._take(rf",?\s*{before}({name})\s*{after}"):
+        while key := self._take(rf",?\s*+{before}({letter}{{1,{MAX_NAME}}}?)\s*+{after}"):
             arguments[key[1]] = self._value(is_argument=True) if notation.quotes else self._untyped(key[1], schema)
         return arguments
 

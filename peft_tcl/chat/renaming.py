@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from .budget import spend
 from .messages import Function
 from .schemas import Schema
 
@@ -80,9 +81,10 @@ def is_same_tool(new: Function, old: Function) -> bool:
 
 def is_same_argument(key: str, schema: Schema, old_key: str, learned: Schema) -> bool:
     """Beyond doubt: it has the same description, which no other has, or the same name in another style."""
-    descriptions = [part.get("description") for part in properties_of(learned).values()]
-    description = properties_of(schema)[key].get("description")
-    is_described_alike = description and description == properties_of(learned)[old_key].get("description")
+    learned_parts, part = properties_of(learned), schema["properties"][key]
+    descriptions = [each.get("description") for each in learned_parts.values()]
+    description = part.get("description") if isinstance(part, dict) else None
+    is_described_alike = description and description == learned_parts[old_key].get("description")
     return _is_same_name(key, old_key) or bool(is_described_alike and descriptions.count(description) == 1)
 
 
@@ -92,14 +94,17 @@ def renamed_arguments(schema: Schema, learned: Schema) -> dict[str, str]:
     new = {key: part for key, part in ours.items() if key not in theirs}
     missing = {key: part for key, part in theirs.items() if key not in ours}
     scores: dict[tuple[str, str], float] = {}
+    old_words = {old: Words.of_argument(old, part) for old, part in missing.items()}
+    is_alone = len(new) == len(missing) == 1
     for key, part in new.items():
+        spend(len(missing) * (10 + len(key) // 10 + len(theirs) // 4))
+        words = Words.of_argument(key, part)
         for old, old_part in missing.items():
-            score = Words.of_argument(key, part).likeness(Words.of_argument(old, old_part))
+            score = words.likeness(old_words[old])
             score += is_same_argument(key, schema, old, learned)
             # A required argument that is the only one to change has been renamed, whatever its words.
-            is_alone = len(new) == len(missing) == 1
-            is_required = key in schema.get("required", ()) and old in learned.get("required", ())
-            if part.get("type") == old_part.get("type") and (score >= ALIKE_ARGUMENT or (is_alone and is_required)):
+            is_required = is_alone and key in schema.get("required", ()) and old in learned.get("required", ())
+            if part.get("type") == old_part.get("type") and (score >= ALIKE_ARGUMENT or is_required):
                 scores[key, old] = score
     return _best_pairs(scores)
 

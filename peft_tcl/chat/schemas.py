@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import copy
 import json
-import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from fractions import Fraction
+from contextlib import suppress
 from functools import lru_cache
 from itertools import combinations
 from typing import Any
 
-from jsonschema import Draft201909Validator, Draft202012Validator, SchemaError, ValidationError, validators
+from jsonschema.exceptions import UnknownType
 from jsonschema.protocols import Validator
-from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from .budget import TooCostly, bounded, spend
+from .cache_scope import current_scope
+from .nesting import check_depth
+from .schema_limits import check_schema
 from .subschemas import (
     ALTERNATIVES,
     DEFINITIONS,
@@ -27,13 +28,15 @@ from .subschemas import (
     array_items,
     item_at,
     merge_objects,
-    resolved,
     subschemas,
     types_of,
     under,
 )
+from .validation import validator_of
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+# What jsonschema raises where an `$id` or a dynamic reference leads it in a circle, or to what is no schema.
+_UNUSABLE = (RecursionError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError, UnknownType)
 
 Schema = dict[str, Any]
 
@@ -91,16 +94,19 @@ def arguments_fault(schema: Schema, arguments: object, is_closed: bool = False) 
     if not isinstance(arguments, dict):
         return f"{arguments!r:.160} is not of type 'object'"
     try:
-        errors = _validator(json.dumps(schema), is_closed).iter_errors(arguments)
-        return next((f"{error.message:.200}" for error in errors), None)
-    except re.error as error:
-        return f"its schema names properties by {error.pattern!r:.80}, which Python cannot read"
+        with bounded():
+            check_depth(arguments, "it")
+            errors = _validator(schema, is_closed).iter_errors(arguments)
+            return next((f"{error.message:.200}" for error in errors), None)
+    except TooCostly:
+        return "checking it against its schema takes too many steps"
     except Unresolvable as error:
-        return f"its schema refers to {error.ref!r}, which it does not hold"
-    except RecursionError:
-        return "it is nested too deeply, or its schema refers to itself without end"
+        return f"its schema refers to {error.ref!r:.200}, which it does not hold"
+    except _UNUSABLE as error:
+        return f"its schema cannot be applied ({error!s:.160})"
 
 
+@bounded()
 def fits(part: Schema | bool, value: object, root: Schema) -> bool:
     """Whether a value is valid under one part of the schema `root`."""
     return not _broken_keywords(part, value, root)
@@ -108,59 +114,36 @@ def fits(part: Schema | bool, value: object, root: Schema) -> bool:
 
 def _broken_keywords(part: Schema | bool, value: object, root: Schema) -> list[str]:
     try:
-        errors = _validator(json.dumps(root), False).evolve(schema=part).iter_errors(value)
+        errors = _validator(root, False).evolve(schema=part).iter_errors(value)
         return [str(error.validator) for error in errors]
-    except (re.error, Unresolvable, RecursionError):
+    except TooCostly:
+        raise
+    except (Unresolvable, *_UNUSABLE):
         return ["$ref"]
 
 
+@bounded()
 def schema_fault(schema: Schema) -> str | None:
+    """Why a schema from outside cannot be used, if it cannot."""
     try:
-        _draft(schema).check_schema(schema, format_checker=None)
-    except SchemaError as error:
-        return f"at {error.json_path}, {error.message:.200}"
-    parts = list(subschemas(schema))
-    if any("$id" in part for part in parts[1:]):  # references within such a part start from there
-        return None
-    for ref in (part["$ref"] for part in parts if "$ref" in part):
-        if resolved(ref, schema) is None:
-            return f"it refers to {ref!r:.200}, which it does not hold"
+        check_schema(schema)
+        closed(schema)  # which is the most work that a schema causes by itself
+    except TooCostly:
+        return "reading it takes too many steps"
+    except ValueError as error:
+        return str(error)
     return None
 
 
-def _draft(schema: Schema) -> type[Validator]:
-    """The draft that a schema names, or else the latest that has its keywords."""
-    named = validators.validator_for({"$schema": str(schema.get("$schema"))}, default=Draft202012Validator)
-    has_tuples = any(isinstance(part.get("items"), list) for part in subschemas(schema))
-    return Draft201909Validator if named is Draft202012Validator and has_tuples else named
+def _validator(schema: Schema, is_closed: bool) -> Validator:
+    text = json.dumps(schema)
+    spend(len(text) // 50)
+    return _cached_validator(text, is_closed, current_scope())
 
 
 @lru_cache(maxsize=256)
-def _validator(text: str, is_closed: bool) -> Validator:
-    schema = closed(json.loads(text)) if is_closed else json.loads(text)
-    draft: type[Validator] = validators.extend(_draft(schema), {"multipleOf": _multiple_of, "pattern": _pattern})
-    for part in subschemas(schema):
-        part.pop("$schema", None)  # at which jsonschema would go back to its own keywords
-    # With a registry of its own, the validator fetches no `$ref` from the network.
-    return draft(schema, registry=Registry())
-
-
-def _multiple_of(validator: Validator, step: float, value: Any, schema: Schema) -> Iterator[ValidationError]:
-    """Of the decimals that JSON has. In binary, 19.99 is no multiple of 0.01."""
-    if not validator.is_type(value, "number"):
-        return
-    is_finite = all(isinstance(number, int) or math.isfinite(number) for number in (value, step))
-    if not is_finite or Fraction(str(value)) % Fraction(str(step)):
-        yield ValidationError(f"{value!r} is not a multiple of {step}")
-
-
-def _pattern(validator: Validator, pattern: str, value: object, schema: Schema) -> Iterator[ValidationError]:
-    """A pattern in a dialect that Python lacks rules nothing out."""
-    try:
-        if isinstance(value, str) and not re.search(pattern, value):
-            yield ValidationError(f"{value!r} does not match {pattern!r}")
-    except re.error:
-        return
+def _cached_validator(text: str, is_closed: bool, scope: str) -> Validator:
+    return validator_of(closed(json.loads(text)) if is_closed else json.loads(text))
 
 
 def widen(schema: Schema, value: object) -> None:
@@ -183,22 +166,28 @@ def widen(schema: Schema, value: object) -> None:
         widen(schema.setdefault("items", {}), item)
 
 
-def objects_in(schema: object, value: object, root: Schema) -> Iterator[tuple[Schema, dict[str, Any]]]:
+@bounded()
+def objects_in(schema: object, value: object, root: Schema) -> list[tuple[Schema, dict[str, Any]]]:
     """Each object within `value`, with the part of the schema that lists its properties.
 
     Of several parts for one object, that whose properties are written first comes last.
     """
+    return list(_objects_in(schema, value, root))
+
+
+def _objects_in(schema: object, value: object, root: Schema) -> Iterator[tuple[Schema, dict[str, Any]]]:
     if not isinstance(value, dict | list):
         return
     for part in reversed(_describing(schema, value, root)):
+        spend(5 + len(value) + len(part.get("properties", ())) + len(part.get("required", ())))
         if isinstance(value, list):
             for index, item in enumerate(value):
-                yield from objects_in(item_at(part, index), item, root)
+                yield from _objects_in(item_at(part, index), item, root)
             continue
         if "properties" in part:
             yield part, value
-        for key, item in list(value.items()):
-            yield from objects_in(part.get("properties", {}).get(key, part.get("additionalProperties")), item, root)
+        for key, item in value.items():
+            yield from _objects_in(part.get("properties", {}).get(key, part.get("additionalProperties")), item, root)
 
 
 def _describing(schema: object, value: dict[str, Any] | list[Any], root: Schema) -> list[Schema]:
@@ -232,18 +221,37 @@ def reorder(schema: Schema, calls: Sequence[dict[str, Any]], earlier: Schema) ->
     merge_objects(schema)
     learned = _counterparts(schema, earlier)
     parts: dict[int, tuple[Schema, Counter[tuple[str, str]]]] = {}
-    for part, value in (pair for arguments in calls for pair in objects_in(schema, arguments, schema)):
-        parts.setdefault(id(part), (part, Counter()))[1].update(combinations(value, 2))
+    for arguments in calls:
+        with suppress(TooCostly):  # Such a call does not fit its schema either.
+            for part, value in objects_in(schema, arguments, schema):
+                parts.setdefault(id(part), (part, Counter()))[1].update(combinations(value, 2))
     for part, known in learned:
         before = parts.setdefault(id(part), (part, Counter()))[1]
         before.update(dict.fromkeys(combinations(known["properties"], 2), before.total() + 1))
     for part, before in parts.values():
-        left, part["properties"] = dict(part["properties"]), {}
-        while left:
-            first = min(left, key=lambda key: sum(max(before[other, key] - before[key, other], 0) for other in left))
-            part["properties"][first] = left.pop(first)
+        _sort(part["properties"], _by_majority(part["properties"], before))
 
 
+def _by_majority(keys: Iterable[str], before: Counter[tuple[str, str]]) -> list[str]:
+    """Next comes always the key that the fewest votes put after one of those that are left."""
+    against = dict.fromkeys(keys, 0)
+    leads: dict[str, list[tuple[str, int]]] = {key: [] for key in against}
+    for (first, second), count in before.items():
+        lead = count - before[second, first]
+        if lead > 0 and first in against and second in against:
+            leads[first].append((second, lead))
+            against[second] += lead
+    order = []
+    while against:
+        order.append(min(against, key=against.__getitem__))
+        del against[order[-1]]
+        for key, lead in leads[order[-1]]:
+            if key in against:
+                against[key] -= lead
+    return order
+
+
+@bounded()
 def order_as(schema: object, learned: object) -> None:
     """Give every object's properties the learned order, and put new ones last. The schema takes the same values."""
     if not (isinstance(schema, dict) and isinstance(learned, dict)):
@@ -307,6 +315,7 @@ def _likeness(part: Schema, known: Schema) -> tuple[int, int, int]:
     """The names that two parts share, those of them with the same schema, and their keywords for inner values."""
     own, theirs = part.get("properties", {}), known.get("properties", {})
     shared = own.keys() & theirs.keys()
+    spend(4 + len(shared))
     keywords = part.keys() & known.keys() & {"properties", "additionalProperties"}
     arrays = all({"items", "prefixItems"} & each.keys() for each in (part, known))
     return len(shared), sum(own[name] == theirs[name] for name in shared), len(keywords) + arrays

@@ -11,13 +11,17 @@ import json
 from typing import Any
 
 from .schemas import Schema, objects_in
+from .subschemas import reachable, subschemas
 
 NULL = {"type": "null"}
 
 
 def relaxed(schema: Schema) -> Schema:
     """A copy in which a required property is optional if it may be null, or has a default."""
-    return json.loads(json.dumps(schema), object_hook=_relaxed_object)
+    root: Schema = json.loads(json.dumps(schema))
+    for part in [*subschemas(root), *reachable(root, root)]:
+        _relax(part)
+    return root
 
 
 def filled(schema: Schema, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -26,7 +30,7 @@ def filled(schema: Schema, arguments: dict[str, Any]) -> dict[str, Any]:
     for part, value in objects_in(schema, arguments, schema):
         for key in _left_to_us(part):
             own = part["properties"][key]
-            value.setdefault(key, None if _is_nullable(own) else own["default"])
+            value.setdefault(key, None if _is_nullable(own) else copy.deepcopy(own["default"]))
     return arguments
 
 
@@ -53,12 +57,12 @@ def _is_nullable(part: Schema) -> bool:
     return not_null(part) != part
 
 
-def _relaxed_object(part: Schema) -> Schema:
-    optional = _left_to_us(part)
-    if not optional:
-        return part
-    properties = {key: not_null(each) if key in optional else each for key, each in part["properties"].items()}
-    return part | {"properties": properties, "required": [key for key in part["required"] if key not in optional]}
+def _relax(part: Schema) -> None:
+    """In place, since `not_null` may have made a shallow copy of the part."""
+    optional = set(_left_to_us(part))
+    if optional:
+        part["properties"] |= {key: not_null(part["properties"][key]) for key in optional}
+        part["required"][:] = [key for key in part["required"] if key not in optional]
 
 
 def not_null(part: Schema) -> Schema:

@@ -10,6 +10,8 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT201909
 
+from .budget import spend
+
 Schema = dict[str, Any]
 
 MERGED_CHARACTERS = 200_000  # in all, since references can double a schema at every level
@@ -17,18 +19,21 @@ REMARKS = {"description", "title", "default", "examples"}  # keywords that rule 
 DEFINITIONS = ("$defs", "definitions")
 ALTERNATIVES = ("anyOf", "oneOf")
 IN_PLACE = ("$ref", "allOf", *ALTERNATIVES, "then", "else", "dependentSchemas", "dependencies")
-_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "dependencies", *DEFINITIONS}
+BY_NAME = {"properties", "patternProperties", "dependentSchemas", "dependencies", *DEFINITIONS}
 _ITEMS = {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"}
 _OTHERS = {"additionalProperties", "unevaluatedProperties", "propertyNames", "if", "not"}
-_NESTING = {*IN_PLACE, *_BY_NAME, *_ITEMS, *_OTHERS} - {"$ref"}
+NESTING = {*IN_PLACE, *BY_NAME, *_ITEMS, *_OTHERS} - {"$ref"}
 _MERGEABLE = {"type", "properties", "required", "additionalProperties", "allOf", "$ref", *REMARKS}
 
 
 def resolved(ref: str, root: Schema) -> Schema | bool | None:
     """What a `$ref` points to within `root`, or None if that is no schema. Nothing is fetched."""
+    spend(15 + len(ref) // 4)
+    if ref != "#" and not ref.startswith("#/"):  # A name is searched for in the whole schema.
+        spend(8 * sum(1 for _ in subschemas(root)))
     try:
         target = Registry().resolver_with_root(DRAFT201909.create_resource(root)).lookup(ref).contents
-    except (Unresolvable, TypeError, ValueError, AttributeError):
+    except (Unresolvable, TypeError, ValueError, AttributeError, LookupError):
         return None
     return target if isinstance(target, dict | bool) else None
 
@@ -38,9 +43,11 @@ def under(part: Schema, keyword: str, root: Schema) -> list[Schema]:
     held = part.get(keyword)
     if keyword == "$ref":
         held = resolved(held, root) if isinstance(held, str) else None
-    elif keyword in _BY_NAME and isinstance(held, dict):
+    elif keyword in BY_NAME and isinstance(held, dict):
         held = list(held.values())
-    return [each for each in (held if isinstance(held, list) else [held]) if isinstance(each, dict)]
+    listed = held if isinstance(held, list) else [held]
+    spend(1 + len(listed))
+    return [each for each in listed if isinstance(each, dict)]
 
 
 def subschemas(schema: Schema) -> Iterator[Schema]:
@@ -48,8 +55,14 @@ def subschemas(schema: Schema) -> Iterator[Schema]:
     waiting = [schema]
     while waiting:
         part = waiting.pop()
+        spend(len(part) // 10)
         yield part
-        waiting += [each for keyword in part if keyword in _NESTING for each in under(part, keyword, schema)]
+        waiting += [each for keyword in part if keyword in NESTING for each in under(part, keyword, schema)]
+
+
+def reachable(schema: object, root: Schema) -> list[Schema]:
+    """The schema and every one that describes some of its value, through references too."""
+    return applied(schema, root, ("$ref", *NESTING.difference(DEFINITIONS)))
 
 
 def applied(schema: object, root: Schema, keywords: tuple[str, ...] = IN_PLACE) -> list[Schema]:
@@ -60,6 +73,7 @@ def applied(schema: object, root: Schema, keywords: tuple[str, ...] = IN_PLACE) 
         part = waiting.pop()
         if id(part) not in found:
             found[id(part)] = part
+            spend(1 + len(part) // 2)
             waiting += reversed([each for key in part if key in keywords for each in under(part, key, root)])
     return list(found.values())
 
@@ -124,7 +138,6 @@ def _can_merge(own: Schema, others: list[Schema], root: Schema) -> bool:
 def _merged(own: Schema, others: list[Schema]) -> Schema:
     merged: Schema = {}
     properties: dict[str, Any] = {}
-    required: list[str] = []
     for part in (own, *others):
         for key, value in part.items():
             if key not in ("$ref", "allOf", *DEFINITIONS):
@@ -132,5 +145,5 @@ def _merged(own: Schema, others: list[Schema]) -> Schema:
         for name, each in part.get("properties", {}).items():
             earlier = properties.get(name, each)
             properties[name] = each if earlier == each else {"allOf": [earlier, each]}
-        required += [name for name in part.get("required", ()) if name not in required]
+    required = list(dict.fromkeys(name for part in (own, *others) for name in part.get("required", ())))
     return merged | {"properties": properties} | ({"required": required} if required else {})
