@@ -4,9 +4,11 @@
 
 BANK has LoRA tasks, and LORAS a stock LoRA for each of them; `tool_calls.py` trains both. The peer is told the task,
 and has its schemas in the prompt. Our side is asked over HTTP with `model="auto"`. All run in fp32.
+Each dialogue is a client with a `prompt_cache_key` of its own.
 """
 
 import argparse
+import hashlib
 import json
 import re
 import tempfile
@@ -40,6 +42,7 @@ class Server:
 
     def ask(self, messages, max_tokens=MAX_TOKENS):
         body = {"model": "auto", "messages": messages, "max_tokens": max_tokens}
+        body["prompt_cache_key"] = hashlib.sha256(json.dumps(messages[0]).encode()).hexdigest()
         answer = self.client.post("/v1/chat/completions", json=body).raise_for_status().json()
         usage = answer["usage"]
         computed = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]

@@ -4,7 +4,8 @@ peft-tcl export bank --format peft --output-dir loras   # and start vLLM with th
 pip install "ray[serve]"
 serve run --app-dir examples ray_serve:build bank=/shared/loras engine_url=http://127.0.0.1:8001 replicas=2
 
-Every node needs the export's folder under that path. PEFT_TCL_API_KEY sets the key that clients must send.
+Every node needs the export's folder under that path. PEFT_TCL_API_KEY sets the key that clients must send. Without
+one, only programs on the same machine are answered.
 """
 
 import os

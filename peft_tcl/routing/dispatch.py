@@ -24,6 +24,10 @@ from .turns import user_turns
 from .unknown_tools import Leaning, leaning
 
 
+def ends_in_words(response: Response) -> bool:
+    return response.finish_reason == "stop" and not response.failed_call
+
+
 @dataclass(frozen=True)
 class Job:
     """One generation that a conversation needs.
@@ -57,7 +61,7 @@ class Job:
 
     def goes_on_after(self, response: Response) -> bool:
         """Words end a part, and the next part's task goes on with the reply."""
-        return not self.is_last and response.finish_reason == "stop" and not response.failed_call
+        return not self.is_last and ends_in_words(response)
 
     def joined(self, text: str) -> str:
         return "\n".join(filter(None, [self.said, text]))

@@ -8,24 +8,27 @@ from collections.abc import Iterator, Sequence
 
 from ..chat.replies import Response
 from ..routing.confidence import confidence
-from .planning import Choice, model_id
+from .planning import model_id
 from .writing import Writer
 
 Json = dict[str, object]
 
 
 class Answer:
-    """To one request. Each of its `writers` is one of OpenAI's choices, and has its task in `choices`."""
+    """To one request. Each of its `writers` is one of OpenAI's choices."""
 
-    def __init__(self, writers: Sequence[Writer], choices: Sequence[Choice], is_chat: bool, copies: int) -> None:
-        self.writers, self.choices, self._is_chat, self._copies = writers, choices, is_chat, copies
+    def __init__(self, writers: Sequence[Writer], is_chat: bool, copies: int) -> None:
+        self.writers = writers
+        self._is_chat = is_chat
+        self._copies = copies
         name = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._stamp = {"id": name, "created": int(time.time())}
 
     @property
     def _head(self) -> Json:
         """Of the task that is writing now, since a reply to a turn of several parts passes from one to the next."""
-        return {**self._stamp, "model": model_id(self.choices[0].task), "task": self.choices[0].task}
+        task = self.writers[0].plan.task
+        return {**self._stamp, "model": model_id(task), "task": task}
 
     def _response(self, index: int) -> Response:
         response = self.writers[index].response
@@ -33,7 +36,7 @@ class Answer:
         return response
 
     def confidence(self, index: int) -> float:
-        return confidence(self.choices[index].chance, self._response(index).likelihood)
+        return confidence(self.writers[index].plan.job.chance, self._response(index).likelihood)
 
     def usage(self) -> Json:
         """A prompt counts once, however many replies it has."""
@@ -63,7 +66,7 @@ class Answer:
         }
 
     def _ended(self, index: int) -> Json:
-        own = {"task": self.choices[index].task, "confidence": self.confidence(index)}
+        own = {"task": self.writers[index].plan.task, "confidence": self.confidence(index)}
         return {"index": index, "finish_reason": self._response(index).finish_reason, "logprobs": None, **own}
 
     def chunk(self, *choices: Json) -> Json:

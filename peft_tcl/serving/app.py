@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hmac
 import json
 import time
 from collections.abc import AsyncIterator
@@ -16,6 +15,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from .access import check_access
 from .answers import Json
 from .errors import Refusal
 from .planning import model_id
@@ -35,16 +35,11 @@ def create_app(settings: ServeSettings) -> FastAPI:
         yield
         await asyncio.to_thread(service.close)
 
-    async def check_key(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(given.encode("latin-1"), (settings.api_key or "").encode())
-        if settings.api_key and not (is_right and scheme.lower() == "bearer"):
-            raise Refusal(
-                401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.", "invalid_api_key"
-            )
+    async def admit(request: Request) -> None:
+        check_access(request, settings)
 
     app = FastAPI(title="peft_tcl", lifespan=lifespan, openapi_url=None)
-    app.state.service, keyed = service, APIRouter(dependencies=[Depends(check_key)])
+    app.state.service, keyed = service, APIRouter(dependencies=[Depends(admit)])
 
     def refused(error: Exception) -> Refusal:
         refusal = Refusal(error.status_code, error.detail) if isinstance(error, HTTPException) else as_refusal(error)
@@ -71,8 +66,9 @@ def create_app(settings: ServeSettings) -> FastAPI:
                 yield "data: [DONE]\n\n"
 
     async def generate(kind: type[ChatRequest | CompletionRequest], request: Request) -> Response:
-        asked = kind.read(await _body(request, settings.max_body_bytes))
-        answers = service.generate(asked, partial(_dropped, request))
+        body = await _body(request, settings.max_body_bytes)
+        asked = kind.read(body)
+        answers = service.generate(asked, len(body), partial(_dropped, request))
         if not asked.stream:
             return _json(*[whole async for whole in answers])
         chunks = streamed(await anext(answers), answers)
@@ -92,7 +88,8 @@ def create_app(settings: ServeSettings) -> FastAPI:
 
     @keyed.post("/v1/route")
     async def route(request: Request) -> Response:
-        return _json(await service.route(RouteRequest.read(await _body(request, settings.max_body_bytes))))
+        body = await _body(request, settings.max_body_bytes)
+        return _json(await service.route(RouteRequest.read(body), len(body)))
 
     @keyed.get("/v1/models")
     async def list_models() -> Response:
@@ -111,8 +108,8 @@ def create_app(settings: ServeSettings) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         try:
-            await asyncio.to_thread(service.engine.check, service.editions.current)
-        except (Refusal, RuntimeError) as error:
+            await asyncio.to_thread(service.check)
+        except Refusal as error:
             raise Refusal(503, "The engine does not answer.", "engine_unreachable") from error
         return _json({"status": "ok"})
 
@@ -130,7 +127,8 @@ async def _body(request: Request, limit: int) -> bytes:
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for part in request.stream():
-                if len(body := body + part) > limit:
+                body += part
+                if len(body) > limit:
                     raise too_large
     except (TimeoutError, ClientDisconnect):
         raise Refusal(408, f"The request did not arrive whole within {BODY_SECONDS} s.") from None

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 
@@ -56,6 +57,18 @@ class Edition:
     def route(self, prompt: EncodedPrompt) -> RoutedOutput:
         candidates = MAX_CANDIDATES if self.has_weights else 1
         return self.router.choose([prompt], max_candidates=candidates, threshold=self.threshold)[0]
+
+    def preamble(self, task: str | None) -> list[int]:
+        """What a task's prompts begin with under its own tools and no system text. A template may print the date."""
+        key = task, date.today()
+        if key not in self._preambles:
+            prompt = self.router.for_task(self.router.encode(["Hello"])[0], task, None)
+            self._preambles[key] = prompt.ids[: prompt.preamble]
+        return self._preambles[key]
+
+    @cached_property
+    def _preambles(self) -> dict[tuple[str | None, date], list[int]]:
+        return {}
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
 import secrets
 import threading
+import time
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -16,6 +18,7 @@ from ..chat.tokens import shared_length
 from ..routing.confidence import TOP_TOKENS
 from ..routing.packing import Feed, Past, forward
 from .editions import Edition
+from .errors import Refusal
 from .recall import Recall
 from .settings import ServeSettings
 from .writing import Writer
@@ -49,18 +52,23 @@ class LocalEngine:
         self._waiting: deque[_Run] = deque()
         self._running: list[_Run] = []
         self._wake, self._is_closed = threading.Event(), False
+        self._timeout = settings.engine_timeout
+        self._pass_began = math.inf  # while none is under way
         self.passes = 0
         self._thread = threading.Thread(target=self._work, name="peft_tcl engine", daemon=True)
         self._thread.start()
 
     def submit(self, writer: Writer) -> Future[None]:
+        self.check(writer.plan.edition)
         self._waiting.append(run := _Run(writer, Future()))
         self._wake.set()
         return run.done
 
     def check(self, edition: Edition) -> None:
         if not self._thread.is_alive():
-            raise RuntimeError("The engine has stopped.")
+            raise Refusal(503, "The engine has stopped.", "engine_unreachable")
+        if time.monotonic() - self._pass_began > self._timeout:
+            raise Refusal(503, f"The engine has been on one pass for over {self._timeout:g} s.", "engine_timeout")
 
     def close(self) -> None:
         self._is_closed = True
@@ -71,6 +79,7 @@ class LocalEngine:
     def _work(self) -> None:
         while not self._is_closed:
             self._wake.clear()
+            self._pass_began = time.monotonic()
             try:
                 self._admit()
                 for edition, runs in groupby(self._running, lambda run: run.writer.plan.edition):
@@ -81,6 +90,7 @@ class LocalEngine:
                 for run in (run for run in self._running if not run.done.done()):
                     run.done.set_exception(error)
             self._running = [run for run in self._running if not run.done.done()]
+            self._pass_began = math.inf
             if not self._running and not self._waiting:
                 self._wake.wait()
 
@@ -104,7 +114,8 @@ class LocalEngine:
     def _step(self, edition: Edition, runs: list[_Run]) -> None:
         room = PROMPT_TOKENS
         fed: list[tuple[_Run, Feed]] = []
-        for run in runs:
+        # The shortest goes first, so that a long prompt does not hold up the later ones.
+        for run in sorted(runs, key=lambda run: len(run.tokens) - run.past.length):
             _take_preamble(run, runs)
             if any(_common_preamble(run, other) > run.past.length for other, _ in fed):
                 continue  # That one is about to compute it.
@@ -131,11 +142,12 @@ class LocalEngine:
 
 
 def _common_preamble(run: _Run, other: _Run) -> int:
-    """The tokens of its schemas and system text that a run has in common with another, while it lacks some."""
+    """The tokens of its schemas and system text that a run may take from another, while it lacks some."""
     ours, theirs = run.writer.plan, other.writer.plan
     if ours.task != theirs.task or run.past.length >= ours.prompt.preamble:
         return 0
-    return shared_length(ours.prompt.ids[: ours.prompt.preamble], theirs.prompt.ids)
+    length = ours.prompt.preamble if ours.sender.scope == theirs.sender.scope else theirs.public_tokens
+    return shared_length(ours.prompt.ids[:length], theirs.prompt.ids)
 
 
 def _take_preamble(run: _Run, runs: list[_Run]) -> None:

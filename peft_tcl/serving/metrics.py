@@ -5,7 +5,7 @@ from __future__ import annotations
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from ..routing.confidence import confidence
-from .planning import Choice, model_id
+from .planning import model_id
 from .writing import Writer
 
 SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
@@ -22,7 +22,7 @@ class Metrics:
             "reply_seconds", "From a request to its reply's end.", ["task"], buckets=SECONDS, **own
         )
         self._routing = Histogram("routing_seconds", "The part spent routing.", ["task"], buckets=SECONDS, **own)
-        self.confidence = Histogram("confidence", "Of finished replies.", ["task"], buckets=CHANCES, **own)
+        self.confidence = Histogram("confidence", "Of replies, rounded up.", ["task"], buckets=CHANCES, **own)
         self.errors = Counter("errors", "Requests that got an error.", ["status"], **own)
         self.under_way = Gauge("replies_under_way", "Replies that are waiting or being written.", **own)
         self.reloads = Counter("reloads", "Changes to the bank.", ["result"], **own)
@@ -30,15 +30,17 @@ class Metrics:
     def reloaded(self, has_loaded: bool) -> None:
         self.reloads.labels("loaded" if has_loaded else "failed").inc()
 
-    def ended(self, writer: Writer, choice: Choice, seconds: float, has_failed: bool) -> None:
-        task = model_id(choice.task)
+    def ended(self, writer: Writer, seconds: float, has_failed: bool) -> None:
+        task = model_id(writer.plan.task)
         outcome = "error" if has_failed else writer.response.finish_reason if writer.response else "dropped"
         self._replies.labels(task, outcome).inc()
         counts = {"prompt": len(writer.plan.prompt.ids), "reused": writer.reused_tokens, "completion": len(writer.ids)}
         for kind, count in counts.items():
             self._tokens.labels(task, kind).inc(count)
         self._seconds.labels(task).observe(seconds)
-        if choice.seconds is not None:
-            self._routing.labels(task).observe(choice.seconds)
+        if writer.plan.routing_seconds is not None:
+            self._routing.labels(task).observe(writer.plan.routing_seconds)
         if writer.response:
-            self.confidence.labels(task).observe(confidence(choice.chance, writer.response.likelihood))
+            # The sum would give away the exact figure, by which a reader could confirm a guess at the request.
+            exact = confidence(writer.plan.job.chance, writer.response.likelihood)
+            self.confidence.labels(task).observe(next((edge for edge in CHANCES if exact <= edge), 1))

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import json
+import sys
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from llguidance import LLMatcher
 
 from ..chat.final_answers import final_answer_tools
-from ..chat.grammar import begun_call, vocabulary
-from ..chat.messages import check_text, checked_tools, role_of
+from ..chat.grammar import call_matcher, vocabulary
+from ..chat.messages import check_text, checked_tools, json_text, role_of
+from ..chat.nesting import containers, items_of
 from ..chat.offers import Offer
 from ..chat.prompts import Prompt, context_length, prompt_messages
 from ..chat.replies import Response
+from ..chat.schemas import Schema, schema_fault
 from ..chat.tokens import EncodedPrompt, token_ids
 from ..chat.tools import Toolset
 from ..chat.turns import CHARACTERS_A_TOKEN
@@ -22,29 +26,32 @@ from ..routing.packing import longest_packed
 from ..routing.router import RoutedOutput
 from .editions import Edition
 from .errors import Refusal
-from .protocol import AUTO, BASE, ChatRequest, CompletionRequest, Generation, NamedChoice, ResponseFormat
+from .protocol import AUTO, BASE, MAX_MESSAGES, ChatRequest, CompletionRequest, Generation, NamedChoice, ResponseFormat
+from .sender import Sender
 from .settings import ServeSettings
 from .writing import Plan, Sampling
 
 TASK_PREFIX = "task:"  # reaches a task even if it is named `auto` or `base`
-
-
-@dataclass(frozen=True)
-class Choice:
-    """The task of a request, the `chance` that it is right, and the `seconds` that routing took."""
-
-    task: str | None
-    chance: float = 1.0
-    seconds: float | None = None
-
-    @classmethod
-    def of(cls, job: Job, seconds: float | None = None) -> Choice:
-        return cls(job.task, job.chance, seconds)
+COUNTED_CHARACTERS = 20_000  # at a time
 
 
 def _demanded(request: ChatRequest) -> str | None:
     """The tool that `tool_choice` names."""
     return request.tool_choice.function.name if isinstance(request.tool_choice, NamedChoice) else None
+
+
+def _words_in(value: object) -> list[str]:
+    """The keys, values and brackets of a schema or of a call's arguments, which every template shows in some form."""
+    found = list(containers(value))
+    keys = [key for each in found if isinstance(each, dict) for key in each]
+    items = [item for each in found for item in items_of(each)]
+    return [*keys, *("[]" if isinstance(item, dict | list) else str(item) for item in items)]
+
+
+def _are_learned(toolset: Toolset, learned: Mapping[str, Schema]) -> bool:
+    """As text, since another order of the properties is another grammar."""
+    schemas = toolset.schemas
+    return all(json.dumps(schemas[name]) == json.dumps(learned.get(name)) for name in toolset.called)
 
 
 def model_id(task: str | None) -> str:
@@ -56,7 +63,8 @@ def model_id(task: str | None) -> str:
 class Planner:
     """For one request. A `ValueError` that it raises is the request's fault."""
 
-    def __init__(self, edition: Edition, settings: ServeSettings) -> None:
+    def __init__(self, edition: Edition, settings: ServeSettings, sender: Sender) -> None:
+        self.sender = sender
         self.edition, self.router, self.settings = edition, edition.router, settings
         self.context = context_length(self.router.model) or settings.max_prompt_tokens + settings.max_tokens
         if edition.has_weights:
@@ -66,37 +74,38 @@ class Planner:
     def route(self, prompt: Prompt) -> RoutedOutput:
         return self.edition.route(self._encoded(prompt))
 
-    def completion(self, request: CompletionRequest, text: str) -> tuple[Plan, Choice]:
+    def completion(self, request: CompletionRequest, text: str) -> Plan:
         """A task gets the text as its request, and the base model goes on from it."""
         prompt, dispatcher = self._encoded(text), Dispatcher(self.router)
         start = time.perf_counter()
         routed = self.edition.route(prompt) if request.model == AUTO else None
         job = dispatcher.job_under(routed.task if routed else self._named(request.model), prompt, routed)
-        choice = Choice.of(job, time.perf_counter() - start if routed else None)
+        seconds = time.perf_counter() - start if routed else None
         if request.model == BASE:
             tokenizer, start_token = self.router.tokenizer, self.router.format.start_token_id
             starts = [start_token] if tokenizer.num_special_tokens_to_add() else []
             ids = [*starts, *token_ids(tokenizer, [text], special=True)[0]]
-            return replace(self._plan(request, job, EncodedPrompt(ids, [True] * len(ids))), is_raw=True), choice
+            return replace(self._plan(request, job, EncodedPrompt(ids, [True] * len(ids))), is_raw=True)
         plan = self._plan(request, job, self._for_task(job, job.offer))
-        return replace(plan, offer=job.offer and job.offer.without_calls()), choice
+        return replace(plan, offer=job.offer and job.offer.without_calls(), routing_seconds=seconds)
 
-    def chat(self, request: ChatRequest) -> tuple[Plan, Choice]:
-        dispatcher, prompt = self._dispatcher(request), self._encoded(request.messages)
+    def chat(self, request: ChatRequest) -> Plan:
+        prompt = self._encoded(request.messages)
+        dispatcher = self._dispatcher(request)
         if request.model != AUTO:
             job = dispatcher.job_under(self._named(request.model), prompt)
-            return self._chat_plan(request, dispatcher, job), Choice.of(job)
+            return self._chat_plan(request, dispatcher, job)
         start = time.perf_counter()
         job = self._routed_job(request, dispatcher, prompt)
-        choice = Choice.of(job, time.perf_counter() - start)
-        return self._chat_plan(request, dispatcher, job), choice
+        seconds = time.perf_counter() - start
+        return replace(self._chat_plan(request, dispatcher, job), routing_seconds=seconds)
 
-    def after(self, request: ChatRequest, draft: Plan, response: Response) -> tuple[Plan, Choice]:
+    def after(self, request: ChatRequest, draft: Plan, response: Response) -> Plan:
         """What follows a draft that has ended in words."""
         dispatcher, job = self._dispatcher(request), draft.job
         if not job.is_last:
             job = dispatcher.after(job, response)
-            return self._chat_plan(request, dispatcher, job), Choice.of(job)
+            return self._chat_plan(request, dispatcher, job)
         # A call is demanded, and the task would have spoken.
         catalog = dispatcher.catalog
         assert catalog is not None
@@ -114,7 +123,7 @@ class Planner:
                 400, "tool_choice asks for a call, and the task has none of these tools.", None, "tool_choice"
             )
         plan = self._plan(request, job, self._for_task(job, offer), request.max_completion_tokens)
-        return self._with_calls(plan, offer, must_call=True), Choice.of(job)
+        return self._with_calls(plan, offer, must_call=True)
 
     def _dispatcher(self, request: ChatRequest) -> Dispatcher:
         tools = None if request.tools is None else checked_tools(request.tools)
@@ -187,7 +196,9 @@ class Planner:
     def _for_task(self, job: Job, offer: Offer | None) -> EncodedPrompt:
         """Never cut, as `_encoded`."""
         listed = offer.listed if offer else []
-        self._check_length(len(json.dumps(listed, ensure_ascii=False)) // CHARACTERS_A_TOKEN)
+        functions = [tool["function"] for tool in listed]
+        words = [word for function in functions for word in _words_in(function["parameters"])]
+        self._check_texts([*words, *(function.get("description", "") for function in functions)])
         prompt = self.router.for_task(job.prompt, job.task, None, offer)
         self._check_length(self.context if job.prompt.is_cut else len(prompt.ids))
         return prompt
@@ -196,11 +207,30 @@ class Planner:
         """Never cut: a client is told of a prompt that is too long."""
         if not isinstance(prompt, str) and not all(role_of(each.get("role")) for each in prompt):
             raise Refusal(400, "Each message needs the role system, user, assistant or tool.", None, "messages")
+        self._check_length(len(json_text(prompt)) // CHARACTERS_A_TOKEN)
         messages = prompt_messages(prompt, "The prompt")
-        self._check_length(max(sum(len(each["content"]) for each in messages) // CHARACTERS_A_TOKEN, len(messages)))
-        encoded = self.router.encode([prompt], quietly=True)[0]
-        self._check_length(self.context if encoded.is_cut else len(encoded.ids))
+        calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
+        if len(calls) > MAX_MESSAGES:
+            raise Refusal(400, f"The messages have more than {MAX_MESSAGES} calls. Send fewer.", None, "messages")
+        words = [word for call in calls for word in _words_in(call["arguments"])]
+        self._check_texts([*(message["content"] for message in messages), *words])
+        # With room for any length, no time goes to finding where to cut.
+        encoded = self.router.encode([prompt], new_tokens=-sys.maxsize)[0]
+        self._check_length(len(encoded.ids))
         return encoded
+
+    def _check_texts(self, texts: Iterable[str]) -> None:
+        """Refuse what is clearly too long before it is rendered, and read no more of it than that takes."""
+        text = " ".join(texts)
+        self._check_length(len(text) // CHARACTERS_A_TOKEN)
+        markers = self.router.syntax.template.markers.finditer(text)
+        self._check_length(sum(len(marker[0]) for marker in markers))  # Each of their characters becomes a token.
+        if len(text) <= COUNTED_CHARACTERS:
+            return
+        tokens = 0
+        for start in range(0, len(text), COUNTED_CHARACTERS):
+            tokens += len(token_ids(self.router.tokenizer, [text[start : start + COUNTED_CHARACTERS]])[0])
+            self._check_length(tokens // 2)  # A template may leave some out.
 
     def _check_length(self, tokens: int) -> None:
         if tokens > self.prompt_limit:
@@ -233,7 +263,11 @@ class Planner:
         sampling = Sampling(request.temperature, request.top_p, request.seed, *penalties, bias)
         stop = [request.stop] if isinstance(request.stop, str) else request.stop
         max_tokens = wanted or min(room, self.settings.max_tokens)
-        return Plan(self.edition, job, prompt, max_tokens, sampling, stop, min_confidence=self.settings.min_confidence)
+        plan = Plan(self.edition, self.sender, job, prompt, max_tokens, sampling, stop)
+        preamble = self.edition.preamble(job.task)
+        # All or none, since the place where a prompt departs from it is the client's too.
+        public_tokens = len(preamble) if prompt.ids[: len(preamble)] == preamble else 0
+        return replace(plan, public_tokens=public_tokens, min_confidence=self.settings.min_confidence)
 
     def _with_calls(self, plan: Plan, offer: Offer, must_call: bool) -> Plan:
         syntax, toolset = self.router.syntax_of(plan.task), offer.toolset
@@ -243,9 +277,9 @@ class Planner:
             raise Refusal(400, "This model's chat template cannot express tool calls.", None, "tools")
         own = self.router.own_offer(plan.task)
         learned = own.toolset.schemas if own else {}
-        if plan.holds_calls and any(toolset.schemas[name] != learned.get(name) for name in toolset.called):
+        if plan.holds_calls and not _are_learned(toolset, learned):
             # A new schema's grammar is worked out here, where it holds up no other reply.
-            begun_call(syntax, plan.prompt.messages, toolset, syntax.call_opening())
+            plan = replace(plan, call_matcher=call_matcher(syntax, plan.prompt.messages, toolset))
         return replace(plan, opening=syntax.call_opening(), must_call=True) if must_call else plan
 
     def _with_form(self, plan: Plan, wanted: ResponseFormat, may_call: bool) -> Plan:
@@ -253,10 +287,13 @@ class Planner:
             raise Refusal(400, "The type json_schema goes with a json_schema.", None, "response_format")
         syntax = self.router.syntax_of(plan.task)
         schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
+        if fault := schema_fault(schema):
+            raise Refusal(400, f"The schema cannot be followed: {fault}", None, "response_format")
         check_text(text := json.dumps(schema, ensure_ascii=False))
         style = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         grammar = LLMatcher.grammar_from_json_schema(text, overrides=style)  # type: ignore[arg-type]
         form = LLMatcher(vocabulary(self.router.tokenizer), grammar, log_level=0)
+        form.compute_bitmask()
         if form.is_error():
             raise Refusal(400, f"The schema cannot be followed: {form.get_error():.300}", None, "response_format")
         opening = token_ids(self.router.tokenizer, [syntax.answer], special=True)[0] if syntax.answer.strip() else []

@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from ..chat.nesting import containers
 from .errors import Refusal
 
 AUTO, BASE = "auto", "base"
 MAX_CHOICES = 16
+MAX_TOOLS = 128
+MAX_MESSAGES = 2048
+MAX_VALUES = 50_000  # in all lists and objects
+MAX_ENTRIES = 1024  # of `logit_bias`, `metadata` or the request itself
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+def _check_size(given: dict[str, object]) -> None:
+    """Before Pydantic, which would report each wrong entry."""
+    if any(count > MAX_VALUES for count in accumulate(map(len, containers(given)))):
+        raise ValueError(f"it has too many values, and the limit is {MAX_VALUES:,}")
+    own = [given, given.get("logit_bias"), given.get("metadata")]
+    if any(isinstance(each, dict) and len(each) > MAX_ENTRIES for each in own):
+        raise ValueError(f"an object has more than {MAX_ENTRIES} entries")
 
 
 class _Part(BaseModel):
@@ -21,7 +36,10 @@ class _Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: object) -> object:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        _check_size(given)
+        return {key: value for key, value in given.items() if value is not None}
 
     @classmethod
     def read(cls, body: bytes) -> Self:
@@ -33,8 +51,9 @@ class _Part(BaseModel):
         place = [str(part) for part in fault["loc"]]
         if fault["type"] == "extra_forbidden":
             raise Refusal(400, f"This server cannot honour {'.'.join(place):.80}.", "unsupported_parameter", place[0])
+        cause = fault["msg"].removeprefix("Value error, ").rstrip(".")
         named = ".".join(part for part in place if part.isdigit() or part.replace("_", "").isalpha())
-        raise Refusal(400, f"{named or 'The body':.80}: {fault['msg']}.", None, place[0] if place else None)
+        raise Refusal(400, f"{named or 'The body':.80}: {cause}.", None, place[0] if place else None)
 
 
 class StreamOptions(_Part):
@@ -80,23 +99,23 @@ class Generation(_Part):
     stream_options: StreamOptions = StreamOptions()
     logprobs: Literal[False] = False
     user: str = ""
+    prompt_cache_key: str = ""
 
 
 class ChatRequest(Generation):
-    messages: list[dict[str, Any]] = Field(min_length=1)
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
-    tools: list[dict[str, Any]] | None = Field(None, max_length=128)
+    tools: list[dict[str, Any]] | None = Field(None, max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
     # These ask for nothing, or only describe the request.
     top_logprobs: Literal[0] = 0
     store: Literal[False] = False
-    modalities: list[Literal["text"]] = []
+    modalities: list[Literal["text"]] = Field([], max_length=4)
     service_tier: Literal["auto", "default"] = "auto"
     metadata: dict[str, str] = {}
     safety_identifier: str = ""
-    prompt_cache_key: str = ""
 
 
 class CompletionRequest(Generation):
@@ -112,5 +131,5 @@ class CompletionRequest(Generation):
 
 class RouteRequest(_Part):
     model: Literal["auto"] = "auto"
-    messages: list[dict[str, Any]] | None = Field(None, min_length=1)
+    messages: list[dict[str, Any]] | None = Field(None, min_length=1, max_length=MAX_MESSAGES)
     prompt: str | None = None

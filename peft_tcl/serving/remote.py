@@ -7,7 +7,6 @@ for that one token, from among those that are.
 from __future__ import annotations
 
 import json
-import logging
 import math
 import secrets
 import tempfile
@@ -28,8 +27,6 @@ from .errors import Refusal
 from .export import file_stem
 from .settings import ServeSettings
 from .writing import Sampling, Writer
-
-logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 # llama.cpp parses what it writes, and its usual parser fails on text that starts or ends within a character.
@@ -69,6 +66,9 @@ class Link:
     def accepts(self, path: str, body: Json) -> bool:
         return self._client.post(path, json=body).is_success
 
+    def get(self, path: str) -> None:
+        self._checked(self._client.get(path))
+
     def json(self, path: str, body: Json | None = None) -> Any:
         return self._checked(self._client.request("POST" if body else "GET", path, json=body)).json()
 
@@ -94,6 +94,9 @@ class Dialect(Protocol):
     def adapter(self, edition: Edition, task: str | None) -> Json:
         """The part of a request that runs this task and no other. It is asked anew, since the engine may restart."""
 
+    def cache(self, scope: str) -> Json:
+        """The part of a request that keeps the engine from reusing the prompts of other scopes."""
+
     def steps(self, request: Json, sampling: Sampling, count: int, among: Sequence[int] | None) -> Iterator[Step]:
         """Up to `count` tokens after the request's `prompt`."""
 
@@ -106,20 +109,17 @@ class VLlm:
     def __init__(self, link: Link) -> None:
         self._link, self._lock = link, threading.Lock()
         self._written = tempfile.TemporaryDirectory()
-        self._warned: set[str] = set()
 
     def adapter(self, edition: Edition, task: str | None) -> Json:
         if task is None:
             return {"model": self._models(are_adapters=False)[0]}
-        adapters, name = self._models(are_adapters=True), edition.adapter_names[task]
-        if name in adapters or (name not in self._warned and self._loads(edition, task, name)):
-            return {"model": name}
-        if (stem := file_stem(task)) not in adapters:
+        name = edition.adapter_names[task]
+        if name not in self._models(are_adapters=True) and not self._loads(edition, task, name):
             raise _missing(task, f"Start vLLM with --lora-modules {name}=FOLDER, or let it load adapters as it runs.")
-        if name not in self._warned:
-            logger.warning(f"vLLM's adapter {stem!r} may be an older one. Name it {name!r} to have that checked.")
-            self._warned.add(name)
-        return {"model": stem}
+        return {"model": name}
+
+    def cache(self, scope: str) -> Json:
+        return {"cache_salt": scope} if scope else {}
 
     def _models(self, are_adapters: bool) -> list[str]:
         return [
@@ -164,9 +164,12 @@ class LlamaCpp:
             raise _missing(task, "It has another version of it. Export the bank again, and restart llama-server.")
         return {"lora": [{"id": number, "scale": float(number in own)} for number in stems]}
 
+    def cache(self, scope: str) -> Json:
+        """Its cache of prompts keeps neither scopes nor adapters apart."""
+        return {"cache_prompt": False}
+
     def steps(self, request: Json, sampling: Sampling, count: int, among: Sequence[int] | None) -> Iterator[Step]:
-        # Its cache of prompts does not keep adapters apart.
-        body = request | _sampling(sampling) | {"n_predict": count, "repeat_penalty": 1.0, "cache_prompt": False}
+        body = request | _sampling(sampling) | {"n_predict": count, "repeat_penalty": 1.0}
         body |= {"n_probs": TOP_TOKENS, "return_tokens": True, "samplers": ["temperature", "top_p"]}
         body |= {"logit_bias": [[token, 200.0] for token in among or ()], "chat_parser": NO_PARSER}
         given = 0
@@ -209,6 +212,7 @@ class RemoteEngine:
 
     def check(self, edition: Edition) -> None:
         with self._link.faults():
+            self._link.get("/health")  # vLLM still lists its models once its engine has died.
             self._dialect.adapter(edition, None)
 
     def close(self) -> None:
@@ -220,23 +224,27 @@ class RemoteEngine:
         with self._link.faults():
             adapter = {} if writer.is_cancelled else self._dialect.adapter(plan.edition, plan.task)
             while not (writer.response or writer.is_cancelled):
-                if forced := writer.forced():
+                if len(writer.ids) < len(plan.opening) and (forced := writer.forced()):
                     writer.add(forced[0], {})
                     among = None
                 else:
                     among = self._go_on(writer, adapter, among)
 
     def _go_on(self, writer: Writer, adapter: Json, among: list[int] | None) -> list[int] | None:
-        """Take the engine's tokens. If one is not allowed, returns those that would have been."""
+        """Take the engine's tokens. If one is not allowed and there is a choice, returns the allowed ones."""
         plan, start = writer.plan, len(writer.ids)
         size = plan.edition.router.model.config.get_text_config().vocab_size
         seed = secrets.randbits(31) if plan.sampling.seed is None else hash((plan.sampling.seed, start)) % (1 << 31)
-        request, count = adapter | {"prompt": [*plan.prompt.ids, *writer.ids]}, 1 if among else plan.max_tokens - start
+        request = adapter | self._dialect.cache(plan.sender.scope) | {"prompt": [*plan.prompt.ids, *writer.ids]}
+        count = 1 if among else plan.max_tokens - start
         with closing(self._dialect.steps(request, replace(plan.sampling, seed=seed), count, among)) as steps:  # type: ignore[type-var]
             for token, top in steps:
                 if (allowed := writer.allowed(size)) is not None and not allowed[token]:
                     if among:
                         raise self._link.failure("it chose a token outside those that it was allowed")
+                    if forced := writer.forced():  # with the chance that the model gave it, for the confidence
+                        writer.add(forced[0], top)
+                        return None
                     return allowed.nonzero()[0].tolist()
                 writer.add(token, top)
                 if writer.response or writer.is_cancelled:

@@ -18,15 +18,17 @@ from .editions import Edition, Editions
 from .errors import Refusal
 from .local import LocalEngine
 from .metrics import Metrics
-from .planning import Choice, Planner
+from .planning import Planner
 from .protocol import MAX_CHOICES, ChatRequest, CompletionRequest, RouteRequest
 from .remote import RemoteEngine
+from .sender import Sender
 from .settings import ServeSettings
 from .writing import Plan, Writer
 
 logger = logging.getLogger(__name__)
 
-PLANNING_THREADS = 2
+PLANNING_THREADS = 2  # for the small requests, and as many for the large ones, which so hold up no small one
+LARGE_BYTES = 32 << 10
 Result = TypeVar("Result")
 Event = tuple[int, str | BaseException | None]  # of one reply: more text, its failure, or its end
 
@@ -36,7 +38,7 @@ class Engine(Protocol):
         """Done once the writer has its response, or is cancelled."""
 
     def check(self, edition: Edition) -> None:
-        """Raise unless it could take a request."""
+        """Raise a `Refusal` unless it could take a request."""
 
     def close(self) -> None: ...
 
@@ -55,7 +57,9 @@ class Service:
         self.settings, self.metrics = settings, Metrics()
         self.editions = Editions(settings, self.metrics.reloaded)
         self.engine: Engine = LocalEngine(settings) if settings.engine == "local" else RemoteEngine(settings)
-        self._pool, self._taken = ThreadPoolExecutor(PLANNING_THREADS, "peft_tcl planning"), 0
+        self._small, self._large = (ThreadPoolExecutor(PLANNING_THREADS, "peft_tcl planning") for _ in range(2))
+        self._planning_since: dict[int, float] = {}  # by thread, for the small requests
+        self._taken = 0
         self._writing: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
         self.metrics.under_way.set_function(lambda: self._taken)
         self._watcher = threading.Thread(target=self.editions.watch, name="peft_tcl watcher", daemon=True)
@@ -64,8 +68,16 @@ class Service:
     def close(self) -> None:
         self.editions.close()
         self._watcher.join()
-        self._pool.shutdown()
+        self._small.shutdown(cancel_futures=True)
+        self._large.shutdown(cancel_futures=True)
         self.engine.close()
+
+    def check(self) -> None:
+        """Raise a `Refusal` unless a request could be served."""
+        deadline = time.monotonic() - self.settings.engine_timeout
+        if sum(since < deadline for since in self._planning_since.copy().values()) >= PLANNING_THREADS:
+            raise Refusal(503, "The router is stuck.", "engine_unreachable")
+        self.engine.check(self.editions.current)
 
     @contextmanager
     def _places(self, count: int) -> Iterator[None]:
@@ -80,45 +92,61 @@ class Service:
         finally:
             self._taken -= count
 
-    async def _planned(self, work: Callable[[Planner], Result], edition: Edition | None = None) -> Result:
-        planner = Planner(edition or self.editions.current, self.settings)
+    def _planner(self, prompt_cache_key: str = "") -> Planner:
+        return Planner(self.editions.current, self.settings, Sender.of(prompt_cache_key, self.settings))
+
+    async def _planned(self, planner: Planner, work: Callable[[Planner], Result], size: int) -> Result:
+        pool = self._large if size > LARGE_BYTES else self._small
+
+        def plan() -> Result:
+            if pool is self._small:
+                self._planning_since[threading.get_ident()] = time.monotonic()
+            try:
+                with planner.sender.at_work():
+                    return work(planner)
+            finally:
+                self._planning_since.pop(threading.get_ident(), None)
+
         try:
-            return await asyncio.wrap_future(self._pool.submit(work, planner))
+            return await asyncio.wrap_future(pool.submit(plan))
         except (ValueError, RecursionError) as error:
             raise Refusal(400, f"{error!s:.600}") from error
 
-    async def route(self, request: RouteRequest) -> Json:
+    async def route(self, request: RouteRequest, size: int) -> Json:
         if (prompt := request.messages or request.prompt) is None or (request.messages and request.prompt):
             raise Refusal(400, "Pass either messages or a prompt.", None, "messages")
         with self._places(1):
-            routed = await self._planned(lambda planner: planner.route(prompt))
+            routed = await self._planned(self._planner(), lambda planner: planner.route(prompt), size)
         margin = routed.margin if len(routed.scores) > 1 else None
         return {"task": routed.task, "confidence": routed.confidence, "margin": margin, "scores": routed.scores}
 
     async def generate(
-        self, request: ChatRequest | CompletionRequest, dropped: Callable[[], Awaitable[None]]
+        self, request: ChatRequest | CompletionRequest, size: int, dropped: Callable[[], Awaitable[None]]
     ) -> AsyncIterator[Json]:
-        """The whole answer, or the chunks of a stream. `dropped()` returns once the client has gone.
+        """The whole answer, or the chunks of a stream. `size` is the request's, in bytes.
 
-        Nothing comes before the first token, so that an engine's failure can still set the status.
+        `dropped()` returns once the client has gone. Nothing comes before the first token, so that an engine's
+        failure can still set the status.
         """
         start, loop = time.perf_counter(), asyncio.get_running_loop()
+        planner = self._planner(request.prompt_cache_key)
         with self._places(request.n * (1 if isinstance(request, ChatRequest) else len(request.prompts))):
-            plans = await self._planned(partial(_plans, request))
+            plans = await self._planned(planner, partial(_plans, request), size)
         events: asyncio.Queue[Event] = asyncio.Queue()
+        share = asyncio.Semaphore(max(self.settings.max_batch // 2, 1))  # which leaves places for other requests
 
         def tell(index: int, what: str | BaseException | None) -> None:
             loop.call_soon_threadsafe(events.put_nowait, (index, what))
 
         async def write(index: int) -> None:
             """One reply. A draft that ends in words gives way to the plan that follows it."""
-            await asyncio.wrap_future(self.engine.submit(writers[index]))
-            while (draft := writers[index]).goes_on:
-                plan, choice = await self._planned(partial(_plan_after, request, draft), draft.plan.edition)
-                writers[index] = writer_of(index, plan)
-                writers[index].is_cancelled = draft.is_cancelled
-                choices[index] = replace(choice, seconds=choices[index].seconds)
+            async with share:
                 await asyncio.wrap_future(self.engine.submit(writers[index]))
+                while (draft := writers[index]).goes_on:
+                    plan = await self._planned(planner, partial(_plan_after, request, draft), size)
+                    writers[index] = writer_of(index, plan)
+                    writers[index].is_cancelled = draft.is_cancelled
+                    await asyncio.wrap_future(self.engine.submit(writers[index]))
 
         def writer_of(index: int, plan: Plan) -> Writer:
             return Writer(plan, partial(tell, index) if request.stream else None)
@@ -127,15 +155,14 @@ class Service:
             error = Refusal(503, "The server is stopping.") if task.cancelled() else task.exception()
             self._writing.discard(task)
             self._taken -= 1
-            self.metrics.ended(writers[index], choices[index], time.perf_counter() - start, error is not None)
+            self.metrics.ended(writers[index], time.perf_counter() - start, error is not None)
             events.put_nowait((index, error))
 
         def cancel(_: object = None) -> None:
             for writer in writers:
                 writer.is_cancelled = True
 
-        writers = [writer_of(index, plan) for index, (plan, _) in enumerate(plans)]
-        choices = [choice for _, choice in plans]
+        writers = [writer_of(index, plan) for index, plan in enumerate(plans)]
         self._taken += len(writers)  # until the engine is done with each, whatever becomes of this generator
         for index in range(len(writers)):
             task = asyncio.create_task(write(index))
@@ -143,30 +170,26 @@ class Service:
             self._writing.add(task)
         (watching := asyncio.ensure_future(dropped())).add_done_callback(cancel)
         try:
-            async for each in _answered(
-                request, Answer(writers, choices, isinstance(request, ChatRequest), request.n), events
-            ):
+            async for each in _answered(request, Answer(writers, isinstance(request, ChatRequest), request.n), events):
                 yield each
         finally:
             cancel()
             watching.cancel()
 
 
-def _plans(request: ChatRequest | CompletionRequest, planner: Planner) -> list[tuple[Plan, Choice]]:
+def _plans(request: ChatRequest | CompletionRequest, planner: Planner) -> list[Plan]:
     if isinstance(request, ChatRequest):
         plans = [planner.chat(request)]
     else:
         plans = [planner.completion(request, text) for text in request.prompts]
     seeds = [None if request.seed is None else request.seed + copy for copy in range(request.n)]
-    return [
-        (replace(plan, sampling=replace(plan.sampling, seed=seed)), choice) for plan, choice in plans for seed in seeds
-    ]
+    return [replace(plan, sampling=replace(plan.sampling, seed=seed)) for plan in plans for seed in seeds]
 
 
-def _plan_after(request: ChatRequest | CompletionRequest, draft: Writer, planner: Planner) -> tuple[Plan, Choice]:
+def _plan_after(request: ChatRequest | CompletionRequest, draft: Writer, planner: Planner) -> Plan:
     assert isinstance(request, ChatRequest) and draft.response is not None
-    plan, choice = planner.after(request, draft.plan, draft.response)
-    return replace(plan, sampling=draft.plan.sampling), choice
+    plan = planner.after(request, draft.plan, draft.response)
+    return replace(plan, sampling=draft.plan.sampling, routing_seconds=draft.plan.routing_seconds)
 
 
 async def _answered(

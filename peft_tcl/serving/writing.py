@@ -6,21 +6,26 @@ Every engine drives the same `Writer`, which is why they give the same replies.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from llguidance import LLMatcher
 
+from ..chat.budget import TooCostly
 from ..chat.grammar import allowed_tokens, begun_call, vocabulary
 from ..chat.offers import Offer
 from ..chat.replies import Response, text_so_far
 from ..chat.tokens import EncodedPrompt
 from ..chat.tools import Toolset
 from ..routing.confidence import Step
-from ..routing.dispatch import Job
+from ..routing.dispatch import Job, ends_in_words
 from ..routing.router import Request
 from .editions import Edition
 from .errors import Refusal
+from .sender import Sender
+
+MAX_FORCED_TOKENS = 4096  # in a row. llguidance works all of them out again for each token that is written.
 
 
 @dataclass(frozen=True)
@@ -38,25 +43,32 @@ class Plan:
     """All that decides a reply.
 
     Attributes:
+        sender: Whose request it is.
         job: Who answers, and what the reply has of earlier parts.
         prompt: As the model reads it.
+        public_tokens: How many of the prompt's first tokens are the bank's own, and no client's.
         offer: The tools whose calls are read as calls. With `holds_calls`, no other can be written.
+        call_matcher: For those calls, if the request has schemas that the task has not learned.
         must_call: A reply that ends without a valid call is an error.
         opening: Tokens that the reply must begin with.
         form: A matcher for what must follow those. The reply may still be a call, if it begins as `other_opening`.
         banned: Tokens that it must not have.
         is_raw: The prompt is plain text, and the reply its continuation.
         is_draft: If the reply is words, another plan follows, so none of it is shown before it has ended.
+        routing_seconds: What routing took, if the request was routed.
     """
 
     edition: Edition
+    sender: Sender
     job: Job
     prompt: EncodedPrompt
     max_tokens: int
     sampling: Sampling = Sampling()
     stop: Sequence[str] = ()
+    public_tokens: int = 0
     offer: Offer | None = None
     holds_calls: bool = False
+    call_matcher: LLMatcher | None = None
     opening: Sequence[int] = ()
     form: LLMatcher | None = None
     other_opening: Sequence[int] = ()
@@ -65,6 +77,7 @@ class Plan:
     must_call: bool = False
     is_draft: bool = False
     min_confidence: float = 0.0
+    routing_seconds: float | None = None
 
     @property
     def task(self) -> str | None:
@@ -105,7 +118,7 @@ class Writer:
             mask = np.ones(size, dtype=bool)
             mask[self.plan.banned] = False
         else:
-            mask, calls = allowed_tokens(self._matcher, size), self._syntax.calls
+            mask, calls = _allowed_tokens(self._matcher, size), self._syntax.calls
             mask[[vocabulary(self._router.tokenizer).eos_token, *self._ends]] = False
             end = calls.end_token_id if calls and not self._is_in_form else self._router.format.end_token_id
             mask[end] = self._matcher.is_accepting()
@@ -153,7 +166,8 @@ class Writer:
         elif self._matcher is not None:
             self._matcher.consume_token(token)
         if self._matcher is None and self.plan.holds_calls and not self._due:
-            matcher = begun_call(self._syntax, self.plan.prompt.messages, self.plan.toolset, self.ids)
+            plan = self.plan
+            matcher = begun_call(self._syntax, plan.prompt.messages, plan.toolset, self.ids, plan.call_matcher)
             self._matcher = None if matcher is None or matcher.is_error() else matcher
         if self._on_text or self.plan.stop:
             text = self._text()
@@ -189,17 +203,33 @@ class Writer:
             self._sent = text
 
     def _finish(self, ids: list[int], is_cut: bool, text: str | None = None) -> None:
-        request = Request(self.plan.prompt, self.plan.task, self.plan.offer)
-        response = self._router.read(request, ids, is_cut, self._steps)
+        response = self._read(ids, is_cut)
         is_demanded = self.plan.must_call or (self.plan.is_draft and self.plan.job.is_last and response.failed_call)
         if is_demanded and response.finish_reason == "stop":
-            raise Refusal(500, "The model wrote no call that fits the tool's schema.", "invalid_tool_call")
+            raise Refusal(400, "The model wrote no call that fits the tool's schema.", "invalid_tool_call")
         if text is not None or self.plan.is_raw:
             plain = Response.of_text(self._text() if text is None else text, is_cut)
             response = replace(plain, likelihood=response.likelihood)
-        is_words = response.finish_reason == "stop" and not response.failed_call
-        self.goes_on = self.plan.is_draft and is_words and text is None
+        self.goes_on = self.plan.is_draft and ends_in_words(response) and text is None
         if not self.goes_on:
             response = self.plan.job.finished(response, self.plan.min_confidence)
             self._send(response.text)
         self.response = response
+
+    def _read(self, ids: list[int], is_cut: bool) -> Response:
+        """The check of its calls is charged to the request, since the engine waits for it."""
+        plan = self.plan
+        with plan.sender.at_work(), suppress(TooCostly):
+            response = self._router.read(Request(plan.prompt, plan.task, plan.offer), ids, is_cut, self._steps)
+        if plan.sender.budget.is_spent:
+            raise Refusal(400, str(TooCostly()), None, "tools")
+        return response
+
+
+def _allowed_tokens(matcher: LLMatcher, size: int) -> np.ndarray:
+    if len(matcher.compute_ff_tokens()) > MAX_FORCED_TOKENS:
+        raise Refusal(400, f"The schema forces more than {MAX_FORCED_TOKENS} tokens in a row. Let it take less.")
+    try:
+        return allowed_tokens(matcher, size)
+    except ValueError as error:  # llguidance has limits of its own on the work for one token.
+        raise Refusal(400, str(error)) from error

@@ -132,7 +132,7 @@ def test_tool_choice_forces_or_forbids_a_call(lenient):
     for options in ({"parallel_tool_calls": False}, {"tools": offered}):
         assert len(ask(url, STAY[:1], **options).choices[0].message.tool_calls) == 1
     twice = {"type": "array", "items": {"enum": [1]}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
-    with pytest.raises(openai.InternalServerError, match="no call that fits"):
+    with pytest.raises(openai.BadRequestError, match="no call that fits"):
         ask(url, RIDE[:3], tools=[tool("book_ride", seats=twice)], tool_choice="required")
 
 

@@ -26,6 +26,7 @@ from peft_tcl.routing.packing import Feed, Past, check_packing, forward, prepare
 from peft_tcl.routing.router import Router
 from peft_tcl.serving import local
 
+KEY = "0123456789abcdef"
 LONG = {"model": "base", "max_tokens": 900, "logit_bias": {"70": 100}}
 
 
@@ -108,7 +109,7 @@ def test_tasks_share_passes_and_join_and_leave_a_reply_under_way(server, passes)
 def test_guesses_and_reused_prefixes_save_passes_and_change_no_reply(bank):
     def run(service, url):
         start = service.engine.passes
-        answers = [ask(url, messages) for messages in HISTORIES]
+        answers = [ask(url, messages, prompt_cache_key=KEY) for messages in HISTORIES]
         reused = [each.usage.prompt_tokens_details.cached_tokens for each in answers]
         return list(map(message, answers)), service.engine.passes - start, reused, answers
 
@@ -123,7 +124,8 @@ def test_guesses_and_reused_prefixes_save_passes_and_change_no_reply(bank):
         found, guessed, reused, _ = run(service, url)
         assert found == expected and guessed < forced < 0.8 * plain
         assert reused[0] == reused[3] == 0 and reused[2] >= answers[1].usage.total_tokens - 1
-        assert ask(url, RIDE[:3], "base", max_tokens=1).usage.prompt_tokens_details.cached_tokens == 0
+        other_task = ask(url, RIDE[:3], "base", max_tokens=1, prompt_cache_key=KEY)
+        assert other_task.usage.prompt_tokens_details.cached_tokens == 0
 
 
 @pytest.mark.parametrize("stream", [False, True])

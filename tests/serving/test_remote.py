@@ -45,6 +45,11 @@ def stand_in(base, loads=True):
     def load(name, path):
         models[name] = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), path)
 
+    @app.get("/health")
+    def health():
+        if app.state.is_dead:
+            raise HTTPException(503)
+
     @app.get("/v1/models")
     def listed():
         return {"data": [{"id": name, "parent": None if name == "the-base" else "the-base"} for name in models]}
@@ -57,6 +62,8 @@ def stand_in(base, loads=True):
 
     @app.post("/v1/completions")
     def complete(body: dict):
+        app.state.salts.append(body.get("cache_salt"))
+
         def events(ids):
             for _ in range(body["max_tokens"]):
                 with torch.no_grad():
@@ -72,6 +79,7 @@ def stand_in(base, loads=True):
         return StreamingResponse(events(body["prompt"]))
 
     app.state.load, app.state.models = load, models
+    app.state.is_dead, app.state.salts = False, []
     return app
 
 
@@ -96,7 +104,26 @@ def test_an_export_is_all_that_the_front_needs_and_a_missing_adapter_is_named(ba
         with pytest.raises(openai.InternalServerError, match=f"--lora-modules {adapters['hotels']['name']}"):
             ask(url, STAY[:1])
         engine.state.load("hotels", tmp_path / "hotels")
+        with pytest.raises(openai.InternalServerError, match="has no adapter"):  # That may be any version of it.
+            ask(url, STAY[:1])
+        engine.state.load(adapters["hotels"]["name"], tmp_path / "hotels")
         assert message(ask(url, STAY[:1])) == message(ask(server[0], STAY[:1]))
+
+
+def test_vllm_keeps_clients_caches_apart_a_forced_guess_is_withheld_and_its_death_shows(bank, lenient):
+    engine = stand_in(bank.parent / "base")
+    with listening(engine) as behind, serving(bank, engine="vllm", engine_url=behind) as (url, _):
+        for key in ("", "", "a" * 32, "a" * 32, "b" * 32):
+            ask(url, RIDE[:1], max_tokens=1, prompt_cache_key=key)
+        salts = engine.state.salts
+        assert [salts.index(salt) for salt in salts] == [0, 1, 2, 2, 4] and all(salts)
+        tools = [tool("book_ride", to={"enum": ["Ash"]})]
+        forced = ask(url, RIDE[:3], tools=tools)
+        assert forced.confidence == pytest.approx(ask(lenient, RIDE[:3], tools=tools).confidence, rel=1e-2)
+        assert "withheld" in forced.choices[0].message.refusal
+        assert http(url).get("/health").status_code == 200
+        engine.state.is_dead = True
+        assert http(url).get("/health").status_code == 503
 
 
 def test_an_adapter_that_is_slow_to_load_holds_up_no_other_task(bank):

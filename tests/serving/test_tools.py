@@ -310,3 +310,29 @@ def test_requests_that_come_together_share_their_schemas_and_agree_with_python(f
     assert list(map(message, answers)) == [out.message for out in expected]
     reused = sorted(each.usage.prompt_tokens_details.cached_tokens for each in answers)
     assert reused[0] == 0 and reused[1] > 256
+
+
+def test_clients_share_the_banks_own_schemas_and_none_that_a_client_sent(folder, bank, monkeypatch):
+    def reused(messages, **options):
+        return ask(url, messages, "rides", max_tokens=1, **options).usage.prompt_tokens_details.cached_tokens
+
+    router = Router(*bank)
+    preamble = router.for_task(router.encode([RIDE[:1]])[0], "rides", None).preamble
+    secrets = [
+        {"messages": RIDE[:1], "tools": [tool("book_ride", to={"enum": ["4711"]})]},
+        {"messages": [{"role": "system", "content": "The PIN is 4711."}, *RIDE[:1]]},
+    ]
+    with serving(folder) as (url, _):
+        assert [reused(**request) for request in secrets * 2] == [0] * 4
+        assert [reused(RIDE[:1]), reused(RIDE[:1])] == [0, preamble] and preamble > 100
+
+    admit = local.LocalEngine._admit
+
+    def admit_together(engine):
+        eventually(lambda: engine.passes or len(engine._waiting) in (0, 2))
+        admit(engine)
+
+    monkeypatch.setattr(local.LocalEngine, "_admit", admit_together)
+    for request in secrets:
+        with serving(folder) as (url, _), ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(lambda each: reused(**each), [request] * 2)) == [0, 0]
