@@ -21,9 +21,13 @@ _OVERRIDES = {
 
 def flags_in(path: str, parser: ArgumentParser, command_line: Sequence[str]) -> list[str]:
     """The file's settings as flags of `parser`, to go before those of the command line."""
+    from ..data._yaml import check_yaml  # That package takes a while to import.
+
+    text = Path(path).read_bytes()
     try:
+        check_yaml(text, path)
         # Nodes leave values as typed, so a task called `no` or `007` stays one, and they keep repeated keys.
-        document = yaml.compose(Path(path).read_bytes(), Loader=yaml.BaseLoader)
+        document = yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(document, yaml.MappingNode):
@@ -61,9 +65,9 @@ def flags_in(path: str, parser: ArgumentParser, command_line: Sequence[str]) -> 
 def _typed(node: yaml.Node) -> object:
     """A mapping's values as JSON would read them, since YAML takes `1e-5` for text."""
     if isinstance(node, yaml.MappingNode):
-        return {key.value: _typed(value) for key, value in node.value}
+        return {str(key.value): _typed(value) for key, value in node.value}
     if isinstance(node, yaml.SequenceNode):
         return list(map(_typed, node.value))
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         return json.loads(node.value.lower()) if not getattr(node, "style", None) else node.value
     return node.value

@@ -13,12 +13,16 @@ from peft_tcl.chat.messages import without_nulls
 from peft_tcl.chat.records import is_messages
 from peft_tcl.data._columns import Columns
 from peft_tcl.data._rows import BATCH_ROWS, Block, Row
+from peft_tcl.data._unpacking import STREAMED_RATIO, check_unpacked
 
 
-def parquet_blocks(file: IO[bytes], source: str, columns: Columns) -> Iterator[Block]:
-    """Yield the rows of a Parquet file."""
+def parquet_blocks(file: IO[bytes], source: str, columns: Columns, size: int) -> Iterator[Block]:
+    """Yield the rows of a Parquet file, which takes `size` bytes on disk."""
     try:
-        yield from _blocks(pq.ParquetFile(file).iter_batches(BATCH_ROWS), columns, {})
+        table = pq.ParquetFile(file)
+        unpacked = sum(table.metadata.row_group(index).total_byte_size for index in range(table.num_row_groups))
+        check_unpacked(source, unpacked, size, STREAMED_RATIO)
+        yield from _blocks(table.iter_batches(BATCH_ROWS), columns, {})
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise ValueError(f"{source} is not a readable Parquet file. Export or copy it again. ({error})") from None
 

@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from peft_tcl.data._columns import Columns, fold
 from peft_tcl.data._header import HEADER_LINES, Header, check_title, find_header, trimmed
-from peft_tcl.data._rows import MAX_EXAMPLE_CHARACTERS, Block, Broken, Item, Row
+from peft_tcl.data._rows import MAX_EXAMPLE_CHARACTERS, Block, Broken, Item, Row, check_unfinished
 from peft_tcl.data._text import NOT_UTF8, decoded, is_damaged, positions
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ def delimited_items(blocks: Iterator[bytes], source: str, columns: Columns, deli
             rest, line = data[whole[1] :], whole[2]
         else:
             rest, line = yield from table.rows(data, line, is_last=False)
+        check_unfinished(len(rest), source, line)
     yield from table.rows(rest, line)
 
 

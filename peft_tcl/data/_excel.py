@@ -4,6 +4,7 @@ import datetime
 import logging
 import re
 import warnings
+import zipfile
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import IO
@@ -11,10 +12,12 @@ from typing import IO
 import openpyxl
 from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.utils.escape import unescape
+from openpyxl.xml.constants import MAX_ROW
 
 from peft_tcl.data._columns import Columns
 from peft_tcl.data._header import HEADER_LINES, Header, check_title, find_header, trimmed
 from peft_tcl.data._rows import Broken, Row
+from peft_tcl.data._unpacking import HELD_RATIO, check_unpacked
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +25,14 @@ Cells = Sequence[ReadOnlyCell]
 _FIXED = re.compile(r"(0+)(?:\.(0+))?(%?)")  # Such as 000, 0.00 and 0%.
 
 
-def sheets(file: IO[bytes], source: str, columns: Columns) -> dict[str, Iterator[Row | Broken]]:
-    """The rows of each visible sheet that has the needed columns, by the sheet's name."""
+def sheets(file: IO[bytes], source: str, columns: Columns, size: int) -> dict[str, Iterator[Row | Broken]]:
+    """The rows of each visible sheet that has the needed columns, by the sheet's name. `size` is that on disk."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            unpacked = sum(member.file_size for member in archive.infolist())
+    except Exception as error:
+        raise _unreadable(source, error) from None
+    check_unpacked(source, unpacked, size, HELD_RATIO)
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of styles and extensions.
             workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
@@ -57,6 +66,8 @@ def _rows(rows: Iterator[Cells], header: Header, source: str, columns: Columns) 
     titles = tuple(header.titles)
     wanted = {index for positions in columns.candidates(titles).values() for index in positions}
     for number, cells in enumerate(rows, header.line + 1):
+        if not cells:
+            continue
         texts = [*map(_shown, cells), *[""] * len(titles)][: len(titles)]
         if failed := [cell for index, cell in enumerate(cells) if index in wanted and cell.data_type == "e"]:
             yield Broken(f"row {number}", f"a cell holds the error {failed[0].value}. Mend its formula, or type text.")
@@ -88,7 +99,9 @@ def _shown(cell: ReadOnlyCell) -> str:
 
 def _guarded(rows: Iterator[Cells], source: str) -> Iterator[Cells]:
     try:
-        yield from rows
+        yield from islice(rows, MAX_ROW)
+        if next(rows, None) is not None:  # openpyxl makes up every empty row before it.
+            raise ValueError(f"a row's number is past {MAX_ROW:,}")
     except Exception as error:
         raise _unreadable(source, error) from None
 

@@ -19,6 +19,8 @@ from typing import IO, Any
 
 import pyarrow as pa
 
+from peft_tcl.data._unpacking import Unpacking
+
 logger = logging.getLogger(__name__)
 
 JSON = (".jsonl", ".ndjson", ".json")
@@ -35,10 +37,14 @@ _SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("validation", "val
 
 @dataclass(frozen=True)
 class File:
-    """A file on disk or in an archive. Its stem and suffix are those under any compression."""
+    """A file on disk or in an archive. Its stem and suffix are those under any compression.
+
+    `size` gives the bytes that it takes on disk.
+    """
 
     name: str
     raw: Callable[[], AbstractContextManager[IO[bytes]]]
+    size: Callable[[], int]
     is_packed: bool = False
 
     @property
@@ -59,7 +65,7 @@ class File:
 
     @contextmanager
     def open(self, seekable: bool = False) -> Iterator[IO[bytes]]:
-        """The file's content, decompressed."""
+        """The file's content, decompressed. To be `seekable`, that is held in memory."""
         if not self.compression and not self.is_packed:
             with self.raw() as file:
                 yield file
@@ -69,13 +75,14 @@ class File:
                 file = stack.enter_context(self.raw())
                 if self.compression:
                     file = stack.enter_context(COMPRESSIONS[self.compression](file))
+                file = io.BufferedReader(Unpacking(file, self.name, self.size(), is_held=seekable))
                 yield io.BytesIO(file.read()) if seekable else file
         except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
             raise _damaged(self.name, error) from None
 
 
 def standard_input() -> File:
-    return File("standard input", lambda: nullcontext(sys.stdin.buffer))
+    return File("standard input", lambda: nullcontext(sys.stdin.buffer), lambda: 0)
 
 
 def files_at(path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> list[File]:
@@ -117,7 +124,7 @@ def _check_names(files: list[File], folder: Path, suffixes: tuple[str, ...]) -> 
 
 
 def _on_disk(path: Path) -> File:
-    return File(str(path), lambda: path.open("rb"))
+    return File(str(path), lambda: path.open("rb"), lambda: path.stat().st_size)
 
 
 def _members(archive: Path) -> list[File]:
@@ -129,9 +136,11 @@ def _members(archive: Path) -> list[File]:
     try:
         with zipfile.ZipFile(archive) as packed:
             names = [name for name in packed.namelist() if all(map(_is_visible, name.split("/")))]
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise _damaged(str(archive), error) from None
-    return [File(str(archive / name.lstrip("/")), partial(opened, name), True) for name in names if name[-1] != "/"]
+    size = _on_disk(archive).size
+    files = [name for name in names if name and not name.endswith("/")]
+    return [File(str(archive / name.lstrip("/")), partial(opened, name), size, is_packed=True) for name in files]
 
 
 def _is_visible(name: str) -> bool:

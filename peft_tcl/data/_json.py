@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from peft_tcl.data._rows import Block, Broken, Item, Row
+from peft_tcl.data._rows import MAX_RECORD_CHARACTERS, Block, Broken, Item, Row, check_unfinished
 from peft_tcl.data._text import NOT_UTF8, decoded, is_damaged, positions
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files joined with `cat` keep their byte-order marks.
@@ -62,7 +62,8 @@ class Scanner:
     def values(self, block: bytes, is_last: bool = False) -> Iterator[Value | Broken]:
         """Yield the values that this block completes. Raises where it is unclear at which line the next one starts."""
         text = self._rest = self._rest + decoded(block)
-        if len(text) < 2 * self._tried and not is_last:  # Or one huge value would be parsed once for each block.
+        # Or one huge value would be parsed once for each block.
+        if len(text) < min(2 * self._tried, MAX_RECORD_CHARACTERS) and not is_last:
             return
         position, counted, end_of_text = 0, 0, len(text.rstrip())
         may_be_damaged = is_damaged(text)
@@ -95,6 +96,7 @@ class Scanner:
         self.line += text.count("\n", counted, position)
         self._rest = text[position:]
         self._tried = len(self._rest)
+        check_unfinished(self._tried, self.source, self.line)
 
     def _is_punctuation(self, text: str, position: int) -> bool:
         """Step into or out of the outer array, or over a comma in it."""
@@ -145,7 +147,7 @@ def _row(value: Value | Broken) -> Row | Broken:
         if any(isinstance(cell, tuple | list) for cell in cells):  # Within these, a number is a number.
             typed = json.loads(value.text)
             cells = tuple(typed[key] if isinstance(cell, tuple | list) else cell for key, cell in pairs)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         return Broken(value.place, str(error))
     return Row(value.place, header, cells)
 

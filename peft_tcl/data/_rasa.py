@@ -7,6 +7,7 @@ import yaml
 
 from peft_tcl.chat.notes import Notes
 from peft_tcl.data._rows import Broken, Row
+from peft_tcl.data._yaml import LOADER, check_yaml
 
 NLU_KEY = re.compile(r"""^["']?nlu["']?\s*:""", re.MULTILINE)
 # [text](entity), [text](entity:value), [text]{"entity": ...} and [text][{"entity": ...}, ...]
@@ -17,8 +18,9 @@ _SHAPE = "Write it as in Rasa's nlu.yml: under `nlu:`, a list of `intent:` and `
 def rasa_rows(text: str, source: str, header: tuple[str, str], notes: Notes) -> Iterator[Row | Broken]:
     """Yield each example under `header`. Entities, synonyms, stories and the like go to `notes`."""
     try:
+        check_yaml(text, source)
         # Nodes know their lines, and hold text as it was typed: the intent `no` does not become False.
-        documents = list(yaml.compose_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        documents = list(yaml.compose_all(text, LOADER))
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         place = f", line {mark.line + 1}" if mark else ""

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 MAX_EXAMPLE_CHARACTERS = 100_000
 MAX_CONVERSATION_CHARACTERS = 1_000_000
+MAX_RECORD_CHARACTERS = 32 << 20  # of one that spans blocks, with the columns that are not read
 BATCH_ROWS = 2048
 
 
@@ -38,6 +39,15 @@ class Block(NamedTuple):
 
 
 Item = Row | Broken | Block
+
+
+def check_unfinished(size: int, source: str, line: int) -> None:
+    """For the start of a record, which is held until its end has come."""
+    if size > MAX_RECORD_CHARACTERS:
+        raise ValueError(
+            f"{source}, line {line}: this record runs on for more than {MAX_RECORD_CHARACTERS:,} characters. "
+            "Close its quote or bracket, or write each example as a record of its own."
+        )
 
 
 def is_blank(cell: object) -> bool:

@@ -128,7 +128,7 @@ def _file_parts(
         from peft_tcl.data._excel import sheets  # openpyxl takes a while to import.
 
         with file.open(seekable=True) as content:
-            found = sheets(content, file.name, columns)
+            found = sheets(content, file.name, columns, file.size())
             for title, rows in found.items():
                 yield check if len(found) == 1 else new_check(f"{file.name} ({title})", task and title), rows
     elif file.suffix in YAML:
@@ -143,7 +143,7 @@ def _file_parts(
 def _items(file: File, columns: Columns, encoding: str | None) -> Iterator[Item]:
     with file.open(seekable=file.suffix == ".parquet") as content:
         if file.suffix == ".parquet":
-            yield from parquet_blocks(content, file.name, columns)
+            yield from parquet_blocks(content, file.name, columns, file.size())
         elif file.suffix in (*JSON, ""):
             yield from json_items(text_blocks(content, file.name, encoding), file.name)
         else:
@@ -152,5 +152,5 @@ def _items(file: File, columns: Columns, encoding: str | None) -> Iterator[Item]
 
 
 def _text(file: File, encoding: str | None) -> str:
-    with file.open() as content:
+    with file.open(seekable=True) as content:
         return whole_text(content, file.name, encoding)
