@@ -15,6 +15,7 @@ from accelerate.utils import patch_environment
 from transformers import AutoModel, AutoTokenizer
 from transformers.utils import cached_file
 
+from ..chat.cache_scope import current_scope
 from .batching import by_length
 
 MAX_TOKENS = 128  # of a text's end, where a window of dialogue has its last turn
@@ -49,7 +50,7 @@ class SentenceEncoder:
         )
         self._limit = min(MAX_TOKENS, self._tokenizer.model_max_length)
         self._lock = threading.Lock()
-        self._known: OrderedDict[str, torch.Tensor] = OrderedDict()
+        self._known: OrderedDict[tuple[str, str], torch.Tensor] = OrderedDict()
 
         # Some encoders, such as E5, put all texts in a narrow cone. Only those are centred.
         unrelated = self._raw(UNRELATED)
@@ -59,16 +60,18 @@ class SentenceEncoder:
 
     def embed(self, texts: Sequence[str]) -> torch.Tensor:
         """`(texts, width)` on the CPU, each row of length 1."""
+        scope = current_scope()
         with self._lock:
-            found = {text: self._known.pop(text) for text in dict.fromkeys(texts) if text in self._known}
-            self._known.update(found)
+            found = {text: self._known[scope, text] for text in texts if (scope, text) in self._known}
+            for text in found:
+                self._known.move_to_end((scope, text))
         if new := [text for text in dict.fromkeys(texts) if text not in found]:
             fresh = {
                 text: row.clone() for text, row in zip(new, F.normalize(self._raw(new) - self._origin), strict=True)
             }
             found |= fresh
             with self._lock:
-                self._known.update(fresh)
+                self._known.update({(scope, text): row for text, row in fresh.items()})
                 while len(self._known) > REMEMBERED:
                     self._known.popitem(last=False)
         return torch.stack([found[text] for text in texts]) if texts else torch.zeros(0, len(self._origin))
