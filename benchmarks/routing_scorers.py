@@ -69,7 +69,7 @@ def add_described_tasks(model, tokenizer, conversations: dict[str, list[list[str
         if task not in model.task_names:
             model.add_task(task)
             model.finish_task()
-        add_to_sketch(require_bank(model), task, tokenizer, [token_ids(tokenizer, [t for each in own for t in each])])
+        add_to_sketch(require_bank(model), task, tokenizer, (token_ids(tokenizer, turns) for turns in own))
     chats = {
         task: [[{"role": "user", "content": text} for text in turns] for turns in own]
         for task, own in conversations.items()

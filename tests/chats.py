@@ -72,6 +72,11 @@ def logs(*conversations, **columns):
     return Dataset.from_list([{"messages": json.dumps(messages), **columns} for messages in conversations])
 
 
+def of_several_users(conversation, count):
+    """Copies that are different conversations to the router, by a last turn that is not learned."""
+    return [[*conversation, user(chr(ord("A") + number))] for number in range(count)]
+
+
 def template(name):
     """TRL ships the templates of many models, as their makers wrote them."""
     if name == "numbered":

@@ -27,7 +27,7 @@ LAYERS = [
         "data",
         "training",
     ),
-    *("routing", "chat", "tuners", "bank", "kernels", "utils", "_compat", "_aliases"),
+    *("routing", "chat", "tuners", "bank", "privacy", "kernels", "utils", "_compat", "_aliases"),
 ]
 
 

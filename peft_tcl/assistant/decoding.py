@@ -11,12 +11,14 @@ from torch import nn
 from transformers import LogitsProcessorList, PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
 
 from ..chat.prompts import EncodedPrompt
+from ..privacy.grounding import unsaid_identifiers
 from ..routing.batching import run_batches
 from ..routing.generation import left_padded, safe_batches
 from ..routing.router import Router
 from ..routing.tasks import without_dropout
 from .grammar import GrammarProcessor, change_grammar, vocabulary
 from .lines import Line, Reading, write_lines
+from .pseudonymising import parts_of
 from .schema import Schema
 from .state import Exchange, State, apply_change, one_line, whole_items
 from .transcript import Transcript
@@ -71,7 +73,8 @@ class Decoder:
         """For each (task, its exchanges so far, the user's text), the next state.
 
         A constrained change that runs out of tokens loses its last item. A free one that does so, or does not parse,
-        leaves the slots as they were and calls nothing. `readings`, one for each turn, need a model that is `packed`.
+        leaves the slots as they were and calls nothing. So does any change with an identifier that nobody has said.
+        `readings`, one for each turn, need a model that is `packed`.
         """
         prompts, dropped, grammars = [], [], []
         for task, history, user in turns:
@@ -85,7 +88,7 @@ class Decoder:
                 grammars.append(change_grammar(self.schemas[task], recent, history[-1].state.slots if history else ()))
         tracked = []
         texts = self._lines_after(readings, prompts, grammars) if readings else self._lines(prompts, grammars)
-        for (task, history, _), text, first in zip(turns, texts, dropped, strict=True):
+        for (task, history, user), text, first in zip(turns, texts, dropped, strict=True):
             schema, before = self.schemas[task], history[-1].state if history else State(task)
             change, end, _ = text.partition("\n")
             if self.constrained:
@@ -93,6 +96,9 @@ class Decoder:
                 state = state and schema.narrowed(state)
             else:
                 state = apply_change(before, change) if end else None
+            said_so_far = [user, schema.shared, *(part.value for part in parts_of(history))]
+            if state is not None and unsaid_identifiers(state.slots, said_so_far):
+                state = None
             valid = state is not None and schema.fits(state)
             tracked.append(Tracked(state or State(task, None, before.slots), change.strip(), valid, not end, first))
         return tracked

@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..bank.manifest import DIALOGUE
 from ..bank.tasks import Bank
 from ..dialogue.calls import check_name
+from ..privacy.grounding import unsaid_identifiers
+from ..privacy.sharing import LEAST_FOR_TEXT, is_plain
 from .state import Exchange, State
 
-OPEN_SHARE = 0.1  # of a slot's values being unsaid and seen once, above which more such are to be expected
+OPEN_SHARE = 0.1  # of a slot's values being unsaid and rare, above which more such are to be expected
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,11 @@ class Schema:
     Attributes:
         slots: For each intent, the slots that held a value, and all of an intent whose slots it always took over.
         requested: For each intent, the slots that a user asked about.
-        values: For each slot, the values that it took though nobody had said them, as `2` for "two". None if
+        values: For each slot, the values that it often took though nobody had said them, as `2` for "two". None if
             these are an open set, as dates in a standard form are.
         max_length: The tokens in the task's longest possible training sequence.
         replies: Whether the task learned to word replies.
+        shared: The unsaid values and identifiers that so many dialogues had that they are no customer's own.
     """
 
     slots: dict[str, list[str]]
@@ -33,6 +36,7 @@ class Schema:
     values: dict[str, list[str] | None]
     max_length: int
     replies: bool
+    shared: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, bank: Bank | None, task: str) -> Schema | None:
@@ -44,15 +48,17 @@ class Schema:
     def seen_in(
         cls, dialogues: Iterable[Sequence[Exchange]], max_length: int, replies: bool, are_few: bool = False
     ) -> Schema:
-        """With `are_few`, a value that is seen once is no sign of an open set."""
+        """A rare value is not stored. Corrections `are_few`, and a slot that one of them gives such a value is open."""
         slots: dict[str, set[str]] = defaultdict(set)
         requested: dict[str, set[str]] = defaultdict(set)
         unsaid: dict[str, Counter[str]] = defaultdict(Counter)
+        unsaid_in: dict[str, set[str]] = defaultdict(set)  # for each value, the dialogues up to its first use
         changes: Counter[str] = Counter()
         follows: dict[tuple[str, str], bool] = {}  # for each change of intent, whether the slots always outlived it
         has_reply = False
         for exchanges in dialogues:
             said, before, intent = "", dict[str, str](), None
+            used: set[str] = set()
             for exchange in exchanges:
                 state = exchange.state
                 said += _marked(f"{exchange.user} ")
@@ -66,19 +72,24 @@ class Schema:
                 for slot, value in state.slots.items() - before.items():
                     changes[slot] += 1
                     unsaid[slot][value] += _marked(value) not in said
+                    if _marked(value) not in said and value not in used:
+                        unsaid_in[value].add(said)
+                    used.add(value)
                 said, before = said + _marked(f"{exchange.reply} "), state.slots
                 has_reply |= bool(exchange.reply)
         for earlier, later in sorted(step for step, is_kept in follows.items() if is_kept):
             slots[later] |= slots[earlier]
         for name in set(slots).union(*slots.values(), *requested.values()):
             check_name(name)
-        values = {
-            slot: None
-            if not are_few and list(counts.values()).count(1) > OPEN_SHARE * changes[slot]
-            else sorted(+counts)
-            for slot, counts in sorted(unsaid.items())
-        }
-        return cls(_sorted(slots), _sorted(requested), values, max_length, replies and has_reply)
+        shared = {value for value, starts in unsaid_in.items() if len(starts) >= LEAST_FOR_TEXT}
+        values: dict[str, list[str] | None] = {}
+        for slot, counts in sorted(unsaid.items()):
+            kept = [value for value in sorted(+counts) if value in shared or is_plain(value)]
+            rare = counts.total() - sum(counts[value] for value in kept)
+            values[slot] = None if rare > (0 if are_few else OPEN_SHARE * changes[slot]) else kept
+        held = {value for kept in values.values() for value in kept or ()}
+        shared = {value for value in shared if value in held or unsaid_identifiers(value, ())}
+        return cls(_sorted(slots), _sorted(requested), values, max_length, replies and has_reply, sorted(shared))
 
     def merged(self, other: Schema) -> Schema:
         """All that either has seen."""
@@ -90,7 +101,8 @@ class Schema:
             _sorted({intent: {*ours.get(intent, ()), *theirs.get(intent, ())} for intent in ours | theirs})
             for ours, theirs in ((self.slots, other.slots), (self.requested, other.requested))
         )
-        return Schema(slots, requested, values, max(self.max_length, other.max_length), self.replies or other.replies)
+        max_length, replies = max(self.max_length, other.max_length), self.replies or other.replies
+        return Schema(slots, requested, values, max_length, replies, sorted({*self.shared, *other.shared}))
 
     def fits(self, state: State) -> bool:
         """Whether a state names only an intent, and slots of that intent, that training had."""

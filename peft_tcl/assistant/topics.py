@@ -54,16 +54,18 @@ class Topic:
 def add_dialogues_to_sketch(
     bank: Bank, task: str, tokenizer: PreTrainedTokenizerBase, dialogues: Iterable[Sequence[Exchange]]
 ) -> None:
+    add_to_sketch(bank, task, tokenizer, (_weighted_turns(tokenizer, exchanges) for exchanges in dialogues))
+
+
+def _weighted_turns(tokenizer: PreTrainedTokenizerBase, exchanges: Sequence[Exchange]) -> list[list[int]]:
     weighted = [
         pair
-        for exchanges in dialogues
         for index, exchange in enumerate(exchanges)
         for pair in ((exchange.user, TURN_WEIGHT if index else OPENING_WEIGHT), (exchange.reply, REPLY_WEIGHT))
         if pair[0]
     ]
     tokens = _words(tokenizer, [text for text, _ in weighted])
-    repeated = [ids for ids, (_, weight) in zip(tokens, weighted, strict=True) for _ in range(weight)]
-    add_to_sketch(bank, task, tokenizer, [repeated])
+    return [ids for ids, (_, weight) in zip(tokens, weighted, strict=True) for _ in range(weight)]
 
 
 class TopicFilter:

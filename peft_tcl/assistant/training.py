@@ -14,6 +14,7 @@ from ..dialogue.records import Dialogue
 from ..kernels.losses import IGNORE
 from ..routing.prototypes import learn_prototypes
 from ..utils.options import overridden
+from .pseudonymising import pseudonymised
 from .schema import Schema
 from .state import Exchange, annotated_exchanges
 from .topics import add_dialogues_to_sketch
@@ -74,6 +75,11 @@ def learn_dialogues(
     for name, data in tasks.items():
         splits = data if isinstance(data, Mapping) else {"train": data}
         train = exchanges_of(name, splits.get("train", ()))
+        if trainer.args.replace_identifiers is not False:
+            earlier = Schema.of(bank, name)
+            train, census = pseudonymised(train, earlier.shared if earlier else ())
+            if census.pseudonyms:
+                logger.warning(f"Task {name!r}: {census.summary()}.")
         schema = Schema.seen_in(train, transcript.max_length, replies)
         if not schema.slots:
             raise ValueError(f"Task {name!r} has no training turn with an intent. Give it dialogues that have some.")

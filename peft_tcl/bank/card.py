@@ -151,9 +151,8 @@ def _sections(base: str | None, manifest: Manifest, weights: Mapping[str, torch.
     ]
     facts += [["Router's encoder:", name] for name in dict.fromkeys(encoders_of(manifest).values())]
     sketch_note = (
-        "A task's sketch counts the tokens, and the pairs of tokens, in its training prompts, under a public hash. "
-        "It holds no text, but anyone with the file can test whether a word, a name or a number was likely in those "
-        "prompts and how often, and can chain pairs into phrases."
+        "A task's sketch counts the tokens, and the pairs of tokens, that several of its training conversations share, "
+        "under a public hash. It holds no text, but anyone with the file can test for a word that was common there."
     )
     if schemas := _schemas(manifest):
         sketch_note += " A dialogue task's sketch counts the user's turns, and the replies too."
@@ -171,7 +170,7 @@ def _sections(base: str | None, manifest: Manifest, weights: Mapping[str, torch.
         }
         notes.append(
             f"It holds the schemas of {sum(len(info[TOOLS]) for info in chats)} tool(s), and **{len(kept_values)} "
-            "argument value(s) as plain text** that its logs used more than once though nobody had said them."
+            "argument value(s) as plain text** that its logs often used though nobody had said them."
         )
     if pins := sum(len(info.get(PINS, ())) for info in manifest.task_info.values()):
         notes.append(

@@ -15,6 +15,7 @@ from .detached import DetachedBank
 from .history import set_aside
 from .loading import open_bank
 from .manifest import Manifest
+from .migrations import migrate
 from .snapshot import Snapshot
 from .tasks import Bank
 
@@ -64,6 +65,7 @@ def _take_over(bank: Bank, there: Bank, folder: Path) -> None:
         if dropped:
             logger.warning(f"The bank in {folder} is replaced by one without its tasks {dropped}.")
         return
+    migrate(there)
     for name in _differing(there, bank):
         set_aside(there, name)
     archive.folders += there.archive.folders

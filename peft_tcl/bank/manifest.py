@@ -11,7 +11,7 @@ import torch
 
 from .base_model import BaseModelInfo
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The keys of a task's info that start so refer to, or hold, examples of its training data.
 MEMORY_PREFIX, MEMORY_EXAMPLES, MEMORY_DIGEST = "memory_", "memory_examples", "memory_digest"
 DIALOGUE = "dialogue"  # the key of a task's info that has the schema of a stateful task
@@ -19,6 +19,7 @@ TOOLS, CHAT = "tools", "chat"  # those of a task learned from conversations: its
 PROTOTYPES = "prototypes"  # the key of what a task keeps for routing by meaning
 RATE = "learning_rate"  # that of the highest rate at which a task has been trained
 ENDINGS = "endings"  # that of the counts of its prompts' last tokens
+UNCOUNTED = "uncounted"  # that of how much its sketch leaves out as rare
 PINS = "pins"  # that of the requests which corrections gave to the task, or took from it
 STOCK_LORA = "stock_lora"  # that of a task which was imported from a LoRA folder, with its rank
 EXPORTED = "exported"  # in an export's router, the name of the adapter that has the task's weights

@@ -23,6 +23,7 @@ from ..utils.locks import locked
 from .card import CARD_NAME, write_card
 from .detached import ADAPTER
 from .files import has_tokenizer
+from .migrations import migrate
 from .saving import commit, staging_in
 from .tasks import find_bank
 
@@ -60,6 +61,7 @@ def _guarded_save(
     is_peft = isinstance(model, PeftModel)
     if bank is None or bank.archive.is_staging or not kwargs.get("is_main_process", True):
         return save(save_directory)
+    migrate(bank)
     if not is_peft and (kwargs.get("push_to_hub") or not saves_adapter_alone(model)):
         return save(save_directory)
 

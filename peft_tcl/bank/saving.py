@@ -23,6 +23,7 @@ from .detached import DetachedBank
 from .displaced import overwriting
 from .files import read_weights, save_tokenizer
 from .manifest import Manifest
+from .migrations import migrate
 from .tasks import Bank, require_bank
 
 BANK_FILES = (SAFETENSORS_WEIGHTS_NAME, CONFIG_NAME, CARD_NAME)
@@ -38,9 +39,11 @@ def save_bank(
 ) -> list[str]:
     """`save_pretrained`, but a kill or a full disk leaves the old bank or the new one. Returns the files' names.
 
-    A checkpoint `is_scratch`: it gets no versions, and replaces whatever is there.
+    A checkpoint `is_scratch`: it gets no versions, replaces whatever is there, and leaves the bank as its run has it.
     """
     folder = Path(folder)
+    if not is_scratch:
+        migrate(require_bank(model))
     try:
         with locked(folder), staging_in(folder) as staging:
             _stage(model, tokenizer, staging, folder / CARD_NAME)

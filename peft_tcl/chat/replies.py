@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NotRequired, TypedDict
 
+from .messages import Message
 from .syntax import Syntax
 from .tools import Toolset
 
@@ -53,6 +54,20 @@ class Response:
     def spoken(self) -> str:
         """The text that is meant for a person."""
         return self.text.removesuffix(self.failed_call).rstrip() if self.failed_call else self.text
+
+    def withheld(self, reason: str) -> Response:
+        """With a refusal in place of its calls."""
+        names = " and ".join(dict.fromkeys(call["function"]["name"] for call in self.message["tool_calls"]))
+        refusal = f"The call of {names} was withheld, because {reason}."
+        message: AssistantMessage = {"role": "assistant", "content": self.message["content"], "refusal": refusal}
+        return replace(self, message=message, finish_reason="stop")
+
+
+def why_ungrounded(response: Response, toolset: Toolset, history: Sequence[Message]) -> str | None:
+    """Why its calls may not be made, if they have an identifier from elsewhere. The reason does not repeat that."""
+    arguments = [json.loads(call["function"]["arguments"]) for call in response.message.get("tool_calls", ())]
+    unsaid = toolset.unsaid_identifiers(arguments, history)
+    return f"its {unsaid[0].kind} is not in the conversation" if unsaid else None
 
 
 def read_reply(

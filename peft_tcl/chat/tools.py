@@ -12,6 +12,9 @@ from typing import Any
 
 from ..bank.manifest import CHAT, TOOLS
 from ..bank.tasks import Bank
+from ..privacy.grounding import unsaid_identifiers
+from ..privacy.identifiers import Identifier
+from ..privacy.sharing import LEAST_FOR_TEXT, is_plain
 from .messages import FunctionCall, Message, Tool
 from .records import Conversation
 from .schemas import Schema, arguments_fault, objects_in, reorder, schema_fault, unlisted, widen
@@ -31,11 +34,12 @@ class Toolset:
     Attributes:
         tools: The schemas, with the arguments in the order in which the model writes them.
         called: For each tool that the task learned to call, the text arguments that copy words of the conversation,
-            each with the values that it took more than once though nobody had said them, as `2` for "two".
+            each with the values that it often took though nobody had said them, as `2` for "two".
         parallel: Whether a turn had several calls.
         inferred: The tools whose schemas come from their calls.
         loosened: For a tool whose schema decoding cannot follow in full, the level of `loosened` that it follows.
         in_prompt: Whether the model reads the schemas in its prompt, as it did in training.
+        shared: The unsaid values and identifiers that so many conversations had that they are no customer's own.
     """
 
     tools: list[Tool] = field(default_factory=list)
@@ -44,6 +48,7 @@ class Toolset:
     inferred: list[str] = field(default_factory=list)
     loosened: dict[str, int] = field(default_factory=dict)
     in_prompt: bool = False
+    shared: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, bank: Bank | None, task: str) -> Toolset | None:
@@ -62,7 +67,9 @@ class Toolset:
         called = {name: copied for each in toolsets for name, copied in each.called.items()}
         levels = {name: each.loosened.get(name, 0) for each in toolsets for name in each.called}
         parallel = any(each.parallel for each in toolsets)
-        return cls(list(tools.values()), called, parallel, [], levels, any(each.in_prompt for each in toolsets))
+        in_prompt = any(each.in_prompt for each in toolsets)
+        shared = sorted({value for each in toolsets for value in each.shared})
+        return cls(list(tools.values()), called, parallel, [], levels, in_prompt, shared)
 
     @classmethod
     def given(cls, tools: list[Tool]) -> Toolset:
@@ -86,6 +93,10 @@ class Toolset:
         schema = self.schemas.get(call["name"])
         return "there is no such tool" if schema is None else arguments_fault(schema, call["arguments"], is_closed)
 
+    def unsaid_identifiers(self, arguments: object, history: Sequence[Message]) -> list[Identifier]:
+        """Those that come from neither the conversation nor the schemas, and so may be another customer's."""
+        return unsaid_identifiers(arguments, [self.tools, self.shared, *_contents(history)])
+
     def ordered(self, message: Message) -> Message:
         """The message with its calls' arguments in the schemas' order, so that a task learns one order."""
         if "tool_calls" not in message:
@@ -108,7 +119,7 @@ def check_schemas(tools: Iterable[Tool]) -> None:
 class ToolSurvey:
     """Reads a task's conversations one at a time, and gives its `Toolset`.
 
-    Corrections `are_few`: their unsaid values are allowed, and say nothing of how often there are new ones.
+    Corrections `are_few`: their unsaid values have to be allowed, and say nothing of how often there are new ones.
     """
 
     def __init__(self, are_few: bool = False) -> None:
@@ -116,6 +127,8 @@ class ToolSurvey:
         self.given: dict[str, Tool] = {}
         self.arguments: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self.unsaid: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        self.unsaid_in: dict[str, set[int]] = defaultdict(set)  # the conversations, by a value or an identifier's key
+        self.identifiers: dict[str, str] = {}  # the text of each such key
         self.seen: set[int] = set()  # a log may repeat a conversation's earlier turns
         self.parallel = False
 
@@ -140,13 +153,20 @@ class ToolSurvey:
                 self.arguments[function["name"]].append(function["arguments"])
                 for key, value in function["arguments"].items():
                     if isinstance(value, str):
-                        self.unsaid[function["name"], key][value] += not value or _joined(pieces(value)) not in said
+                        is_unsaid = not value or _joined(pieces(value)) not in said
+                        self.unsaid[function["name"], key][value] += is_unsaid
+                        if is_unsaid:
+                            self.unsaid_in[value].add(hash(said))
+                for each in unsaid_identifiers(function["arguments"], _contents(conversation.messages[:index])):
+                    self.unsaid_in[each.key].add(hash(said))
+                    self.identifiers[each.key] = each.text
 
     def toolset(self, earlier: Toolset | None, note: Callable[[str], None]) -> Toolset:
         """`earlier` is what the task knew before, if it is being trained further."""
         earlier = earlier or Toolset()
         tools = copy.deepcopy({tool["function"]["name"]: tool for tool in earlier.tools} | self.given)
         called = dict(earlier.called)
+        often = {value for value, conversations in self.unsaid_in.items() if len(conversations) >= LEAST_FOR_TEXT}
         inferred = sorted({*earlier.inferred, *(self.arguments.keys() - tools.keys())} - self.given.keys())
         for name, calls in self.arguments.items():
             tool = tools.setdefault(name, {"type": "function", "function": {"name": name, "parameters": {}}})
@@ -158,21 +178,28 @@ class ToolSurvey:
             ):
                 note(f"some calls of {name!r} do not fit its schema, and cannot be generated as learned: {fault}")
             reorder(schema, calls, earlier.schemas.get(name, {}))
-            called[name] = self._copied(name, earlier.called.get(name))
+            called[name] = self._copied(name, earlier.called.get(name), {*often, *earlier.shared})
         parallel = self.parallel or earlier.parallel
-        return replace(earlier, tools=list(tools.values()), called=called, parallel=parallel, inferred=inferred)
+        held = {value for copied in called.values() for values in copied.values() for value in values}
+        identifiers = {self.identifiers[key] for key in often & self.identifiers.keys()}
+        shared = sorted({*earlier.shared, *(often & held), *identifiers})
+        return replace(
+            earlier, tools=list(tools.values()), called=called, parallel=parallel, inferred=inferred, shared=shared
+        )
 
-    def _copied(self, name: str, earlier: dict[str, list[str]] | None) -> dict[str, list[str]]:
+    def _copied(self, name: str, earlier: dict[str, list[str]] | None, shared: set[str]) -> dict[str, list[str]]:
+        """An argument that needs a rare value is left free, since a bank does not store one."""
         copied = dict(earlier or {})
         for (tool, key), unsaid in self.unsaid.items():
             if tool == name and (earlier is None or key in earlier):
                 calls, known = sum(key in arguments for arguments in self.arguments[name]), copied.pop(key, [])
                 new = sum(count == 1 for value, count in unsaid.items() if value not in known)
                 is_said = calls >= LEAST_CALLS and unsaid.total() <= (1 - SAID_SHARE) * calls
-                if earlier is not None and self.are_few:
-                    copied[key] = sorted({*known, *(value for value, count in unsaid.items() if count)})
-                elif (earlier is not None or is_said) and new <= OPEN_SHARE * calls:
-                    copied[key] = sorted({*known, *(value for value, count in unsaid.items() if count > 1)})
+                is_correction = earlier is not None and self.are_few
+                is_held = is_correction or ((earlier is not None or is_said) and new <= OPEN_SHARE * calls)
+                needed = {value for value, count in unsaid.items() if count > (0 if is_correction else 1)}
+                if is_held and all(value in shared or is_plain(value) for value in needed.difference(known)):
+                    copied[key] = sorted(needed.union(known))
         return copied
 
 
@@ -186,6 +213,12 @@ def said_pieces(messages: Sequence[Message]) -> list[str]:
     texts = [text for message in messages for text in _texts(message)]
     said = pieces("\n".join(texts)[-SAID_CHARACTERS:] + "\n")
     return [*said, *(piece[0].upper() + piece[1:] for piece in said), *map(str.lower, said)]
+
+
+def _contents(messages: Sequence[Message]) -> Iterator[object]:
+    for message in messages:
+        yield message["content"]
+        yield from (call["function"]["arguments"] for call in message.get("tool_calls", ()))
 
 
 def _texts(message: Message) -> Iterator[str]:

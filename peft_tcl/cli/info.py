@@ -7,7 +7,7 @@ from itertools import count
 
 from ..bank.files import sketched_tasks, tensors_named
 from ..bank.loading import read_bank
-from ..bank.manifest import ENDINGS, PINS, PROTOTYPES
+from ..bank.manifest import ENDINGS, PINS, PROTOTYPES, UNCOUNTED
 from ..bank.prototypes import encoders_of
 from ..baselines import FullWeightsConfig, LoraBankConfig
 from ..tuners.masked import MaskedAdapterConfig
@@ -31,6 +31,7 @@ def run(args: Namespace) -> Result:
         details[task][PROTOTYPES] = {"encoder": encoder}
     for info in details.values():
         info.pop(ENDINGS, None)  # a part of the sketch
+        info.pop(UNCOUNTED, None)
         info |= {PINS: len(info[PINS])} if PINS in info else {}
     adapters = usage(manifest, weights) if isinstance(config, MaskedAdapterConfig) else None
     if isinstance(config, FullWeightsConfig):

@@ -87,7 +87,7 @@ def by_words(
             costs[:, sketches.tasks] = sketches.costs(judge.tokenizer, [prompt.own_ids for prompt in prompts])
         if rule.threshold is not None and costs.isnan().any():
             raise ValueError("A threshold would turn away all prompts of the tasks without a sketch. Route with exact.")
-        wanted = _close_calls(judge, costs, rule)
+        wanted = _close_calls(judge, costs, rule, sketches)
     scores = losses = _losses(judge, prompts, wanted, known)
     if sketches is not None:
         unseen = torch.full_like(known[0], torch.nan).index_copy(0, sketches.tasks, sketches.unseen_tokens)
@@ -171,7 +171,7 @@ def steps_of(
     if not rows:
         return steps, known
     first = torch.stack([steps[row][0].opening for row in rows])
-    wanted = _close_calls(judge, first, rule)
+    wanted = _close_calls(judge, first, rule, evidence.sketches)
     close, losses = wanted.any(1), torch.full_like(known, torch.nan)
     rows = torch.tensor(rows)[close].tolist()
     lone = judge.encode([conversations[row][0].text for row in rows], quietly=True)
@@ -182,9 +182,12 @@ def steps_of(
     return steps, losses
 
 
-def _close_calls(judge: Judge, costs: torch.Tensor, rule: Rule) -> torch.Tensor:
+def _close_calls(judge: Judge, costs: torch.Tensor, rule: Rule, sketches: Sketches | None) -> torch.Tensor:
     """A stock LoRA may have learned its replies alone, so its loss on a request is no evidence."""
     wanted = shortlist(costs, rule.shortlist_margin, rule.max_candidates)
+    if sketches is not None and rule.max_candidates > 1 and len(blank := sketches.blank_tasks):  # which may all tie
+        close = shortlist(costs, rule.shortlist_margin, costs.shape[1])
+        wanted[:, blank] = close[:, blank]
     if judge.imported:
         wanted &= costs.isnan().any(1, keepdim=True) | torch.tensor(
             [n not in judge.imported for n in judge.tasks.names]

@@ -5,14 +5,13 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from transformers import LogitsProcessor
 
 from ..chat.messages import Message
-from ..chat.replies import AssistantMessage, Response
+from ..chat.replies import Response
 from ..chat.syntax import Syntax
 
 # Those by meaning are fitted to CLINC150's validation requests by benchmarks/tune_routing.py.
@@ -102,13 +101,8 @@ def check_floor(min_confidence: float) -> None:
 
 def withheld(response: Response, confidence: float, min_confidence: float) -> Response:
     """The response with a refusal in place of its calls, if their confidence is below the floor."""
-    calls = response.message.get("tool_calls")
-    if not calls or confidence >= min_confidence:
+    if "tool_calls" not in response.message or confidence >= min_confidence:
         return response
-    names = " and ".join(dict.fromkeys(call["function"]["name"] for call in calls))
-    refusal = (
-        f"The call of {names} was withheld, because it is probably wrong: "
-        f"its confidence is {confidence:.2g}, and min_confidence is {min_confidence:g}."
+    return response.withheld(
+        f"it is probably wrong: its confidence is {confidence:.2g}, and min_confidence is {min_confidence:g}"
     )
-    message: AssistantMessage = {"role": "assistant", "content": response.message["content"], "refusal": refusal}
-    return replace(response, message=message, finish_reason="stop")

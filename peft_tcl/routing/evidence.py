@@ -77,7 +77,7 @@ class Evidence:
         self._turns = Prototypes(encoder, {task: turns_of(each) for task, each in stored.items()}, white)
         openings = {task: found for task, each in stored.items() if (found := openings_of(each))}
         self._openings = Prototypes(encoder, openings, white) if openings else None
-        self._sketches = sketches = Sketches.of(bank)
+        self.sketches = sketches = Sketches.of(bank)
         self._follow_ups, self._width = encoder.embed(FOLLOW_UPS), len(names)
         self.has_later_turns = [task in openings for task in range(len(names))]
         self._counts_replies = torch.tensor([DIALOGUE in bank.task_info(task) for task in names])
@@ -122,7 +122,7 @@ class Evidence:
             if self._openings is not None:
                 own = as_opening(later[:, self._openings.tasks], self._openings.costs(tokenizer, some))
                 opening = later.index_copy(1, self._openings.tasks, own)
-            words = WORDS_WEIGHT * self._of_all_tasks(self._sketches, tokenizer, some) if self._sketches else 0.0
+            words = WORDS_WEIGHT * self._of_all_tasks(self.sketches, tokenizer, some) if self.sketches else 0.0
             cosines = self._turns.encoder.embed(as_texts(tokenizer, some)) @ self._follow_ups.T
             costs = (self._sum(each, words) for each in (opening, later))
             parts.append((*costs, cosines.amax(1) >= ALIKE))
@@ -132,8 +132,8 @@ class Evidence:
     def reply_costs(self, tokenizer: PreTrainedTokenizerBase, replies: Sequence[Sequence[int]]) -> torch.Tensor:
         """`(replies, tasks)`. Words count only among the stateful tasks, since no other sketch has any of a reply."""
         costs = MEANING_WEIGHT * self._of_all_tasks(self._turns, tokenizer, replies)
-        if replies and self._sketches and self._counts_replies.any():
-            words = self._of_all_tasks(self._sketches, tokenizer, replies)[:, self._counts_replies]
+        if replies and self.sketches and self._counts_replies.any():
+            words = self._of_all_tasks(self.sketches, tokenizer, replies)[:, self._counts_replies]
             costs[:, self._counts_replies] += WORDS_WEIGHT * (words - words.amin(1, keepdim=True))
         return costs
 

@@ -16,6 +16,7 @@ from ..bank.loading import load_tokenizer, locate
 from ..bank.tasks import DEFAULT_TASK, require_bank
 from ..chat.prompts import Prompt, PromptFormat, prompt_messages
 from ..chat.tokens import token_ids
+from ..privacy.census import pseudonymised_requests
 from ..tuners.twa.stock import as_lora_tasks, lora_config_in, read_lora
 from .prototypes import check_encoder, check_enough, learn_prototypes
 from .sketch import add_to_sketch
@@ -46,6 +47,7 @@ def import_lora(
     given = [prompts] if isinstance(prompts, str) else prompts
     requests = [user_turns(prompt_messages(prompt, f"Task {name!r}, prompt {row}")) for row, prompt in enumerate(given)]
     check_enough(name, requests)
+    requests = pseudonymised_requests(requests)
     if Path(config.base_model_name_or_path or bank.base.name).name != Path(bank.base.name).name:
         logger.warning(f"{source} names the base {config.base_model_name_or_path!r}; the bank's is {bank.base.name!r}.")
     if has_tokenizer(folder) and load_tokenizer(folder, bank.base.name).chat_template != tokenizer.chat_template:
@@ -62,5 +64,5 @@ def import_lora(
             bank.delete_task(DEFAULT_TASK)
         bank.append_lora(name, factors)
         bank.update(prompt_format=form and asdict(form))
-        add_to_sketch(bank, name, tokenizer, [token_ids(tokenizer, [text for turns in requests for text in turns])])
+        add_to_sketch(bank, name, tokenizer, (token_ids(tokenizer, turns) for turns in requests))
         learn_prototypes(bank, name, tokenizer, requests)

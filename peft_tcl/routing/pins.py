@@ -13,6 +13,7 @@ import torch
 from ..bank.manifest import PINS, Manifest, damaged
 from ..bank.prototypes import encoders_of, is_same_probe
 from ..bank.tasks import Bank
+from ..privacy.identifiers import masked
 from .encoder import SentenceEncoder
 from .prototypes import encoder_of
 from .turns import is_short
@@ -27,9 +28,9 @@ def add_pins(bank: Bank, holder: str, requests: Sequence[Sequence[str]], belong:
     order = 1 + max((pin["order"] for info in infos.values() for pin in info.get(PINS, ())), default=0)
     encoder, pins = _encoder(bank), {pin["key"]: pin for pin in infos.get(holder, {}).get(PINS, ())}
     for turns in requests:
-        pin = {"key": key_of(turns), "belongs": belong, "order": order}
-        if encoder and _stands_alone(len(turns) - 1, turns[-1]):
-            vector = torch.cat([encoder.probe, encoder.embed([turns[-1]])[0]])
+        pin, last = {"key": key_of(turns), "belongs": belong, "order": order}, masked(turns[-1])
+        if encoder and _stands_alone(len(turns) - 1, last):
+            vector = torch.cat([encoder.probe, encoder.embed([last])[0]])
             pin["embedding"] = base64.b64encode(vector.half().numpy().tobytes()).decode()
         pins[pin["key"]] = pin
     bank.record(holder, {PINS: list(pins.values())})
@@ -73,7 +74,9 @@ class Pins:
 
     def along(self, turns: Sequence[str]) -> list[int | None]:
         """For each of the user's turns of a conversation, where it is pinned, if it is."""
-        pinned = [self.exact.get(key) for key in _keys(turns)]
+        keys_of_version_1, turns = _keys(turns), list(map(masked, turns))
+        both = zip(_keys(turns), keys_of_version_1, strict=True)
+        pinned = [self.exact.get(key, self.exact.get(old_key)) for key, old_key in both]
         places = [place for place, text in enumerate(turns) if pinned[place] is None and _stands_alone(place, text)]
         if self.encoder and self.embeddings and places:
             keys, embeddings = list(self.embeddings), torch.stack(list(self.embeddings.values()))
@@ -93,8 +96,8 @@ def _stands_alone(place: int, text: str) -> bool:
 
 
 def key_of(turns: Sequence[str]) -> str:
-    """The same for all the requests that one pin names."""
-    return _keys(turns)[-1]
+    """The same for all the requests that one pin names, whatever their identifiers."""
+    return _keys(list(map(masked, turns)))[-1]
 
 
 def _keys(turns: Sequence[str]) -> list[str]:

@@ -17,6 +17,7 @@ from ..bank.history import Change, changing
 from ..bank.prototypes import TaskPrototypes, encoders_of
 from ..bank.tasks import Bank
 from ..chat.tokens import token_ids
+from ..privacy.census import pseudonymised_requests
 from ..utils.options import overridden
 from .clusters import LEAST_SIZE, Closeness, Clusters, Scatter, clustered, low_rank, whitening
 from .encoder import SentenceEncoder, load_encoder
@@ -141,7 +142,7 @@ def replace_prototypes(
     with change, overridden(bank.config, router_encoder=name), bank.undone_on_error():
         check_made_by(bank, encoder_of(bank), [task for task in bank.task_names if task not in requests])
         for task, conversations in requests.items():
-            learn_prototypes(bank, task, tokenizer, conversations, keep=False)
+            learn_prototypes(bank, task, tokenizer, pseudonymised_requests(conversations), keep=False)
     bank.config.router_encoder = name
 
 

@@ -18,7 +18,7 @@ from ..bank.manifest import STOCK_LORA
 from ..chat.grammar import CallProcessor
 from ..chat.offers import Offer
 from ..chat.prompts import EncodedPrompt, Prompt, PromptFormat, context_length, prompt_with_tools
-from ..chat.replies import AssistantMessage, FinishReason, Response, read_reply
+from ..chat.replies import AssistantMessage, FinishReason, Response, read_reply, why_ungrounded
 from ..chat.syntax import Syntax
 from ..chat.tools import Toolset
 from ..kernels.losses import causal_lm
@@ -371,6 +371,8 @@ class Router:
         else:
             response = read_reply(self.syntax_of(task), offer.toolset if offer else None, prompt.ids, ids, is_cut)
         if offer is not None and "tool_calls" in response.message:
+            if reason := why_ungrounded(response, offer.toolset, prompt.messages):
+                return replace(offer.returned(response).withheld(reason), likelihood=0.0, ids=())
             likelihood = of_calls(self.syntax_of(task), prompt.messages, response, steps)
             return replace(offer.returned(response), likelihood=likelihood)
         return replace(response, likelihood=0.0 if response.failed_call else of_tokens(steps))

@@ -20,6 +20,7 @@ from ..bank.detached import DetachedBank
 from ..bank.files import TOKENIZER_FILES, read_weights, save_tokenizer
 from ..bank.loading import load_tokenizer, locate, open_bank
 from ..bank.manifest import EXPORTED
+from ..bank.migrations import migrate_tasks
 from ..chat.prompts import PromptFormat
 from ..chat.tokens import SPLIT
 from ..chat.tools import Toolset
@@ -75,6 +76,7 @@ def export_bank(
     bank = as_lora_tasks(open_bank(found).bank, "be exported")
     if bank.manifest.open_task is not None or not bank.manifest.tasks:
         raise ValueError("Only finished tasks can be exported, and this bank has none or an open one. Finish it first.")
+    migrate_tasks(bank)
     if base_model:
         bank.config.base_model_name_or_path, bank.config.revision = base_model, None
     base, revision = bank.config.base_model_name_or_path, bank.config.revision

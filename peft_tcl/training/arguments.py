@@ -61,6 +61,9 @@ class ContinualTrainingArguments(TrainingArguments):
     schemas_in_prompt: bool | None = option(
         None, "A new task reads its tools' schemas. By default it does, unless they fill half of max_length."
     )
+    replace_identifiers: bool | None = option(
+        None, "Learn made-up phone numbers, addresses and other identifiers in place of rare ones. By default, yes."
+    )
     separator: str | None = option(None, "Text between prompt and completion, fixed by a bank's first task.")
     use_chat_template: bool | None = option(
         None, "Use the tokenizer's chat template. By default, if it has one and the first task has conversations."

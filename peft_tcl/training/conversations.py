@@ -71,7 +71,8 @@ def requests_of(dataset: Dataset) -> Iterator[list[str]]:
 
 
 def turns_of(dataset: Dataset, tokenizer: PreTrainedTokenizerBase) -> Iterator[list[list[int]]]:
-    """The tokens of all the user's turns, some at a time. They are what a sketch counts of conversations."""
-    turns = chain.from_iterable(requests_of(dataset))
-    while some := list(islice(turns, ROWS_AT_A_TIME)):
-        yield token_ids(tokenizer, some)
+    """The same as tokens."""
+    requests = requests_of(dataset)
+    while some := list(islice(requests, ROWS_AT_A_TIME)):
+        tokens = iter(token_ids(tokenizer, list(chain.from_iterable(some))))
+        yield from (list(islice(tokens, len(turns))) for turns in some)

@@ -25,6 +25,7 @@ from .arguments import ContinualTrainingArguments
 from .conversations import conversations, is_pair, requests_of, survey, template_options, turns_of
 from .examples import encode, form_of, prompts_of
 from .listing import with_listing
+from .pseudonymising import pseudonymised, pseudonymised_corrections
 
 logger = logging.getLogger(__name__)
 
@@ -44,13 +45,16 @@ class Task:
     validation: Dataset | None
     prompt_format: PromptFormat
     notes: Notes  # on the training examples
-    given: Dataset  # those, as they came
+    original: Dataset  # those, as they came
+    given: Dataset  # and with their rare identifiers replaced, as they were encoded
     toolset: Toolset | None  # if they are conversations
     named_sets: Mapping[str, Dataset] = field(default_factory=dict)  # if several came, with `validation` among them
 
     def sketched(self, tokenizer: PreTrainedTokenizerBase) -> Iterator[list[list[int]]]:
-        """The prompts or turns that the task's sketch counts, as tokens."""
-        return prompts_of(self.train) if self.toolset is None else turns_of(self.given, tokenizer)
+        """What the task's sketch counts, as tokens: the user's turns of each conversation, or a prompt alone."""
+        if self.toolset is not None:
+            return turns_of(self.given, tokenizer)
+        return ([prompt] for some in prompts_of(self.train) for prompt in some)
 
     def requests(self, tokenizer: PreTrainedTokenizerBase) -> Iterator[list[str]]:
         """The same as text, for the task's prototypes: the user's turns of each conversation, or a prompt alone."""
@@ -157,6 +161,13 @@ class Encoder:
             room = min(room, context - default_new_tokens(self.model, CHAT_NEW_TOKENS))
         return with_listing(toolset, prompt_format.syntax(self.tokenizer).template, room, notes)
 
+    def corrections(self, task: str | None, dataset: Dataset) -> Dataset:
+        """As they are to be learned, and kept for rehearsal."""
+        if task is None or self.args.replace_identifiers is False or not isinstance(dataset, Dataset):
+            return dataset
+        toolset = Toolset.of(require_bank(self.model), task)
+        return pseudonymised_corrections(dataset, f"The corrections of {task!r}", toolset.shared if toolset else ())
+
     def tasks(
         self, data: Mapping[str, TaskData], updates: Mapping[str, bool], eval_dataset: TaskData | None = None
     ) -> list[Task]:
@@ -179,6 +190,9 @@ class Encoder:
                     f"This bank puts nothing between prompt and completion. End {name!r}'s prompts in a marker."
                 )
             notes, earlier = Notes(), Toolset.of(require_bank(self.model), name) if update else None
+            original = train
+            if self.args.replace_identifiers is not False and form not in ("tokens", "encoded"):
+                train = pseudonymised(train, what, notes, earlier.shared if earlier else ())
             has_rows = form in ("conversation", "records") or (earlier is not None and form == "text")
             toolset = survey(train, what, earlier, notes) if has_rows else None
             if toolset is not None and toolset.called and self.tokenizer is not None:
@@ -199,7 +213,7 @@ class Encoder:
                 validation = named[own]
             elif validation is not None:
                 validation = self.encode(validation, f"The validation set of task {name!r}", prompt_format, toolset)
-            tasks.append(Task(name, update, encoded, validation, prompt_format, notes, train, toolset, named))
+            tasks.append(Task(name, update, encoded, validation, prompt_format, notes, original, train, toolset, named))
         return tasks
 
 

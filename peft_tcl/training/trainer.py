@@ -23,7 +23,6 @@ from .._compat import LossCounters, forget_eval_dataloaders, release_model
 from ..bank.card import merge_into_card
 from ..bank.history import Change, changing
 from ..bank.manifest import RATE
-from ..bank.overwriting import guard_saves
 from ..bank.saving import save_bank
 from ..bank.tasks import Bank, require_bank
 from ..bank.uploading import upload_bank
@@ -47,6 +46,7 @@ from .memory import Memory
 from .metaltds import MetaLTDS
 from .objective import OUR_COLUMNS, BatchLosses
 from .optimizer import set_hypernetwork_rate, with_orthogonal_steps
+from .overlap import record_blocks
 from .plan import Request, make_plan
 from .publishing import card_metadata, push_finished
 from .rates import default_rate_in_force
@@ -109,7 +109,6 @@ class ContinualTrainer(Trainer):
         self._holds_folder = self._last_set_was_own = False
         self._watch = LossWatch()
         self._named_sets: Mapping[str, Dataset] = {}
-        guard_saves(self.model)
         self.strategy.attach(self)
         for callback in (self._checkpoints, self._seeds, self.strategy):
             self.add_callback(callback)
@@ -190,7 +189,7 @@ class ContinualTrainer(Trainer):
             ValueError: The damage would pass `max_damage`, or a row is broken. Nothing has changed.
         """
         try:
-            return correct(self._encoder, name, corrections, eval_dataset, max_damage)
+            return correct(self._encoder, name, self._encoder.corrections(name, corrections), eval_dataset, max_damage)
         finally:
             self.model.eval()
 
@@ -243,6 +242,7 @@ class ContinualTrainer(Trainer):
             if (tokenizer := self.processing_class) is not None:
                 add_to_sketch(bank, name, tokenizer, task.sketched(tokenizer))
                 learn_prototypes(bank, name, tokenizer, task.requests(tokenizer))
+            record_blocks(bank, name, task.original)
             losses = {key: value for key, value in sorted(output.metrics.items()) if key.endswith("loss")}
             known = bank.task_info(name)
             bank.record(name, {"examples": known.get("examples", 0) + len(task.train), RATE: rate, "metrics": losses})

@@ -41,7 +41,9 @@ def trained(name, folder, steps=150, tasks=None, **model):
         call_loss_weight=1,
         options={"processing_class": tokenizer},
     )
-    trainer.train_tasks(tasks or {task: chats.logs(*[make("Ely")] * 30) for task, make in TASKS.items()})
+    trainer.train_tasks(
+        tasks or {task: chats.logs(*chats.of_several_users(make("Ely"), 30)) for task, make in TASKS.items()}
+    )
     return model, tokenizer
 
 
@@ -320,8 +322,8 @@ def test_one_model_for_all_tasks_can_call_the_tools_of_each(tmp_path):
 
 
 def test_only_arguments_that_the_logs_copy_are_held_to_the_conversation():
-    arguments = [{"city": "NYC" if n < 2 else "New York", "day": f"2019-03-{n // 2}", "n": n} for n in range(20)]
-    assert toolset_of(*arguments, said="new york").called == {"f": {"city": ["NYC"]}}
+    arguments = [{"city": "2" if n < 2 else "New York", "day": f"2019-03-{n // 2}", "n": n} for n in range(20)]
+    assert toolset_of(*arguments, said="new york").called == {"f": {"city": ["2"]}}
     assert toolset_of(*arguments[1:] * 2, said="new york").called == {"f": {}}
 
 

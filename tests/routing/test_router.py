@@ -19,7 +19,7 @@ OWNERS = ["taxi", "hotel", "train", "hotel"]
 
 
 def count(model, task, prompts):
-    sketch.add_to_sketch(require_bank(model), task, TOKENIZER, [[TOKENIZER.encode(prompt) for prompt in prompts]])
+    sketch.add_to_sketch(require_bank(model), task, TOKENIZER, [[TOKENIZER.encode(prompt)] for prompt in prompts])
 
 
 def sketched(tasks=tuple(tiny.WORDS), **config):
@@ -66,7 +66,7 @@ def test_a_close_call_is_decided_by_the_model_among_at_most_max_candidates():
     names = [f"task{index}" for index in range(6)]
     model = tiny.bank_model(names)
     for name in names:
-        count(model, name, ["cab fare"])
+        count(model, name, ["cab fare room", "cab fare bed", "cab fare rail"])
     expected = dict(zip(names, score_tasks(model, TOKENIZER, ["cab fare"])[0].tolist(), strict=True))
     rows = rows_run(model)
     [out] = routes(model, ["cab fare"], max_candidates=4)
@@ -100,8 +100,7 @@ def test_a_small_task_is_forgiven_the_loss_of_the_tokens_that_it_never_saw():
 
 def test_sketch_costs_follow_the_documented_formula(monkeypatch):
     monkeypatch.setattr(sketch, "CELLS_AT_A_TIME", 6)
-    model, half = sketched(sketch_size=1 << 20), 1 << 19
-    count(model, "taxi", ["cab room"] * 3)
+    model, half = sketched(["hotel", "train"], sketch_size=1 << 20), 1 << 19
 
     def features(prompt):
         words = prompt.split()
@@ -109,16 +108,23 @@ def test_sketch_costs_follow_the_documented_formula(monkeypatch):
 
     prompts = {task: [row["prompt"] for row in tiny.rows(task)] for task in tiny.WORDS}
     prompts["taxi"] += ["cab room"] * 3
+    count(model, "taxi", prompts["taxi"])
     queries, expected = ["cab room seat", "hotel"], torch.zeros(2, 3)
     for kind, weight in enumerate([1, 0.5]):
-        counts = [Counter(item for prompt in own for item in features(prompt)[kind]) for own in prompts.values()]
+        totals, counts = [], []
+        for own in prompts.values():
+            different = [each for each in set(own) if not any(other.startswith(f"{each} ") for other in own)]
+            having = Counter(item for prompt in different for item in set(features(prompt)[kind]))
+            items = [item for prompt in own for item in features(prompt)[kind]]
+            totals.append(len(items))
+            counts.append(Counter(item for item in items if having[item] >= 3))
         for row, query in enumerate(queries):
             for item in features(query)[kind]:
-                mean = sum(own[item] / own.total() for own in counts) / 3
+                mean = sum(own[item] / total for own, total in zip(counts, totals, strict=True)) / 3
                 background = 0.7 * mean + 0.3 / half
                 for task, own in enumerate(counts):
-                    mass = max(own[item] - 0.75, 0) + 0.75 * len(own) * background
-                    expected[row, task] -= weight * math.log(mass / own.total() / background)
+                    mass = max(own[item] - 0.75, 0) + (0.75 * len(own) + totals[task] - own.total()) * background
+                    expected[row, task] -= weight * math.log(mass / totals[task] / background)
     costs = sketch.Sketches.of(require_bank(model)).costs(TOKENIZER, [TOKENIZER.encode(query) for query in queries])
     torch.testing.assert_close(costs, expected)
 

@@ -4,8 +4,6 @@ import pytest
 import tiny
 from datasets import Dataset
 
-from peft_tcl.bank.loading import open_bank
-from peft_tcl.bank.saving import save_bank
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.cli import main
 from peft_tcl.training.overlap import SMALLEST_BLOCK, record_blocks, warn_of_recorded_overlap
@@ -46,8 +44,5 @@ def test_evaluate_warns_of_the_training_file(flags, base_dir, tmp_path, capsys):
     data, bank = tmp_path / "data.jsonl", tmp_path / "bank"
     data.write_text("".join(json.dumps(row) + "\n" for row in tiny.rows("hotel")))
     assert main(["train", "--data", str(data), "--model", base_dir, "--output-dir", str(bank), "--max-steps", "1"]) == 0
-    saved = open_bank(bank)
-    record_blocks(saved.bank, "hotel", tiny.rows("hotel"))
-    save_bank(saved, bank)
     assert main(["evaluate", str(bank), "--data", str(data), *flags]) == 0
     assert "'hotel' has 16 of its 16 evaluation examples" in capsys.readouterr().err

@@ -22,7 +22,7 @@ INCIDENTAL = (
     *("dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent", "dataloader_prefetch"),
 )
 # What a run did whose record does not have the argument.
-UNRECORDED: dict[str, object] = {"schemas_in_prompt": False}
+UNRECORDED: dict[str, object] = {"schemas_in_prompt": False, "replace_identifiers": False}
 
 
 def essential(arguments: Mapping[str, object]) -> dict[str, object]:
@@ -39,6 +39,7 @@ def shape_of(model: PeftModel) -> dict[str, object]:
     bank = require_bank(model)
     described = ("tasks", "base_model_name_or_path", "revision", "inference_mode", "peft_version", "auto_mapping")
     config = {key: value for key, value in bank.config.to_dict().items() if key not in (*described, "embedding_rows")}
+    del config["format_version"]
     del config["router_encoder"]  # It may have moved. The prototypes tell it from another.
     method = bank.manifest.info.get("method")
     return _plain({**config, **({"method": method} if method else {})})

@@ -15,7 +15,8 @@ from .progress import Progress
 
 logger = logging.getLogger(__name__)
 
-OPEN_ARGUMENTS = ("learning_rate", "max_length", "schemas_in_prompt")  # whose None leaves the choice to the trainer
+# Whose None leaves the choice to the trainer.
+OPEN_ARGUMENTS = ("learning_rate", "max_length", "schemas_in_prompt", "replace_identifiers")
 
 
 def inherited(saved: Mapping[str, object], ours: Mapping[str, object]) -> dict[str, object]:
