@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -12,9 +13,10 @@ from transformers import PreTrainedTokenizerBase
 
 from ..bank.files import has_tokenizer
 from ..bank.history import Change, changing
-from ..bank.loading import load_tokenizer, locate
+from ..bank.loading import is_hub_id, load_tokenizer, locate
 from ..bank.tasks import DEFAULT_TASK, require_bank
 from ..chat.prompts import Prompt, PromptFormat, prompt_messages
+from ..chat.template import ANSWER, QUESTION
 from ..chat.tokens import token_ids
 from ..privacy.census import pseudonymised_requests
 from ..tuners.twa.stock import as_lora_tasks, lora_config_in, read_lora
@@ -23,6 +25,8 @@ from .sketch import add_to_sketch
 from .turns import user_turns
 
 logger = logging.getLogger(__name__)
+
+_COPY_MARKS = re.compile(r"^meta-|(-unsloth)?(-bnb)?(-[48]bit|-awq|-gptq.*|-fp8|-fp16|-bf16)?$")  # in a model's name
 
 
 def import_lora(
@@ -48,10 +52,9 @@ def import_lora(
     requests = [user_turns(prompt_messages(prompt, f"Task {name!r}, prompt {row}")) for row, prompt in enumerate(given)]
     check_enough(name, requests)
     requests = pseudonymised_requests(requests)
-    if Path(config.base_model_name_or_path or bank.base.name).name != Path(bank.base.name).name:
-        logger.warning(f"{source} names the base {config.base_model_name_or_path!r}; the bank's is {bank.base.name!r}.")
-    if has_tokenizer(folder) and load_tokenizer(folder, bank.base.name).chat_template != tokenizer.chat_template:
-        logger.warning(f"{source} has a chat template of its own, and will be prompted with the bank's.")
+    _check_base(source, config.base_model_name_or_path or bank.base.name, bank.base.name)
+    if has_tokenizer(folder):
+        _check_template(source, load_tokenizer(folder, bank.base.name), tokenizer)
     form = PromptFormat.saved_in(model, tokenizer)
     if form is not None and form.separator:
         logger.warning(f"Task {name!r} will be prompted as `prompt{form.separator}`, which it may never have seen.")
@@ -66,3 +69,27 @@ def import_lora(
         bank.update(prompt_format=form and asdict(form))
         add_to_sketch(bank, name, tokenizer, (token_ids(tokenizer, turns) for turns in requests))
         learn_prototypes(bank, name, tokenizer, requests)
+
+
+def _check_base(source: str | Path, theirs: str, ours: str) -> None:
+    """A LoRA keeps only its base's name, and a folder may have any."""
+    if len({_COPY_MARKS.sub("", Path(name).name.lower()) for name in (theirs, ours)}) == 1:
+        return
+    mismatch = f"{source} names the base {theirs!r}, and the bank's is {ours!r}."
+    if is_hub_id(theirs) and is_hub_id(ours):
+        raise ValueError(f"{mismatch} If they are one model, correct the name in the LoRA's adapter_config.json.")
+    logger.warning(mismatch)
+
+
+def _check_template(source: str | Path, theirs: PreTrainedTokenizerBase, ours: PreTrainedTokenizerBase) -> None:
+    def prompt(tokenizer: PreTrainedTokenizerBase) -> str | None:
+        if not tokenizer.chat_template:
+            return None
+        messages = [QUESTION, {"role": "assistant", "content": ANSWER}, QUESTION]
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+    if theirs.chat_template and prompt(theirs) != prompt(ours):
+        raise ValueError(
+            f"{source} was trained with another chat template than the bank's, and would get prompts that it has never "
+            "seen. Import it into a bank of its own."
+        )

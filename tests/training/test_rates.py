@@ -3,6 +3,7 @@
 import logging
 import math
 
+import chats
 import pytest
 import tiny
 import torch
@@ -113,6 +114,18 @@ def test_a_step_of_one_example_gets_half_the_rate_however_a_step_is_split(tmp_pa
         return rate_of(model)
 
     assert rate(8, 1) == rate(1, 4) == pytest.approx(2 * rate(1, 1), rel=0.06)
+
+
+def test_a_task_that_reads_schemas_gets_half_the_rate_at_most(tmp_path):
+    def rate(reads_schemas, size):
+        tokenizer = chats.tokenizer("smollm2")
+        model = tiny.fresh_model(chats.base_model(tokenizer))
+        arguments = {"schemas_in_prompt": reads_schemas, "per_device_train_batch_size": size}
+        trainer, _ = watched(model, tmp_path, {"processing_class": tokenizer}, **arguments)
+        trainer.train_task("hotel", chats.logs(chats.stay("Ely")))
+        return rate_of(model)
+
+    assert rate(True, 8) == rate(True, 1) == pytest.approx(rate(False, 8) / 2, rel=0.06)
 
 
 @pytest.mark.parametrize(

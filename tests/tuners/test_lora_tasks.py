@@ -205,3 +205,19 @@ def test_what_no_engine_could_load_is_refused_with_the_reason(base_dir, tmp_path
     with pytest.raises(ValueError, match="convert_lora_to_gguf"):
         export_bank(tmp_path / "gpt2", tmp_path / "out", "gguf", base_dir)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_lora_of_another_base_or_template_is_refused_and_one_of_a_copy_is_not(tmp_path):
+    base = tiny.base_model("llama")
+    base.name_or_path = "maker/Tiny-Instruct"
+    model, tokenizer = tiny.bank_model([], base, adapter_type="lora"), tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE)
+    stock(tmp_path, "maker/Tiny")
+    with pytest.raises(ValueError, match="names the base 'maker/Tiny'"):
+        import_lora(model, tokenizer, "taxi", tmp_path, prompts("taxi"))
+    stock(tmp_path, "unsloth/tiny-instruct-bnb-4bit")
+    tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE.replace("<|stop|>", "")).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="another chat template"):
+        import_lora(model, tokenizer, "taxi", tmp_path, prompts("taxi"))
+    tiny.tokenizer(chat_template="{# The same prompts. #}" + tiny.CHAT_TEMPLATE).save_pretrained(tmp_path)
+    import_lora(model, tokenizer, "taxi", tmp_path, prompts("taxi"))
+    assert model.task_names == ["taxi"]
