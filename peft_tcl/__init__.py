@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from . import baselines  # noqa: F401
-from ._aliases import install_aliases, moved_module
 from .bank.loading import load_bank
 from .routing import RoutedOutput, add_prototypes, calibrate_threshold, encode_prompts, route_by_loss, score_tasks
 from .routing.importing import import_lora
@@ -39,11 +38,9 @@ __all__ = [
     "use_task",
 ]
 
-install_aliases()
-
 
 def __getattr__(name: str) -> object:
     # `Trainer` imports `datasets`, which inference has no use for.
     if name in __all__:
         return getattr(import_module(".assistant" if name == "Assistant" else ".training", __name__), name)
-    return moved_module(__name__, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,7 +27,7 @@ LAYERS = [
         "data",
         "training",
     ),
-    *("routing", "chat", "tuners", "bank", "privacy", "kernels", "utils", "_compat", "_aliases"),
+    *("routing", "chat", "tuners", "bank", "privacy", "kernels", "utils", "_compat"),
 ]
 
 
@@ -58,7 +58,7 @@ def upward(graph):
 
 def test_imports_point_down_and_never_in_a_circle():
     graph = imports(ROOT)
-    assert {other for others in graph.values() for other in others} <= set(graph), "an old path is imported"
+    assert {other for others in graph.values() for other in others} <= set(graph), "a missing module is imported"
     assert upward(graph) == []
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
 
@@ -84,11 +84,9 @@ def test_there_is_one_atomic_write_and_one_lock(call, home):
     assert [path for path in ROOT.rglob("*.py") if call.encode() in path.read_bytes()] == [ROOT / home]
 
 
-def test_an_old_path_is_the_same_module_and_inference_imports_no_training():
+def test_inference_imports_no_training():
     script = """
 import sys, peft_tcl
-assert peft_tcl.tuners.bank is peft_tcl.bank.tasks and peft_tcl.storage.load_bank is peft_tcl.load_bank
-assert not hasattr(peft_tcl.tuners, "banks")
 assert not {"datasets", "evaluate", "peft_tcl.training", "peft_tcl.kernels.triton_loss"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
