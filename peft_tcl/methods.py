@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
 from peft import PeftModel
@@ -17,19 +20,37 @@ from .tuners.twa import TWAConfig
 if TYPE_CHECKING:
     from .training import ContinualTrainer, ContinualTrainingArguments, Strategy
 
+logger = logging.getLogger(__name__)
+
+ENTRY_POINTS = "peft_tcl.methods"
+
 
 @dataclass(frozen=True)
 class Method:
-    """`config` and `training` are what differs from the defaults of the `tuner` and the training arguments."""
+    """A continual-learning method, as `train` and `benchmark` run it.
+
+    Args:
+        description: One line for `--help`.
+        config: The settings that differ from the `tuner`'s defaults.
+        training: The training arguments that differ from their defaults.
+        keeps_best_epoch: Keep the epoch with the least validation loss, where every task has validation examples.
+        changes_old_tasks: If so, a benchmark evaluates them afresh after each task.
+        keeps_examples: Whether it uses the trainer's `memory`, which lies with the run's checkpoints.
+        tuner: The config class of its bank.
+        strategy: A `Strategy` subclass, or the name of one in `baselines.strategies`. By default, the tuner's own.
+
+    Example:
+        Method("adapters with a weight penalty", config={"hypernetwork": "none"}, strategy=Decay)
+    """
 
     description: str
     config: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
-    keeps_best_epoch: bool = False  # where every task has validation examples
-    changes_old_tasks: bool = False  # if so, a benchmark evaluates them afresh after each task
-    keeps_examples: bool = False  # in a memory, which lies with the run's checkpoints
+    keeps_best_epoch: bool = False
+    changes_old_tasks: bool = False
+    keeps_examples: bool = False
     tuner: type[BankConfig] = TWAConfig
-    strategy: str | None = None  # a class in `baselines.strategies`; by default, the trainer's own for this tuner
+    strategy: type[Strategy] | str | None = None
 
     @property
     def routes(self) -> bool:
@@ -63,8 +84,9 @@ class Method:
         from .training import Strategy
         from .training.metaltds import MetaLTDS
 
-        usual = MetaLTDS if self.tuner is MaskedAdapterConfig else Strategy
-        return getattr(strategies, self.strategy) if self.strategy else usual
+        if isinstance(self.strategy, str):
+            return getattr(strategies, self.strategy)
+        return self.strategy or (MetaLTDS if self.tuner is MaskedAdapterConfig else Strategy)
 
     def make_config(self, **overrides: object) -> BankConfig:
         if foreign := [key for key in overrides if not self.has_setting(key)]:
@@ -172,3 +194,31 @@ METHODS = {
         strategy="Multi",
     ),
 }
+
+
+def register_method(name: str, method: Method) -> None:
+    """Add a method to `METHODS`, so that `train` and `benchmark` take it as `--method NAME` in this process.
+
+    Args:
+        name: Letters, digits, `-` and `_`. It names folders, and a bank records it.
+        method: What to run.
+
+    Example:
+        register_method("decay", Method("adapters with a weight penalty", strategy=Decay))
+        peft_tcl.cli.main(["benchmark", "--method", "tcl", "decay", "--data", "sgd", "--output-dir", "runs"])
+    """
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
+        raise ValueError(f"A method's name has only letters, digits, '-' and '_'; got {name!r}.")
+    if not isinstance(method, Method):
+        raise TypeError(f"The method {name!r} is a {type(method).__name__}. Pass a peft_tcl.methods.Method.")
+    if METHODS.setdefault(name, method) != method:
+        raise ValueError(f"There is a method {name!r} already. Choose another name.")
+
+
+def register_installed_methods() -> None:
+    """Those that other packages name as entry points. A broken one does not stop the others from being used."""
+    for entry_point in entry_points(group=ENTRY_POINTS):
+        try:
+            register_method(entry_point.name, entry_point.load())
+        except Exception as error:
+            logger.warning(f"The method {entry_point.name!r} of {entry_point.module} cannot be loaded: {error}")

@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from transformers.utils.logging import set_tqdm_hook
 
 from .. import __version__
+from ..methods import register_installed_methods
 from . import (
     benchmark,
     chat,
@@ -115,6 +116,7 @@ def _progress_on_stderr() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `peft-tcl` with these arguments, and return its exit status."""
     status = 0
+    register_installed_methods()
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         with _progress_on_stderr():

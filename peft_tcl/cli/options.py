@@ -109,6 +109,7 @@ class Option:
         add_argument(*self.flags, dest=self.field.name, type=number, help=description, **shape)
 
 
+@cache
 def _options(owner: type) -> dict[str, Option]:
     """The fields that describe themselves. The others are bookkeeping."""
     hints, least, options = get_type_hints(owner), getattr(owner, "LEAST", {}), {}
@@ -123,14 +124,12 @@ def _options(owner: type) -> dict[str, Option]:
     return options
 
 
-@cache
 def training_options() -> dict[str, Option]:
     from ..baselines.strategies import BaselineArguments
 
     return _options(BaselineArguments)
 
 
-@cache
 def tuner_options() -> dict[str, Option]:
     """The settings of all tuners. Where two have one of the same name, the first describes it."""
     options: dict[str, Option] = {}

@@ -293,4 +293,6 @@ def _model(args: Namespace, source: str | None, tasks: Tasks) -> tuple[PeftModel
         if key != "router_encoder" and value not in (None, saved.get(key), [saved.get(key)]):
             flag = options.flag_of(key)
             raise ValueError(f"The bank was made with {flag} {saved.get(key)}, which cannot change. Leave {flag} out.")
+    if saved["method"] not in METHODS:
+        raise ValueError(f"The bank was made with the method {saved['method']!r}. Install the package that has it.")
     return model, tokenizer, saved["method"]
