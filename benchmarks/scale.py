@@ -70,7 +70,7 @@ class GrowingBank:
         for block in self.bank.blocks:
             block.delta.data.normal_(std=0.02)
         self.model.finish_task()
-        add_to_sketch(self.bank, name, self.tokenizer, [tokens_of(self.count, 20)])
+        add_to_sketch(self.bank, name, self.tokenizer, [[prompt] for prompt in tokens_of(self.count, 20)])
         self.count += 1
 
     def train(self) -> None:

@@ -59,7 +59,8 @@ def make_bank(folder: Path):
             block.delta.data.normal_(std=0.2)
         model.finish_task()
         own = [word for word in words if word.startswith(task)]
-        add_to_sketch(require_bank(model), task, tokenizer, [tokenizer(own * 9)["input_ids"]])
+        conversations = [tokenizer([first, *own])["input_ids"] for first in own]
+        add_to_sketch(require_bank(model), task, tokenizer, conversations)
     save_bank(model, folder / "bank")
     return model, tokenizer
 

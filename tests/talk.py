@@ -1,6 +1,7 @@
 """Two tiny dialogue tasks, and a byte-level tokenizer that suits them, built offline."""
 
 import json
+import string
 
 import tiny
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -40,8 +41,18 @@ def records(task):
     ]
 
 
+def of_several_users(task, count):
+    """Copies that are different conversations to the router, since each takes leave in its own way."""
+    farewells = ["bye", *(f"{letter} bye" for letter in string.ascii_uppercase)][:count]
+    return [
+        record | {"turns": [*record["turns"][:-1], record["turns"][-1] | {"user": farewell}]}
+        for farewell in farewells
+        for record in records(task)
+    ]
+
+
 def write(path, *tasks):
-    path.write_text("".join(json.dumps(record) + "\n" for task in tasks for record in records(task) * 8))
+    path.write_text("".join(json.dumps(record) + "\n" for task in tasks for record in of_several_users(task, 8)))
     return path
 
 

@@ -28,7 +28,8 @@ def test_quick_start_learns_saves_and_calls_its_functions(tmp_path, monkeypatch,
     ride = log("I need a cab there for 3 people", "book_ride", {"city": "Ely", "seats": 2}, {"fare": 24})
     # Logs that a tiny model can learn by heart, in more steps than a trained base needs.
     context = [{**turn, "weight": 0} for turn in weather]
-    logs = {"weather": chats.logs(*[weather] * 19), "rides": chats.logs(*[[*context, *ride]] * 19)}
+    conversations = {"weather": weather, "rides": [*context, *ride]}
+    logs = {task: chats.logs(*chats.of_several_users(each, 19)) for task, each in conversations.items()}
     monkeypatch.setattr("peft_tcl.dialogue.synthetic.synthetic_logs", lambda: logs)
     recipe = {"max_steps": 100, "per_device_train_batch_size": 1, "learning_rate": 5e-3, "bf16": False}
     arguments = ContinualTrainingArguments

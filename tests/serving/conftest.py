@@ -29,7 +29,7 @@ def bank(tmp_path_factory):
     recipe = {"max_steps": 200, "per_device_train_batch_size": 3, "schemas_in_prompt": False}
     trainer = tiny.trainer(model, folder / "run", options=options, **recipe)
     for task, make in (("rides", chats.ride), ("hotels", chats.stay)):
-        trainer.train_task(task, chats.logs(*[make("Ely")] * 30))
+        trainer.train_task(task, chats.logs(*chats.of_several_users(make("Ely"), 30)))
     save_bank(model, folder / "bank")
     return folder / "bank"
 

@@ -75,10 +75,11 @@ def test_token_ids_lose_their_padding_and_gain_a_start_token():
 
 @pytest.mark.parametrize("masked", [True, False])
 def test_token_ids_get_a_sketch_only_with_a_completion_mask(masked, tmp_path):
-    row = {"input_ids": TOKENIZER.encode("cab ride fare")} | ({"completion_mask": [0, 0, 1]} if masked else {})
+    mask = {"completion_mask": [0, 0, 0, 1]} if masked else {}
+    rows = [{"input_ids": TOKENIZER.encode(f"cab ride{own} fare")} | mask for own in "123"]
     model = tiny.fresh_model()
-    tiny.trainer(model, tmp_path).train_task("taxi", Dataset.from_list([row]))
-    assert require_bank(model).shared.sketch.sum() == (4 if masked else 0)
+    tiny.trainer(model, tmp_path).train_task("taxi", Dataset.from_list(rows))
+    assert require_bank(model).shared.sketch.sum() == (3 * 4 if masked else 0)  # two words and two pairs are shared
 
 
 def test_a_long_example_loses_the_start_of_its_prompt_and_is_counted(tmp_path, caplog):

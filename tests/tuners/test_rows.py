@@ -21,7 +21,7 @@ def test_adding_tasks_copies_each_row_a_bounded_number_of_times(tmp_path):
             model.to("cpu").add_task(str(index))
             bank.blocks[0].delta.data.normal_()
             model.finish_task()
-            add_to_sketch(bank, str(index), tokenizer, [[[10 + index % 50]]])
+            add_to_sketch(bank, str(index), tokenizer, [[[10 + index % 50, own]] for own in (7, 8, 9)])
         for name, rows in {"rows": bank.blocks[0].rows, "sketch": bank.shared.sketch}.items():
             copied[name] += index * (name in last and rows.data_ptr() != last[name].data_ptr())
             last[name] = rows
