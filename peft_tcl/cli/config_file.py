@@ -21,7 +21,7 @@ _OVERRIDES = {
 
 def flags_in(path: str, parser: ArgumentParser, command_line: Sequence[str]) -> list[str]:
     """The file's settings as flags of `parser`, to go before those of the command line."""
-    from ..data._yaml import check_yaml  # That package takes a while to import.
+    from ..data.yaml_limits import check_yaml  # That package takes a while to import.
 
     text = Path(path).read_bytes()
     try:

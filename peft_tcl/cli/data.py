@@ -12,6 +12,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from contextlib import suppress
 
+from ..chat.layouts import OPTIONS
 from ..dialogue.names import SPLITS, STATEFUL, STREAMS
 from ..dialogue.user_files import dialogue_record
 from . import flags
@@ -37,10 +38,8 @@ def run(args: Namespace) -> Result:
 
 def _record(row: Mapping[str, object]) -> dict[str, object]:
     """A row as a line of a log has it: a conversation as JSON, not as text, and without another layout's columns."""
-    from ..data._layout import BESIDE_LOG
-
     record = {name: value for name, value in row.items() if value is not None}
-    for name in record.keys() & {"messages", *BESIDE_LOG}:
+    for name in record.keys() & {"messages", *OPTIONS}:
         with suppress(ValueError):
             record[name] = json.loads(str(record[name]))
     return record

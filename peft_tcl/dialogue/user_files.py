@@ -2,19 +2,15 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from .calls import REQUESTED, Call, check_name, result_calls, value_text
 from .records import Dialogue, Turn
 
-if TYPE_CHECKING:
-    from ..data._json import Value
-    from ..data._rows import Broken
-
 _DIALOGUE_KEYS = ("task", "id", "turns")
 _TURN_KEYS = ("user", "intent", "slots", "requested", "result", "reply")
+_EXAMPLE = '{"task": "taxi", "turns": [{"user": "To Ely", "intent": "Book", "slots": {"to": "Ely"}, "reply": "When?"}]}'
 
 
 def read_dialogues(source: str | os.PathLike[str], *, encoding: str | None = None) -> dict[str, list[Dialogue]]:
@@ -24,23 +20,40 @@ def read_dialogues(source: str | os.PathLike[str], *, encoding: str | None = Non
     after its line. A slot whose value is `?` counts as requested. A requested slot keeps its earlier value, whatever
     `slots` has for it.
 
+    Args:
+        source: The file or folder.
+        encoding: That of the text. UTF-8, UTF-16 and Windows-1252 are recognised without it.
+
     Raises:
         ValueError: A file is malformed. The message names the file, the line, the turn and the fix.
         OSError: `source` cannot be read.
-    """
-    from ..data._json import Value, object_of
-    from ..data._tasks import identifier
 
+    Example:
+        >>> _ = Path("taxi.jsonl").write_text('{"turns": [{"user": "To Ely", "reply": "When?"}]}')
+        >>> [turn.text for turn in read_dialogues("taxi.jsonl")["taxi"][0].turns]
+        ['To Ely', 'When?']
+    """
+    # That package takes a while to import.
+    from ..data.file_types.json_text import SUFFIXES, JsonValue, json_values
+    from ..data.files import File
+    from ..data.folders import files_at
+    from ..data.tasks import identifier
+
+    path = Path(source).expanduser()
+    if source != "-" and (not os.fspath(source) or not path.exists()):
+        raise FileNotFoundError(f"{source}: no such file or folder. Pass a JSON or JSON Lines file of dialogues.")
+    files = [File(None, encoding)] if source == "-" else files_at(path, encoding, SUFFIXES)
     tasks = defaultdict(list)
-    for name, default_task, value in _values(source, encoding):
-        try:
-            if not isinstance(value, Value):
-                raise ValueError(value.cause)
-            record = _object(object_of(value), "a dialogue", _DIALOGUE_KEYS)
-            task = identifier(_text(record, "task", default_task))
-            tasks[task].append(Dialogue(_text(record, "id", "") or value.place, task, _turns(record.get("turns"))))
-        except ValueError as error:
-            raise ValueError(f"{name}, {value.place}: {error}") from None
+    for file in files:
+        for value in json_values(file):
+            try:
+                if not isinstance(value, JsonValue):
+                    raise ValueError(value.cause)
+                record = _object(value.pairs(), "a dialogue", _DIALOGUE_KEYS)
+                task = identifier(_text(record, "task", file.stem if file.path else None))
+                tasks[task].append(Dialogue(_text(record, "id", "") or value.place, task, _turns(record.get("turns"))))
+            except ValueError as error:
+                raise ValueError(f"{file.name}, {value.place}: {error}") from None
     if not tasks:
         raise ValueError(f"{source} has no dialogues. Add one such as {_EXAMPLE}.")
     return dict(tasks)
@@ -60,24 +73,6 @@ def dialogue_record(dialogue: Dialogue) -> dict[str, object]:
         }
         turns.append({"user": user.text} | {key: value for key, value in fields.items() if value})
     return {"task": dialogue.task, "id": dialogue.id, "turns": turns}
-
-
-_EXAMPLE = '{"task": "taxi", "turns": [{"user": "To Ely", "intent": "Book", "slots": {"to": "Ely"}, "reply": "When?"}]}'
-
-
-def _values(source: str | os.PathLike[str], encoding: str | None) -> Iterator[tuple[str, str | None, "Value | Broken"]]:
-    """Each JSON value of the source, after its file's name and default task."""
-    from ..data._files import JSON, files_at, standard_input
-    from ..data._json import Scanner
-    from ..data._text import text_blocks
-
-    path = Path(source).expanduser()
-    if source != "-" and (not os.fspath(source) or not path.exists()):
-        raise FileNotFoundError(f"{source}: no such file or folder. Pass a JSON or JSON Lines file of dialogues.")
-    for file in [standard_input()] if source == "-" else files_at(path, JSON):
-        with file.open() as content:
-            for value in Scanner(file.name).all_values(text_blocks(content, file.name, encoding)):
-                yield file.name, None if source == "-" else file.stem, value
 
 
 def _turns(records: object) -> tuple[Turn, ...]:

@@ -17,10 +17,11 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
 from ..chat.arranging import arranged
+from ..chat.layouts import FIELDS, VERDICTS
 from ..chat.notes import Notes
 from ..chat.offers import Offer
 from ..chat.prompts import EncodedPrompt, PromptFormat, check_size, prompt_messages
-from ..chat.records import FIELDS, VERDICTS, Conversation, layout_of
+from ..chat.records import Conversation, layout_of
 from ..chat.sources import with_options
 from ..chat.syntax import Syntax
 from ..chat.template import any_of

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 
 from datasets import Dataset, concatenate_datasets
 
+from ..chat.layouts import FIELDS
 from ..chat.notes import Notes
-from ..chat.records import FIELDS, conversation_of
+from ..chat.records import conversation_of
 from ..privacy.census import HOW_TO_KEEP, Census, Part
 from ..privacy.sharing import LEAST_FOR_TEXT
 from .conversations import ROWS_AT_A_TIME, rows_of

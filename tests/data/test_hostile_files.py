@@ -74,6 +74,11 @@ def test_a_line_of_a_gigabyte_is_refused_before_it_is_in_memory(read, name, pack
         ("a.zip", lambda: zipped({"a.jsonl": b"a" * 40 * MB}), "one line unpacks"),
         ("a.jsonl.bz2", lambda: bz2.compress((b" " * 1023 + b"\n") * 1024) * 1024, "more than 500 times"),
         ("a.json", lambda: b'{"prompt": [\n' + (b'"' + b"a" * 1020 + b'",\n') * 40_000, "line 1: this record runs on"),
+        (
+            "a.csv",
+            lambda: b"prompt,completion\n" + (b'"' + b"a" * 99_999 + b'\n",') * 400,
+            "line 2: this record runs on",
+        ),
         ("a.xlsx", lambda: workbook(lambda xml: xml + b" " * 40 * MB), "it unpacks to more than 50 times"),
         ("a.xlsx", lambda: workbook(lambda xml: xml.replace(b'<row r="2"', b'<row r="99999999999"')), "past 1,048,576"),
         ("a.parquet", lambda: parquet(pa.table({"prompt": ["a" * 40 * MB]}), compression="zstd"), "unpacks to more"),
@@ -82,7 +87,7 @@ def test_a_line_of_a_gigabyte_is_refused_before_it_is_in_memory(read, name, pack
         ("a.yml", lambda: "nlu: " + "[" * 500 + "]" * 500, "line 1: it is nested more than 64 levels"),
         ("a.jsonl", lambda: '{"chosen": ' + "[" * 600 + "]" * 600 + ', "rejected": 1}', "more than 64 levels"),
     ],
-    ids=["zip", "blank lines", "record", "sheet", "row number", "parquet", "aliases", "circle", "yaml depth", "depth"],
+    ids=["zip", "blanks", "record", "row", "sheet", "number", "parquet", "aliases", "circle", "yaml depth", "depth"],
 )
 def test_other_files_that_grow_are_refused(read, name, make, cause):
     with pytest.raises(ValueError, match=cause):

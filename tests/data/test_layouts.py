@@ -190,7 +190,7 @@ def test_rasas_other_files_are_skipped_in_a_folder(tmp_path, caplog):
     (tmp_path / "nlu.yml").write_text(NLU)
     (tmp_path / "rules.yml").write_text("rules:\n- rule: a\n")
     assert len(read_examples(tmp_path)) == 4
-    assert "rules.yml: skipped, since it is not Rasa's NLU data" in caplog.text
+    assert "skipped what is not a data file: rules.yml" in caplog.text
 
 
 @pytest.mark.parametrize(

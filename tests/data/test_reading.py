@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from peft_tcl.data import read_examples, split_by_task, warn_of_similar_tasks
+from peft_tcl.data import files, read_examples, split_by_task, warn_of_similar_tasks
 
 EXAMPLES = [
     {"task": "hotel", "prompt": "A café in Zürich, please", "completion": 'find(city="Zürich")'},
@@ -65,12 +65,29 @@ def test_the_only_accent_may_come_at_the_end_of_a_long_file(read, encoding):
     assert (len(examples), examples[-1]["prompt"]) == (3001, "café")
 
 
+def test_an_accent_beyond_the_sample_is_read_as_utf8_or_refused(read, monkeypatch):
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 1000)
+    content = HEADER + "a,b,c\n" * 200 + "a,café,c\n"
+    assert read("a.csv", content)[-1]["prompt"] == "café"
+    assert read("a.csv", content.encode("cp1252"), encoding="cp1252")[-1]["prompt"] == "café"
+    with pytest.raises(ValueError, match=r"line 202: the text cannot be decoded.*--encoding"):
+        read("a.csv", content.encode("cp1252"))
+
+
+@pytest.mark.parametrize("letter", ["é", "€", "😀"])
+@pytest.mark.parametrize("size", range(60, 64))
+def test_the_sample_may_end_within_the_first_accent(read, monkeypatch, letter, size):
+    monkeypatch.setattr(files, "SAMPLE_BYTES", size)
+    text = "a" * 53 + letter * 3
+    assert read("a.csv", f"prompt\n{text}", required=("prompt",)) == [{"prompt": text}]
+
+
 def test_another_encoding_can_be_named(read, caplog):
     content = (HEADER + "a,Привет,c\n").encode("cp1251")
     assert read("a.csv", content, encoding="cp1251")[0]["prompt"] == "Привет"
     read("a.csv", content)
     assert "read as Windows-1252" in caplog.text
-    with pytest.raises(ValueError, match=r"a\.csv, line 2: the text is not valid utf-8.*--encoding"):
+    with pytest.raises(ValueError, match=r"a\.csv, line 2: the text cannot be decoded.*--encoding"):
         read("a.csv", content, encoding="utf-8")
     with pytest.raises(ValueError, match="Unknown encoding 'klingon'"):
         read("a.csv", content, encoding="klingon")
@@ -155,7 +172,7 @@ BROKEN = [
     ("a.csv", HEADER + "a,b,c\nTotal\n", "line 3: the header has 3 columns but this row has 1"),
     ("a.csv", HEADER + 'a,b,c\na,"b,c\na,b,c\n', "line 3: a quoted cell does not end properly"),
     ("a.csv", "a,b,c\n" + HEADER + "x,y,z\n", "line 1: this looks like an example"),
-    ("a.csv", HEADER + f"a,{'b' * 200_000},c\n", "line 2: a cell is too long.*100,000"),
+    ("a.csv", HEADER + f"a,{'b' * 200_000},c\n", "line 2: a cell has more than 131,072 characters"),
     ("a.jsonl", LINE + LINE[:-2] + "\n" + LINE, "line 2: not valid JSON.*line 3, column 1"),
     ("a.jsonl", LINE + "\n42\n", "line 3: expected an object.*'42'"),
     ("a.jsonl", LINE.replace('"b"', "null"), "line 1: 'prompt' is empty"),
@@ -166,7 +183,8 @@ BROKEN = [
     ("a.jsonl", LINE + LINE.replace("task", "topic"), "line 2: this example has no task"),
     ("a.jsonl", LINE.replace("task", "topic") + LINE, "line 2: this example has a task"),
     ("a.json", f'[\n{LINE},\n{{"task": "a", "prompt": "b"}}]', "line 4: there is no 'completion' column"),
-    ("a.json", f"[\n{LINE}", "line 2: not valid JSON"),
+    ("a.json", f"[\n{LINE}", "line 1: not valid JSON .no ']' ends this list"),
+    ("a.json", f"[\n{LINE}{LINE}]", "line 3: not valid JSON .no ',' comes before"),
     ("a.json", "[" * 100_000, "line 1: not valid JSON"),
     ("a.parquet", "PAR1", "is not a readable Parquet file"),
     ("a.xlsx", "PK", "is not a readable Excel workbook"),

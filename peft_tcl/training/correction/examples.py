@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 
 from datasets import Dataset
 
+from ...chat.layouts import FIELDS
+from ...chat.layouts.common import is_messages
 from ...chat.messages import Message, checked_messages, parsed_json
 from ...chat.notes import Notes
 from ...chat.prompts import prompt_messages
-from ...chat.records import FIELDS, Conversation, RejectedRow, conversation_of, is_messages
+from ...chat.records import Conversation, RejectedRow, conversation_of
 from ..conversations import is_pair, rows_of
 from ..examples import form_of
 

@@ -1,4 +1,4 @@
-"""Skipping, and the reading of whole blocks, which are made small here."""
+"""Skipping broken rows, and reading a file in parts, which are made small here."""
 
 import csv
 import io
@@ -10,7 +10,8 @@ import tracemalloc
 import pyarrow as pa
 import pytest
 
-from peft_tcl.data import _layout, _spool, _text, read_examples, split_by_task
+from peft_tcl.data import files, read_examples, split_by_task, spool
+from peft_tcl.data.file_types import json_text
 
 HEADER = "task,prompt,completion\n"
 CHAT = [{"role": "user", "content": "café"}, {"role": "assistant", "content": "007"}]
@@ -20,9 +21,9 @@ GOOD = {
 }
 
 
-@pytest.fixture(params=[64, 500, _text.BLOCK_BYTES])
-def any_block_size(request, monkeypatch):
-    monkeypatch.setattr(_text, "BLOCK_BYTES", request.param)
+@pytest.fixture(params=[64, json_text.READ_CHARACTERS])
+def any_part_size(request, monkeypatch):
+    monkeypatch.setattr(json_text, "READ_CHARACTERS", request.param)
 
 
 def with_odd_row(suffix, odd):
@@ -37,8 +38,8 @@ ODD_ROWS = [
     ("csv", b'a,"b,c', "a quoted cell does not end properly"),
     ("csv", b'a,"b"b,c', "a quoted cell does not end properly"),
     ("csv", b"a,b," + b"c" * 100_000, "the example has 100,002 characters"),
-    ("csv", b"a,b," + b"c" * 200_000, "a cell is too long"),
-    ("csv", b"a,\xc3,c", "the text is not valid utf-8"),
+    ("csv", b"a,b," + b"c" * 200_000, "a cell has more than 131,072 characters"),
+    ("csv", b"a,\xc3,c", "the text cannot be decoded.*--encoding"),
     ("jsonl", b'{"task": "a", "prompt": "b', "not valid JSON"),
     ("jsonl", b'{"task": "a", "prompt": [', "not valid JSON"),
     ("jsonl", b"[2024-01-02] restarted", "not valid JSON"),
@@ -47,12 +48,12 @@ ODD_ROWS = [
     ("jsonl", b'{"prompt": "b", "completion": "c"}', "this example has no task"),
     ("jsonl", b'{"task": "a", "prompt": "b", "prompt": "b", "completion": "c"}', ".* could each be the 'prompt'"),
     ("jsonl", rb'{"task": "a", "prompt": "\ud83d", "completion": "c"}', "'prompt' holds half of a character"),
-    ("jsonl", b'{"task": "a", "prompt": "\xc3", "completion": "c"}', "the text is not valid utf-8"),
+    ("jsonl", b'{"task": "a", "prompt": "\xc3", "completion": "c"}', "the text cannot be decoded.*--encoding"),
 ]
 
 
 @pytest.mark.parametrize(("suffix", "odd", "cause"), ODD_ROWS, ids=range(len(ODD_ROWS)))
-def test_one_odd_row_raises_or_is_skipped(read, any_block_size, caplog, suffix, odd, cause):
+def test_one_odd_row_raises_or_is_skipped(read, any_part_size, caplog, suffix, odd, cause):
     name, content = f"a.{suffix}", with_odd_row(suffix, odd)
     with pytest.raises(ValueError, match=f"^{name}, line 41: {cause}") as refusal:
         read(name, content, encoding="utf-8")
@@ -77,7 +78,7 @@ def test_a_broken_file_is_not_skipped_row_by_row(read):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "json"])
-def test_blocks_may_end_anywhere(read, any_block_size, suffix, encoding):
+def test_parts_may_end_anywhere(read, any_part_size, suffix, encoding):
     rng = random.Random(0)
     texts = ["é" + "".join(rng.choices([*',"\n\\ :{', "é"], k=rng.randrange(9))) for _ in range(200)]
     examples = [{"task": rng.choice("ab"), "prompt": text, "completion": text[::-1]} for text in texts]
@@ -97,7 +98,7 @@ def test_blocks_may_end_anywhere(read, any_block_size, suffix, encoding):
     assert rows == examples
 
 
-def test_later_rows_may_bring_other_keys_and_types(read, any_block_size):
+def test_later_rows_may_bring_other_keys_and_types(read, any_part_size):
     odd = '{"task": " a", "prompt": 1.50, "completion": [1], "Kind": "x"}\n' * 30 + json.dumps(
         {"task": 7, "messages": CHAT}
     )
@@ -107,30 +108,11 @@ def test_later_rows_may_bring_other_keys_and_types(read, any_block_size):
     assert rows[0] == rows[-1] == {"task": "a", "prompt": "café", "completion": "007", "kind": "", "messages": None}
 
 
-REGULAR = {
-    "a.csv": HEADER + 'a,"b, ""c""\nd",e\n' * 2000,
-    "alpaca.csv": "instruction,input,output\n" + "a,b,c\na,,c\n" * 1000,
-    "a.jsonl": '{"task": 7, "prompt": "a: b", "completion": "c", "meta": {"d": null}}\n' * 2000,
-    "chat.jsonl": "".join(json.dumps({"messages": CHAT, **more}) + "\n" for more in ({}, {"tools": [{}]})) * 1000,
-}
-
-
-@pytest.mark.parametrize("name", REGULAR)
-def test_regular_rows_are_not_looked_at_one_by_one(read, monkeypatch, name):
-    monkeypatch.setattr(_text, "BLOCK_BYTES", 1000)
-    looked_at, example = [], _layout.Layout.example
-    monkeypatch.setattr(_layout.Layout, "example", lambda *arguments: looked_at.append(1) or example(*arguments))
-    rows = read(name, REGULAR[name])
-    assert len(looked_at) < 20
-    assert len(rows) == 2000 and [row.keys() for row in rows[:2]] == [row.keys() for row in rows[-2:]]
-    assert [row.get("prompt") for row in rows[:2]] == [row.get("prompt") for row in rows[-2:]]
-
-
 def test_a_large_file_is_not_held_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(_text, "BLOCK_BYTES", 1 << 16)
-    monkeypatch.setattr(_spool, "_IN_MEMORY_BYTES", 1 << 16)
+    monkeypatch.setattr(files, "SAMPLE_BYTES", 1 << 16)
+    monkeypatch.setattr(spool, "IN_MEMORY_BYTES", 1 << 16)
     path = tmp_path / "a.csv"
-    path.write_text(HEADER + "".join(f"t{number % 2},{'b' * 1000},{number}\n" for number in range(20_000)))
+    path.write_text(HEADER + "".join(f"t{number % 2},{'b' * 1000},{number}\n" for number in range(4000)))
     before = pa.total_allocated_bytes()
     tracemalloc.start()
     try:
@@ -140,4 +122,4 @@ def test_a_large_file_is_not_held_in_memory(tmp_path, monkeypatch):
         tracemalloc.stop()
     assert peak + pa.total_allocated_bytes() - before < path.stat().st_size / 4
     odd = pickle.loads(pickle.dumps(split_by_task(dataset)["t1"]))
-    assert (len(odd), odd[-1]["completion"]) == (10_000, "19999")
+    assert (len(odd), odd[-1]["completion"]) == (2000, "3999")

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from peft_tcl.data._columns import fold
+from peft_tcl.data.columns import fold
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,12 @@ logger = logging.getLogger(__name__)
 def split_by_task(dataset: Dataset) -> dict[str, Dataset]:
     """Split a dataset by its `task` column. Tasks come in order of first appearance, and rows keep their order.
 
-    Where conversations and prompts are mixed, a task of one kind comes without the other kind's empty columns.
+    Args:
+        dataset: Examples with a `task` column, such as those of `read_examples`.
+
+    Returns:
+        Each task's examples. Where conversations and prompts are mixed, a task of one kind comes without the other
+        kind's empty columns.
 
     Example:
         >>> tasks = split_by_task(Dataset.from_dict({"task": ["taxi", "hotel", "taxi"], "prompt": ["a", "b", "c"]}))
@@ -54,7 +59,8 @@ def warn_of_twin_tasks(places: Mapping[str, str]) -> None:
     """Do the same among the tasks of one source, each given with the place where it first appears."""
     spellings: dict[str, str] = {}
     for task, place in places.items():
-        if (earlier := spellings.setdefault(_spelling(task), task)) != task:
+        earlier = spellings.setdefault(_spelling(task), task)
+        if earlier != task:
             _warn(place, task, earlier)
 
 

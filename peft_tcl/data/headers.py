@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from peft_tcl.data._columns import Columns, fold
+from peft_tcl.data.columns import Columns, fold
 
 logger = logging.getLogger(__name__)
 
@@ -12,6 +12,8 @@ HEADER_LINES = 50
 
 
 class Header(NamedTuple):
+    """A line of a table that is, or may be, its header."""
+
     line: int
     titles: list[str]
     delimiter: str = ""
@@ -22,15 +24,16 @@ class Header(NamedTuple):
 
 def find_header(lines: Sequence[Header], source: str, unit: str, columns: Columns) -> Header | None:
     """Return the first line that names every needed column. Raises about the nearest miss, unless all are blank."""
-    fitting = [line for line in lines if (found := columns.candidates(line.titles)) and not columns.missing(found)]
+    found = {line.line: columns.candidates(line.titles) for line in lines}
+    fitting = [line for line in lines if found[line.line] and not columns.missing(found[line.line])]
     if fitting:
         # A title may well be the one word "Messages", which would pass for the header of a log.
-        is_title = len(fitting[0].titles) == 1 and not columns.candidates(fitting[0].titles).keys() & columns.theirs
+        is_title = len(fitting[0].titles) == 1 and found[fitting[0].line].keys().isdisjoint(columns.wanted)
         return next((line for line in fitting if len(line.titles) > 1 or not is_title), fitting[0])
     misses = [line for line in lines if line.titles]
     if not misses:
         return None
-    nearest = max(misses, key=lambda miss: (len(columns.candidates(miss.titles)), len(miss.titles) > 1))
+    nearest = max(misses, key=lambda miss: (len(found[miss.line]), len(miss.titles) > 1))
     try:
         columns.locate(nearest.titles)
     except ValueError as error:
@@ -41,7 +44,7 @@ def find_header(lines: Sequence[Header], source: str, unit: str, columns: Column
 def check_title(above: Sequence[Sequence[str]], header: Header, source: str, unit: str, columns: Columns) -> None:
     """Let the lines above the header pass as a title, unless one could be an example."""
     found = columns.candidates(header.titles)
-    wanted = [found[name][0] for name in found.keys() & columns.theirs.keys() or found]
+    wanted = [found[name][0] for name in found.keys() & set(columns.wanted) or found]
     for number, cells in enumerate(above, 1):
         if len(cells) == len(header.titles) > 1 and all(cells[index].strip() for index in wanted):
             raise ValueError(

@@ -1,0 +1,12 @@
+"""OpenAI's chat format: a list of messages."""
+
+from ..messages import Note
+from . import Fields, Layout, register_layout
+from .common import log_turns
+
+
+def read(fields: Fields, note: Note) -> Fields:
+    return {"messages": log_turns(fields["messages"], fields, note)}
+
+
+register_layout(Layout("messages", (("messages",),), read, priority=20))

@@ -1,0 +1,13 @@
+"""A log of requests to OpenAI's Chat Completions API, each with its response."""
+
+from ..messages import Note
+from . import Fields, Layout, register_layout
+from .common import log_turns, request_fields
+
+
+def read(fields: Fields, note: Note) -> Fields:
+    fields = fields | request_fields(fields, "request" if "request" in fields else "body")
+    return fields | {"messages": log_turns(fields.get("messages"), fields, note)}
+
+
+register_layout(Layout("request-log", (("request",), ("body", "response")), read, priority=60))

@@ -1,0 +1,115 @@
+"""Find the wanted columns among a source's own."""
+
+import re
+import reprlib
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from peft_tcl.chat.layouts import FIELDS, LAYOUTS, TextPair, find_layout
+
+PAIR = ("prompt", "completion")
+
+_IGNORED = re.compile(r"[\s_\-\ufeff\u200b]+|^ï»¿")  # The last is a byte-order mark that was read as Windows-1252.
+_WITH_FLAG = ("task", "prompt", "completion", "prediction", "messages")
+
+
+def fold(title: str) -> str:
+    """Spell a column's title so that `Dialogue ID`, `dialogueId` and `dialogue_id` are equal."""
+    return _IGNORED.sub("", title).casefold()
+
+
+class Columns:
+    """The columns that a caller wants. Each has a *name* of ours, and a *title* in the user's file.
+
+    Args:
+        required: The names of the columns that every row must fill.
+        optional: The names of those to return if the source has them.
+        renamed: The user's title for any of these, or for `messages`.
+    """
+
+    def __init__(self, required: Sequence[str], optional: Sequence[str], renamed: Mapping[str, str]) -> None:
+        self.required = tuple(required)
+        self.wanted = tuple(dict.fromkeys((*required, *optional)))
+        # Predictions are scored as text. Elsewhere a prompt and its completion may come in any layout.
+        self.has_layouts = "prompt" in required and "prediction" not in required and "messages" not in self.wanted
+        self.titles = {name: renamed.get(name) or name for name in self.wanted}
+        self.named = [name for name, title in self.titles.items() if title != name]  # by the user, so they must exist
+        if self.has_layouts:
+            self._add_layouts(renamed.get("messages"))
+
+    def _add_layouts(self, messages_title: str | None) -> None:
+        prompt_title = self.titles["prompt"]
+        if messages_title:
+            self.titles = {name: title for name, title in self.titles.items() if name not in PAIR}
+            self.titles["messages"] = messages_title
+            self.named = ["messages", *(name for name in self.named if name not in PAIR)]
+        elif "prompt" in self.named and any(pair.prompt[0] == fold(prompt_title) for pair in _text_pairs()):
+            # To name `instruction` as the prompt is to mean Alpaca's layout, with its input.
+            self.titles[fold(prompt_title)] = self.titles.pop("prompt")
+            self.named[self.named.index("prompt")] = fold(prompt_title)
+        taken = {fold(title) for title in self.titles.values()}
+        for name in sorted(FIELDS.difference(self.wanted, self.titles)):
+            if fold(name) not in taken and not (messages_title and name in PAIR):
+                self.titles[name] = name
+
+    def candidates(self, header: Sequence[str]) -> dict[str, list[int]]:
+        """Return the positions in `header` that could be each wanted column, or each field of a layout."""
+        positions = defaultdict(list)
+        for index, title in enumerate(header):
+            positions[fold(title)].append(index)
+        found = {}
+        for name, title in self.titles.items():
+            alike = positions[fold(title)]
+            if name == "messages" and not alike:  # Only some of a folder's files may need the user's title.
+                alike = positions[name]
+            if alike:
+                found[name] = [index for index in alike if header[index] == title] or alike
+        return found
+
+    def positions(self, header: Sequence[str]) -> set[int]:
+        """Return the positions in `header` that may be read."""
+        return {index for positions in self.candidates(header).values() for index in positions}
+
+    def text_pair(self, found: Collection[str]) -> TextPair | None:
+        """Return where a source with the columns `found` has its plain prompts and completions, if anywhere."""
+        with_prompt = [pair for pair in _text_pairs() if pair.prompt[0] in found]
+        with_both = [pair for pair in with_prompt if any(name in found for name in pair.completion)]
+        if "completion" in self.wanted and with_both:
+            return with_both[0]
+        return with_prompt[0] if with_prompt and "completion" not in self.required else None
+
+    def missing(self, found: Collection[str]) -> list[str]:
+        """Return the needed columns that are not among those `found`, and for which no layout stands in."""
+        # A user who names another column as the prompt means a plain pair.
+        has_layout = self.has_layouts and "prompt" not in self.named and (find_layout(found) or self.text_pair(found))
+        excused = ("task", *PAIR) if has_layout else ("task",)
+        needed = [*self.named, *(name for name in self.required if name not in excused)]
+        return [name for name in needed if name not in found]
+
+    def locate(self, header: Sequence[str]) -> dict[str, int]:
+        """Return the position of each column that is read. Raises if one is repeated, or is needed and absent."""
+        found = self.candidates(header)
+        for name in self.missing(found):
+            flag = name if name in (*self.wanted, "messages") else "prompt"
+            fix = f"name the one to use with --{flag}-column" if flag in _WITH_FLAG else "rename one"
+            if name == "prompt" and self.has_layouts and name not in self.named:
+                fix += ", or with --messages-column if it holds conversations"
+            title = self.titles.get(name, name)
+            raise ValueError(f"there is no {title!r} column among {_listing(header)}. Add it, or {fix}.")
+        is_plain = all(name in found for name in self.required if name != "task")  # Then no other field matters.
+        for name, positions in found.items():
+            if len(positions) > 1 and (name in self.wanted or not is_plain):
+                titles = _listing([header[index] for index in positions])
+                raise ValueError(f"{titles} could each be the {self.titles[name]!r} column. Rename all but one.")
+        return {name: positions[0] for name, positions in found.items()}
+
+
+def _text_pairs() -> list[TextPair]:
+    return [layout.pair for layout in LAYOUTS if layout.pair]
+
+
+def _listing(titles: Sequence[str]) -> str:
+    short = reprlib.Repr()
+    short.maxlist = 20
+    short.maxstring = 60
+    return short.repr(list(titles))

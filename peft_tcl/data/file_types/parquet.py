@@ -1,0 +1,31 @@
+"""Parquet."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from peft_tcl.data.arrow import BATCH_ROWS, arrow_records
+from peft_tcl.data.columns import Columns
+from peft_tcl.data.file_types import FileType, register_file_type
+from peft_tcl.data.files import File
+from peft_tcl.data.records import Record, Table
+from peft_tcl.data.size_limits import STREAMED_RATIO, check_unpacked
+
+
+def read(file: File, columns: Columns) -> Iterator[Table]:
+    yield Table(_records(file, columns))
+
+
+def _records(file: File, columns: Columns) -> Iterator[Record]:
+    with file.open(seekable=True) as content:
+        try:
+            table = pq.ParquetFile(content)
+            unpacked = sum(table.metadata.row_group(index).total_byte_size for index in range(table.num_row_groups))
+            check_unpacked(file.name, unpacked, file.size, STREAMED_RATIO)
+            yield from arrow_records(table.iter_batches(BATCH_ROWS), columns, {})
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise ValueError(f"{file.name} is not a readable Parquet file. Export it again. ({error})") from None
+
+
+register_file_type(FileType((".parquet",), read))
