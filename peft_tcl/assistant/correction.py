@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from itertools import cycle, islice
 from typing import TYPE_CHECKING
 
@@ -16,8 +15,14 @@ from ..chat.tokens import EncodedPrompt
 from ..dialogue.records import Dialogue
 from ..kernels.losses import IGNORE
 from ..routing.imitation import requests_after
+from ..training.correction.alternatives import SOURCE
+from ..training.correction.anchors import HELD_OUT, Answer, Examples
 from ..training.correction.examples import Correction
-from ..training.correction.task import CONVERSATIONS, MAX_DAMAGE, CorrectionReport, Setting, apply, check_can_correct
+from ..training.correction.guard import MAX_DAMAGE
+from ..training.correction.lesson import Setting
+from ..training.correction.speaker import WRITTEN, Speaker
+from ..training.correction.task import CorrectionReport, apply, check_can_correct
+from ..training.correction.wording import PHRASES, stance_of
 from ..training.examples import Row, as_dataset
 from ..training.inputs import Encoder
 from ..utils.seeds import sampled
@@ -33,6 +38,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+DIALOGUES = 48  # that a task writes for itself
 ROUNDS = 2  # of the user's words and what follows them, in a written dialogue
 
 
@@ -61,18 +67,23 @@ def correct_dialogues(
     _check_consistent(places, talks)
     corrections = [_correction(decoder, name, *each, notes) for each in zip(places, talks, strict=True)]
     routes = {place: tasks[-1] for place, tasks in zip(places, route_dialogues(decoder, dialogues)[0], strict=True)}
-    others = None
-    if name is not None and eval_dialogues is not None:
-        transcript = decoder.transcripts[name]
-        others = as_dataset([row for talk in exchanges_of(name, eval_dialogues) for row in _states(transcript, talk)])
+
+    def real(speaker: Speaker) -> list[Answer]:
+        held_out = exchanges_of(speaker.task, eval_dialogues or ())
+        transcript = decoder.transcripts[speaker.task]
+        return [each for talk in held_out for each in _answers(speaker, transcript, "a real dialogue", talk, 0, True)]
+
+    def write(speaker: Speaker, wrong: Sequence[Correction]) -> Examples:
+        own = {each.place: talks[places.index(each.place)] for each in wrong}
+        return _rehearsal(decoder, speaker, talks) + _alternatives(decoder, speaker, own)
 
     def setting(task: str, _: Sequence[Correction]) -> Setting:
         known = decoder.schemas[task]
         schema = Schema.seen_in(talks, known.max_length, replies=False, are_few=True).merged(known)
-        return Setting(partial(_rehearsal, decoder, task, talks, trainer.args.seed), {DIALOGUE: asdict(schema)})
+        return Setting(write, real, {DIALOGUE: asdict(schema)})
 
     try:
-        return apply(encoder, name, corrections, routes, setting, others, max_damage, notes)
+        return apply(encoder, name, corrections, routes, setting, max_damage, notes)
     finally:
         trainer.model.eval()
 
@@ -107,14 +118,15 @@ def _check_consistent(places: Sequence[str], talks: Sequence[Sequence[Exchange]]
             said = (*said, exchange.user, exchange.reply)
 
 
-def _rehearsal(decoder: Decoder, task: str, corrected: Sequence[Sequence[Exchange]], seed: int) -> list[Row]:
+def _rehearsal(decoder: Decoder, speaker: Speaker, corrected: Sequence[Sequence[Exchange]]) -> Examples:
     """Dialogues that go on from the corrections' earlier turns, as the task would answer now.
 
     It has never learned to write a user's words, but it has read them, and its sketch keeps it to their vocabulary.
     """
+    task, seed = speaker.task, speaker.encoder.args.seed
     transcript = decoder.transcripts[task]
     starts = [list(talk[:count]) for talk in corrected for count in range(len(talk))]
-    talks = [list(each) for each in islice(cycle(sampled(starts, len(starts), f"{seed}/rehearsal")), CONVERSATIONS)]
+    talks = [list(each) for each in islice(cycle(sampled(starts, len(starts), f"{seed}/rehearsal")), DIALOGUES)]
     firsts, avoided = list(map(len, talks)), {each.user.casefold() for talk in corrected for each in talk}
     for number in range(ROUNDS):
         prompts = [EncodedPrompt(transcript.user_prompt(talk), []) for talk in talks]
@@ -125,13 +137,51 @@ def _rehearsal(decoder: Decoder, task: str, corrected: Sequence[Sequence[Exchang
         worded = [talk for talk, _ in asked if decoder.schemas[task].replies]
         for talk, reply in zip(worded, decoder.word(worded), strict=True):
             talk[-1] = replace(talk[-1], reply=reply)
-    rows = [row for talk, first in zip(talks, firsts, strict=True) for row in _states(transcript, talk, first, True)]
-    return list({tuple(row["input_ids"]): row for row in rows}.values())
+    distinct = {repr(talk): (talk, first) for talk, first in zip(talks, firsts, strict=True)}
+    examples = Examples()
+    for number, (talk, first) in enumerate(distinct.values()):
+        if number % HELD_OUT:
+            is_near = any(talk[:first] == list(each[:-1]) for each in corrected)
+            rows = _with_replies(transcript, talk, first)
+            examples.rehearsed += [Answer(WRITTEN, talk[-1].user, row, is_near=is_near) for row in rows]
+        else:
+            examples.held_out += _answers(speaker, transcript, WRITTEN, talk, first)
+    return examples
 
 
-def _states(transcript: Transcript, talk: Sequence[Exchange], first: int = 0, replies: bool = False) -> list[Row]:
-    """Rows in which the changes of state are decisive, and the wording of `replies` is not."""
-    learned, calls = (transcript.training_sequences(talk, each, first) for each in (replies, False))
+def _alternatives(decoder: Decoder, speaker: Speaker, corrected: Mapping[str, Sequence[Exchange]]) -> Examples:
+    """The states after stock phrases in place of each last turn, but for those that agree or refuse as it does."""
+    asked = [
+        (place, list(talk[:-1]), text)
+        for place, talk in corrected.items()
+        if len(talk) > 1
+        for text in PHRASES
+        if not speaker.rewordings.are_alike(text, talk[-1].user)
+        and (stance_of(text) is None or stance_of(text) != stance_of(talk[-1].user))
+    ]
+    states = decoder.track([(speaker.task, history, text) for _, history, text in asked])
+    transcript, examples = decoder.transcripts[speaker.task], Examples()
+    for (place, history, text), tracked in zip(asked, states, strict=True):
+        talk = [*history, Exchange(text, tracked.state)]
+        answers = _answers(speaker, transcript, SOURCE.format(place), talk, len(history))
+        part = examples.held_out if text in PHRASES[1::HELD_OUT] else examples.rehearsed
+        part.extend(replace(each, is_near=True) for each in answers)
+    return examples
+
+
+def _answers(
+    speaker: Speaker, transcript: Transcript, source: str, talk: Sequence[Exchange], first: int, is_real: bool = False
+) -> list[Answer]:
+    """The change of state at each exchange from the `first` on."""
+    sequences = transcript.training_sequences(talk, replies=False, first=first)
+    rows = [_row(each) for each in sequences if any(label != IGNORE for label in each.labels)]
+    answers = speaker.answers_of(source, rows, is_real)
+    return [replace(answer, request=exchange.user) for answer, exchange in zip(answers, talk[first:], strict=False)]
+
+
+def _with_replies(transcript: Transcript, talk: Sequence[Exchange], first: int) -> list[Row]:
+    """Rows in which the changes of state are decisive, and the wording of the replies is not."""
+    learned, calls = (transcript.training_sequences(talk, each, first) for each in (True, False))
     return [
         {**_row(whole), "decisive": [label != IGNORE for label in own.labels]}
         for whole, own in zip(learned, calls, strict=False)

@@ -45,7 +45,7 @@ NONE = "none"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    from ..training.correction.task import MAX_DAMAGE
+    from ..training.correction.guard import MAX_DAMAGE
 
     flags.add_bank(parser)
     parser.add_argument("--data", required=True, metavar="SOURCE", help=f"the corrections, from {flags.SOURCE_HELP}")
@@ -88,7 +88,8 @@ def run(args: Namespace) -> Result:
             ]
             pin_back(require_bank(model), requests)
         except (ValueError, FloatingPointError) as error:
-            raise ValueError(f"{error} Nothing was saved.") from error
+            reason, _, changes = str(error).partition("\n")
+            raise ValueError(f"{reason} Nothing was saved.\n{changes}".strip()) from error
         if not args.dry_run:
             # --router-encoder is for this run. No rollback would bring the bank's own back.
             require_bank(model).config.router_encoder = open_bank(folder).bank.config.router_encoder
@@ -198,6 +199,7 @@ def _result(reports: Sequence[CorrectionReport], output: str | None, replaced: M
         for each in reports
     ]
     lines = [f"Not learned: {place}" for each in reports for place in each.unlearned]
+    lines += [line for each in reports for change in each.changes for line in f"Changed: {change}".split("\n")]
     if not any(each.replies for each in reports):
         lines.append("No row has a reply, so only routes were corrected.")
     elif unanswered := sum(each.corrections - each.replies for each in reports if each.task):
@@ -211,6 +213,6 @@ def _result(reports: Sequence[CorrectionReport], output: str | None, replaced: M
         lines += [f"Saved in {output}. To undo it:", *(f"  peft-tcl {shlex.join(words)}" for words in undo)]
     else:
         lines.append(f"The bank in {output} had all of these right already.")
-    tasks = [{**asdict(each), "damage": each.damage} for each in reports]
+    tasks = [asdict(each) for each in reports]
     data = {"bank": output, "tasks": tasks, "replaced": replaced}
     return Result(data, [table(header, rows), "", *map(printable, lines)])

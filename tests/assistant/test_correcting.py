@@ -59,7 +59,7 @@ def test_a_state_is_corrected_the_rest_stays_and_a_rollback_undoes_it(bank, save
     assert old[1].get("people") != "5"
     assert correct(bank, saved(two_people()), "--eval-data", dialogues_file, "--json") == 0
     (report,) = json.loads(capsys.readouterr().out)["tasks"]
-    assert (report["fixed"], report["changed"], report["compared"]) == (1, 0, 16)
+    assert (report["fixed"], report["changed"]) == (1, 0) and report["compared"] > 40  # the real turns
     model, tokenizer = load_bank(bank)
     assert states(model, tokenizer, DISS, "five people")[1] == {"to_city": "Diss", "people": "5"}
     assert Schema.of(require_bank(model), "taxi").values["people"] == ["1", "5"]

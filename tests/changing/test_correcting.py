@@ -57,28 +57,28 @@ def test_a_correction_is_learned_and_the_rest_is_kept_where_a_plain_update_loses
 
 
 def test_an_update_of_few_examples_rehearses_and_can_be_held_to_a_limit(trainer, requests):
-    model, trainer.args.num_train_epochs = trainer.model, 20
+    model, trainer.args.num_train_epochs, trainer.args.max_damage = trainer.model, 20, 0.25
     output = trainer.train_task("hotel", Dataset.from_list([FIX]), update=True)
     assert right(model, "hotel", [FIX]) == 1 and right(model, "hotel", requests["hotel"]) >= 52
-    assert 0 <= output.metrics["damage"] <= 0.25
+    assert "damage" in output.metrics
 
-    before, trainer.args.max_damage = tiny.logits(model, "taxi"), 0.0
-    swapped = [{**row, "completion": "fare"} for row in requests["taxi"][::3]]
+    before, trainer.args.max_damage = tiny.logits(model, "taxi"), None
+    swapped = [{**row, "completion": "fare"} for row in requests["taxi"][:16:2]]
     with pytest.raises(ValueError, match=r"This update would change \d+ of \d+ other answers of 'taxi'"):
-        trainer.train_task("taxi", Dataset.from_list(swapped), update=True)
+        trainer.train_task("taxi", Dataset.from_list(swapped), Dataset.from_list(requests["taxi"]), update=True)
     assert torch.equal(tiny.logits(model, "taxi"), before)
 
 
 def test_too_much_damage_leaves_the_task_as_it_was(trainer, requests):
     model, bank = trainer.model, require_bank(trainer.model)
     before, manifest = tiny.logits(model, "hotel"), bank.manifest
-    swapped = [{**row, "completion": "suite"} for row in requests["hotel"][:16]]
+    swapped = [{**row, "completion": "suite"} for row in requests["hotel"][:32:2]]
     real = Dataset.from_list(requests["hotel"])
-    with pytest.raises(ValueError, match=r"would change \d+ of 64 other answers of 'hotel'.*limit is 10"):
+    with pytest.raises(ValueError, match=r"would change \d+ of 48 other answers of 'hotel'.*limit is 10"):
         correct(trainer, "hotel", *swapped, eval_dataset=real)
     assert torch.equal(tiny.logits(model, "hotel"), before) and bank.manifest == manifest
     assert len(versions_of(bank, "hotel")[0]) == 1
-    assert correct(trainer, "hotel", *swapped, eval_dataset=real, max_damage=1).damage >= 0.2
+    assert correct(trainer, "hotel", *swapped, eval_dataset=real, max_damage=1).damage > 0.1
 
 
 def test_earlier_corrections_are_rehearsed_after_a_reload_and_are_not_in_the_weights_file(trainer, bank, tmp_path):
@@ -167,8 +167,7 @@ def test_tasks_that_share_weights_cannot_learn_a_reply(tuner, message, tmp_path)
 
 
 @pytest.mark.parametrize("adapter_type", ["bottleneck", "lora"])
-def test_a_call_is_corrected_and_the_words_before_it_are_not_taught(adapter_type, tmp_path, monkeypatch):
-    monkeypatch.setattr("peft_tcl.training.correction.task.CONVERSATIONS", 24)
+def test_a_call_is_corrected_and_the_words_before_it_are_not_taught(adapter_type, tmp_path):
     tokenizer = chats.tokenizer()
     base = chats.base_model(tokenizer)
     model = tiny.fresh_model(base, adapter_type=adapter_type, bottleneck_size=32, rank=16)
@@ -204,13 +203,14 @@ def test_a_correction_that_changes_the_schemas_replaces_an_earlier_one_of_its_re
     assert ['"via": {' in tokenizer.decode(row["input_ids"]) for row in kept] == [True, True]
 
 
-def test_a_value_that_nobody_said_is_allowed_and_the_others_must_still_be_said():
+@pytest.mark.parametrize(("value", "held"), [("any", {"city": ["any"]}), ("New York", {})], ids=["plain", "rare"])
+def test_a_value_that_nobody_said_is_allowed_and_a_rare_one_is_not_stored(value, held):
     def log(said, city):
         return [chats.user(f"a room in {said}"), chats.calls(("find", {"city": city}))]
 
     learned = survey(chats.logs(*(log(f"Town{n}", f"Town{n}") for n in range(20))), "", None, Notes())
-    corrected = survey(chats.logs(log("NYC", "New York")), "", learned, Notes(), are_few=True)
-    assert (learned.called, corrected.called) == ({"find": {"city": []}}, {"find": {"city": ["New York"]}})
+    corrected = survey(chats.logs(log("NYC", value)), "", learned, Notes(), are_few=True)
+    assert (learned.called, corrected.called) == ({"find": {"city": []}}, {"find": held})
 
 
 def test_the_command_corrects_replies_and_routes_from_one_file(bank, cli, jsonl):
@@ -268,7 +268,7 @@ def test_the_command_takes_the_layouts_of_train_and_finds_a_task_that_is_not_nam
 
 
 def test_the_command_saves_nothing_if_one_task_is_refused(bank, cli, jsonl, requests):
-    swapped = [{**row, "completion": "fare"} for row in requests["taxi"][:16]]
+    swapped = [{**row, "completion": "fare"} for row in requests["taxi"][::3]]
     data, real = (
         jsonl([{"task": "hotel", **FIX}, *swapped]),
         jsonl([*requests["hotel"], *requests["taxi"]], "real.jsonl"),
@@ -286,9 +286,10 @@ def test_the_command_saves_nothing_if_one_task_is_refused(bank, cli, jsonl, requ
 def test_a_limit_holds_for_an_update_that_rehearses_nothing(count, rehearse, trainer, requests):
     before, args = tiny.logits(trainer.model, "hotel"), trainer.args
     args.max_damage, args.rehearse, args.num_train_epochs = 0.1, rehearse, 20
-    swapped = Dataset.from_list([{**row, "completion": "suite"} for row in requests["hotel"][:count]])
+    swapped = Dataset.from_list([{**row, "completion": "suite"} for row in requests["hotel"][: 2 * count : 2]])
+    real = Dataset.from_list(requests["hotel"]) if rehearse else None  # since all that it writes would reword one
     with pytest.raises(ValueError, match="This update would change"):
-        trainer.train_task("hotel", swapped, update=True)
+        trainer.train_task("hotel", swapped, real, update=True)
     assert torch.equal(tiny.logits(trainer.model, "hotel"), before)
 
 

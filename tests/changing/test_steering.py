@@ -29,7 +29,7 @@ def test_each_row_gets_the_gradient_that_autograd_gives_it(config):
     assert {part for _, part in found} == {0, 1}
     for (layer, part), gradients in found.items():
         start, rows, columns = bank.projections()[bank.blocks[layer].delta][part]
-        torch.testing.assert_close(gradients[1], expected[layer][start : start + rows * columns].view(rows, columns))
+        torch.testing.assert_close(gradients.whole()[1].flatten(), expected[layer][start : start + rows * columns])
 
 
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)

@@ -107,9 +107,9 @@ def _check_consistent(corrections: Sequence[Correction]) -> None:
     replies: dict[str, Correction] = {}
     for each in (each for each in corrections if each.taught):
         first = replies.setdefault(json.dumps(each.request), each)
-        if _gist(first.taught[-1]) != _gist(each.taught[-1]):
+        if gist(first.taught[-1]) != gist(each.taught[-1]):
             raise ValueError(f"{each.place} gives another reply to the request of {first.place}. Keep one of the two.")
 
 
-def _gist(reply: Message) -> object:
+def gist(reply: Message) -> object:
     return reply["content"], [call["function"] for call in reply.get("tool_calls", ())]

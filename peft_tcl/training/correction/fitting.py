@@ -2,8 +2,8 @@
 
 Every token of a reply has a floor, the chance that the model should give it at least. A step finds the change that
 would bring the tokens in hand to their floors if the model were linear, with the least effect on the rehearsed replies.
-The corrections are in hand from the start, and so are their variations: to bring those back after a step undoes only
-part of its harm. Any other example that should have stayed joins them once it has fallen.
+The corrections are in hand from the start, and so are the answers nearest to them: to bring those back after a step
+undoes only part of its harm. Any other example that should have stayed joins them once it has fallen.
 
 All of it goes by log-odds. The requests that a task writes are easier than real ones, and when one of them falls from
 0.998 to 0.95, which cross-entropy would hardly notice, a real one beside it goes wrong.
@@ -12,111 +12,55 @@ All of it goes by log-odds. The requests that a task writes are easier than real
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from peft import PeftModel
+import torch.nn.functional as F
 
-from ...routing.batching import by_length
-from ...routing.scoring import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS
-from ...routing.tasks import without_dropout
-from ..arguments import ContinualTrainingArguments
-from ..batches import fitting_size
-from ..examples import Row, collate
-from ..objective import BatchLosses
+from ...routing.confidence import MIN_CONFIDENCE
+from ..examples import Row
+from .anchors import SURE, Anchor
+from .replies import CERTAIN, LIKELY, Replies, Score, decisive_tokens, reply_places
 from .steering import Steering
 
 GOAL, ENOUGH = 0.85, 0.7  # for a corrected token: what a step aims at, and where it may stay
-VARIED_GOAL, VARIED_ENOUGH = 0.75, 0.6  # the same where variations pull the other way, which takes more steps
+NEAR_GOAL, NEAR_ENOUGH = 0.8, 0.6  # the same where near answers pull the other way, which takes more steps
 MAX_RISE = 4.0  # of a token's log-odds in one step
 LEAST_PACE = 1 / 16  # of a full step
 MAX_FALL = 2.0  # of a rehearsed token's log-odds, before it is brought back
 SLACK, REHEARSED_SLACK = 0.02, 0.3  # so that a correction wins against a written example like it
-# Variations. A token is held up to these log-odds, and asked to rise a little, so that the first step counts it too.
-VARIED_ODDS, VARIED_RISE, VARIED_SLACK, VARIED_IN_HAND = 3.0, 0.1, 0.03, 16  # Chosen on SGD's validation data.
+# Near answers. A token is held up to these log-odds, and asked to rise a little, so that the first step counts it too.
+NEAR_ODDS, NEAR_RISE, NEAR_FALL, NEAR_SLACK = 4.0, 0.1, 1.5, 0.03
+NEAR_STEPS = 3  # that may follow for their sake, once the corrections are learned
 IN_HAND, MAX_STEPS = 32, 32  # the most examples that join at a time, and the most steps for as many corrections
-DOUBTFUL, LIKELY, SURE, CERTAIN = 0.3, 0.5, 0.6, 0.998
+MAX_AIMS = 160  # the scores that one step takes into account
+DOUBTFUL, UNDOUBTED = 0.3, 0.98
+LEAST_CONFIDENCE = 5 * MIN_CONFIDENCE  # of a corrected call
+SETTLED = 0.9999  # the chance from which a token's gradient is too small to be worth a pass
 
 
-@dataclass(frozen=True)
-class Replies:
-    """Runs rows under the task in force, and gives the chances of their replies' tokens."""
-
-    model: PeftModel
-    args: ContinualTrainingArguments
-
-    def losses(self, rows: Sequence[Row]) -> Iterator[dict[int, torch.Tensor]]:
-        """By row, for one pass of the model at a time."""
-        device = self.model.device
-        for some in self._batches([row["length"] for row in rows]):
-            batch = {key: each.to(device) for key, each in collate([rows[row] for row in some]).items()}
-            with without_dropout(self.model), self.autocast():
-                found = BatchLosses.of(self.model, batch, self.args.fused_loss, with_prompt=False)
-            parts = found.losses[found.completion].split(found.completion.sum(1).tolist())
-            yield dict(zip(some, parts, strict=True))
-
-    def _batches(self, lengths: Sequence[int]) -> list[list[int]]:
-        """A CPU's time goes by the token, and a GPU's by the pass."""
-        if self.model.device.type == "cpu" or not lengths:
-            return by_length(lengths, CPU_BATCH_TOKENS, len(lengths))
-        tokens = GPU_BATCH_TOKENS // 4 if torch.is_grad_enabled() else GPU_BATCH_TOKENS
-        size = max(fitting_size(self.args, self.args.train_batch_size, max(lengths)), tokens // max(lengths))
-        order = sorted(range(len(lengths)), key=lengths.__getitem__)
-        return [order[first : first + size] for first in range(0, len(order), size)]
-
-    def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=bool(self.args.bf16))
-
-    @torch.no_grad()
-    def chances(self, rows: Sequence[Row]) -> list[torch.Tensor]:
-        found = {row: losses for some in self.losses(rows) for row, losses in some.items()}
-        return [(-found[row]).exp().cpu() for row in range(len(rows))]
-
-    @torch.no_grad()
-    def are_given(self, rows: Sequence[Row]) -> list[bool]:
-        """Whether greedy decoding gives each row's replies."""
-        return [
-            bool(chances.min() > LIKELY) or (bool(chances.min() > 0.02) and self._is_greedy(row))
-            for row, chances in zip(rows, self.chances(rows), strict=True)
-        ]
-
-    def _is_greedy(self, row: Row) -> bool:
-        with without_dropout(self.model):
-            logits = self.model(input_ids=torch.tensor([row["input_ids"]], device=self.model.device)).logits[0]
-        places = reply_places(row)
-        return logits[[place - 1 for place in places]].argmax(1).tolist() == [row["labels"][place] for place in places]
-
-
-def reply_places(row: Row) -> list[int]:
-    return [place for place in range(max(row["prompt_length"], 1), row["length"]) if row["labels"][place] >= 0]
-
-
-def decisive_tokens(row: Row) -> torch.Tensor:
-    """Of a row's reply tokens, those that make its answer: in a task with tools, not the wording of its text."""
-    marks = row.get("decisive")
-    return torch.tensor([marks[place] if marks else True for place in reply_places(row)])
-
-
-def have_changed(rows: Sequence[Row], before: Sequence[torch.Tensor], after: Sequence[torch.Tensor]) -> list[bool]:
-    """Of the answers that the model gave, whether it now doubts a token that it was sure of."""
-    parts = (
-        (old[decisive], new[decisive])
-        for old, new, decisive in zip(before, after, map(decisive_tokens, rows), strict=True)
-    )
-    return [bool(((old > SURE) & ~(new > LIKELY)).any()) for old, new in parts if old.max() > SURE]
+class _Aim(NamedTuple):
+    score: Score
+    rise: float
+    slack: float
 
 
 @dataclass(frozen=True, eq=False)
 class _Demand:
-    """For each token of a row's replies, the log-odds that a step aims at, and the least that it may stay at."""
+    """For each token of a row's replies, the log-odds that a step aims at, and the least that it may stay at.
+
+    Where the reply `is_avoided`, they are the odds against a token, and one token that meets them is enough.
+    """
 
     row: Row
     goals: torch.Tensor
     floors: torch.Tensor
     slack: float
     is_correction: bool = False
+    is_near: bool = False
+    is_avoided: bool = False
 
     @classmethod
     def to_learn(cls, row: Row, goal: float, floor: float) -> _Demand:
@@ -124,83 +68,95 @@ class _Demand:
         return cls(row, _odds(ones * goal), _odds(ones * floor), SLACK, is_correction=True)
 
     @classmethod
-    def to_keep(cls, row: Row, chances: torch.Tensor) -> _Demand:
-        odds = _given_odds(row, chances)
-        floors = (odds - MAX_FALL).where(chances <= SURE, (odds - MAX_FALL).clamp(min=0))
-        return cls(row, (odds + floors) / 2, floors, REHEARSED_SLACK)
+    def to_keep(cls, anchor: Anchor) -> _Demand:
+        odds = _given_odds(anchor)
+        floors = (odds - MAX_FALL).where(odds.sigmoid() <= SURE, (odds - MAX_FALL).clamp(min=0))
+        return cls(anchor.row, (odds + floors) / 2, floors, REHEARSED_SLACK, is_avoided=anchor.is_avoided)
 
     @classmethod
-    def to_hold(cls, row: Row, chances: torch.Tensor) -> _Demand:
-        """For a variation. Its reply is a guess, so only the tokens that the task agrees with count."""
-        odds = _given_odds(row, chances).clamp(max=VARIED_ODDS)
-        return cls(row, odds + VARIED_RISE, odds, VARIED_SLACK)
+    def to_hold(cls, anchor: Anchor) -> _Demand:
+        odds = _given_odds(anchor).clamp(max=NEAR_ODDS)
+        floors = torch.maximum(odds - NEAR_FALL, odds / 2 - NEAR_RISE)
+        return cls(anchor.row, odds + NEAR_RISE, floors, NEAR_SLACK, is_near=True, is_avoided=anchor.is_avoided)
+
+    def _gaps(self, wanted: torch.Tensor, chances: torch.Tensor) -> torch.Tensor:
+        if not self.is_avoided:
+            return wanted + self._for_confidence(chances) - _odds(chances)
+        gaps = wanted - _odds(1 - chances)
+        return gaps.masked_fill(torch.arange(len(gaps)) != chances.argmin(), -torch.inf)
+
+    def _for_confidence(self, chances: torch.Tensor) -> torch.Tensor:
+        """Further log-odds for a corrected call with so many doubtful tokens that it would be withheld."""
+        if not (self.is_correction and self.row.get("decisive")):
+            return torch.zeros(1)
+        decisive = decisive_tokens(self.row)
+        doubtful = (chances[decisive] < UNDOUBTED).sum().clamp(min=1)
+        return decisive * (_odds(LEAST_CONFIDENCE ** (1 / doubtful)) - self.floors).clamp(min=0)
 
     def shortfall(self, chances: torch.Tensor) -> float:
-        return float((self.floors - _odds(chances)).clamp(min=0).sum())
+        return float(self._gaps(self.floors, chances).clamp(min=0).sum())
 
-    def score(self, losses: torch.Tensor) -> tuple[torch.Tensor, float]:
-        """The mean log-odds of the tokens that are below their goals, or else of the nearest, and the rise it needs."""
-        chances = _chances(losses)
-        gaps = (self.goals - _odds(chances)).clamp(-4 * MAX_RISE, MAX_RISE)
-        weights = gaps.clamp(min=0) if gaps.max() > 0 else (gaps == gaps.max()).float()
-        weights = weights / weights.sum()
-        return _odds_along(losses, weights), float(weights @ gaps)
-
-
-def _chances(losses: torch.Tensor) -> torch.Tensor:
-    return (-losses.detach()).exp().cpu()
+    def aims(self, chances: torch.Tensor, by_token: bool) -> list[_Aim]:
+        """For the tokens that are below their goals, or else for the nearest: each alone, or their mean."""
+        gaps = self._gaps(self.goals, chances).clamp(-4 * MAX_RISE, MAX_RISE)
+        weights = gaps.clamp(min=0) if gaps.max() > 0 else F.one_hot(gaps.argmax(), len(gaps)).float()
+        parts = torch.eye(len(gaps))[weights > 0] if by_token else [weights / weights.sum()]
+        sign = -1 if self.is_avoided else 1
+        return [_Aim(Score(self.row, sign * part), float(part @ gaps), self.slack) for part in parts]
 
 
 def _odds(chances: torch.Tensor) -> torch.Tensor:
     return chances.clamp(1e-30, CERTAIN).logit()
 
 
-def _given_odds(row: Row, chances: torch.Tensor) -> torch.Tensor:
-    """Of the decisive tokens that the task gives, and minus infinity for the others."""
-    return _odds(chances).masked_fill(~(decisive_tokens(row) & (chances > LIKELY)), -torch.inf)
-
-
-def _odds_along(losses: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """A term with the gradient of the tokens' weighted log-odds, but for those that are all but certain."""
-    return -(losses * (weights / (1 - _chances(losses).clamp(max=CERTAIN))).to(losses.device)).sum()
+def _given_odds(anchor: Anchor) -> torch.Tensor:
+    """Of the decisive tokens that the task gave, and minus infinity for the others. Or those against the reply."""
+    chances = anchor.chances
+    if anchor.is_avoided:
+        return _odds(1 - chances.min()).expand(len(chances))
+    return _odds(chances).masked_fill(~(decisive_tokens(anchor.row) & (chances > LIKELY)), -torch.inf)
 
 
 def fit(
-    replies: Replies, new: Sequence[Row], earlier: Sequence[Row], rehearsed: Sequence[Row], varied: Sequence[Row]
+    replies: Replies, new: Sequence[Row], earlier: Sequence[Row], rehearsed: Sequence[Anchor], near: Sequence[Anchor]
 ) -> int:
     """Change the open task, and return the number of steps. `earlier` are the corrections that it has had before."""
-    steering, steps = Steering(replies.model), 0
-    goal, enough = (VARIED_GOAL, VARIED_ENOUGH) if varied else (GOAL, ENOUGH)
+    steering, steps = Steering(replies.model, replies.frozen_blocks), 0
+    goal, enough = (NEAR_GOAL, NEAR_ENOUGH) if near else (GOAL, ENOUGH)
     corrections = [_Demand.to_learn(row, goal, enough) for row in new]
     corrections += [_Demand.to_learn(row, goal, LIKELY) for row in earlier]
+    held = [_Demand.to_hold(each) for each in near if _given_odds(each).isfinite().any()]
+    written = [_Demand.to_keep(each) for each in rehearsed if _given_odds(each).isfinite().any()]
     in_hand, limit = corrections[: min(len(new), IN_HAND)], MAX_STEPS * math.ceil(len(new) / IN_HAND)
     with steering.watching():
-        chances = _protect(replies, steering, [*rehearsed, *varied, *earlier, *new])
-        written = [_Demand.to_keep(row, each) for row, each in zip(rehearsed, chances, strict=False)]
-        in_hand += map(_Demand.to_hold, varied[:VARIED_IN_HAND], chances[len(rehearsed) :])
+        taught = [*earlier, *new]
+        _protect(replies, steering, [*rehearsed, *near, *map(Anchor, taught, replies.chances(taught))])
         for look in range(limit):
-            steps += _settle(replies, steering, in_hand, limit - steps)
+            steps += _settle(replies, steering, [*in_hand, *held], limit - steps)
             others = [each for each in (*corrections, *(() if look else written)) if each not in in_hand]
             if steps == limit or not (fallen := _fallen(replies, others)):
                 break
             in_hand = [*fallen, *in_hand][: 2 * IN_HAND]
+    replies.weights_changed()
     return steps
 
 
-def _protect(replies: Replies, steering: Steering, rows: Sequence[Row]) -> list[torch.Tensor]:
-    """Show `steering` what the task is fairly sure of in these rows, and return their tokens' chances."""
-    found, generator = {}, torch.Generator().manual_seed(replies.args.seed)
-    wording = 1 / max(replies.args.call_loss_weight, 1) ** 0.5
-    for some in replies.losses(rows):
-        scores = []
-        for row, losses in some.items():
-            found[row] = _chances(losses)
-            # With random signs, no token's effect hides behind another's.
-            signs = 2 * torch.randint(2, found[row].shape, generator=generator) - 1
-            weights = torch.where(decisive_tokens(rows[row]), 1.0, wording) * (found[row] / DOUBTFUL).clamp(0.1, 1)
-            scores.append(_odds_along(losses, signs * weights))
-        steering.protect(torch.stack(scores))
-    return [found[row] for row in range(len(rows))]
+def _protect(replies: Replies, steering: Steering, anchors: Sequence[Anchor]) -> None:
+    """Show `steering` what the task is fairly sure of in these replies."""
+    args, scores = replies.encoder.args, []
+    generator = torch.Generator().manual_seed(args.seed)
+    wording = 1 / max(args.call_loss_weight, 1) ** 0.5
+    for row, chances, is_avoided in anchors:
+        if is_avoided:
+            weights = F.one_hot(chances.argmin(), len(chances)).float()
+        else:
+            weights = torch.where(decisive_tokens(row), 1.0, wording) * (chances / DOUBTFUL).clamp(0.1, 1)
+        if replies.is_by_token:
+            scores += [Score(row, part) for part in weights.diag()[(weights > 0) & (chances < SETTLED)]]
+        else:  # With random signs, no token's effect hides behind another's.
+            scores.append(Score(row, weights * (2 * torch.randint(2, weights.shape, generator=generator) - 1)))
+    for _, terms in replies.scores(scores):
+        steering.protect(terms)
 
 
 def _settle(replies: Replies, steering: Steering, demands: Sequence[_Demand], limit: int) -> int:
@@ -208,28 +164,46 @@ def _settle(replies: Replies, steering: Steering, demands: Sequence[_Demand], li
 
     Steps get shorter whenever one has made matters worse, since the model is then far from linear.
     """
-    pace, last = 1.0, math.inf
+    pace, last, spare = 1.0, math.inf, NEAR_STEPS
+
+    def look() -> tuple[list[torch.Tensor], float, bool]:
+        """The chances, what the corrections lack, and whether that is the end."""
+        chances = replies.chances([each.row for each in demands])
+        short = [(each, gap) for each, now in zip(demands, chances, strict=True) if (gap := each.shortfall(now))]
+        missing = sum(gap for each, gap in short if each.is_correction)
+        is_held = not spare or not any(each.is_near for each, _ in short)
+        return chances, missing, not missing and is_held
+
     for step in range(limit):
-        rises: list[float] = []
-        passes, slack, missing = [], [], 0.0
-        for some in replies.losses([each.row for each in demands]):
-            pairs = [(demands[row], losses) for row, losses in some.items()]
-            scores, needed = zip(*(demand.score(losses) for demand, losses in pairs), strict=True)
-            passes.append(steering.gradients(torch.stack(scores)))
-            rises += needed
-            slack += [demand.slack for demand, _ in pairs]
-            missing += sum(demand.shortfall(_chances(losses)) for demand, losses in pairs if demand.is_correction)
-        if step and missing == 0:
+        chances, missing, is_done = look()
+        if step and is_done and replies.is_by_token:
+            replies.weights_changed()
+            chances, missing, is_done = look()
+        if step and is_done:
             return step
-        pace, last = max(pace / 2, LEAST_PACE) if missing > last else min(1.25 * pace, 1.0), missing or math.inf
-        steering.step(passes, pace * torch.tensor(rises), torch.tensor(slack))
+        if step and not missing:
+            spare -= 1
+        pace = max(pace / 2, LEAST_PACE) if missing > last else min(1.25 * pace, 1.0)
+        last = missing or math.inf
+        aims = [aim for each, now in zip(demands, chances, strict=True) for aim in each.aims(now, replies.is_by_token)]
+        aims.sort(key=lambda aim: (aim.slack > SLACK, -aim.rise))
+        _step(replies, steering, aims[:MAX_AIMS], pace)
     return limit
+
+
+def _step(replies: Replies, steering: Steering, aims: Sequence[_Aim], pace: float) -> None:
+    passes, order = [], []
+    for indexes, terms in replies.scores([aim.score for aim in aims]):
+        passes.append(steering.gradients(terms))
+        order += [aims[index] for index in indexes]
+    steering.step(passes, pace * torch.tensor([aim.rise for aim in order]), torch.tensor([aim.slack for aim in order]))
+    if not replies.is_by_token:  # Else the histories, which a step hardly moves, are run again only at the end.
+        replies.weights_changed()
 
 
 def _fallen(replies: Replies, demands: Sequence[_Demand]) -> list[_Demand]:
     """Those below their floors, corrections first and then the lowest."""
     chances = replies.chances([each.row for each in demands])
-    found = [(each.shortfall(now), each) for each, now in zip(demands, chances, strict=True)]
-    return [each for gap, each in sorted(found, key=lambda pair: (not pair[1].is_correction, -pair[0])) if gap > 0][
-        :IN_HAND
-    ]
+    gaps = {each: each.shortfall(now) for each, now in zip(demands, chances, strict=True)}
+    fallen = [each for each, gap in gaps.items() if gap > 0]
+    return sorted(fallen, key=lambda each: (not each.is_correction, -gaps[each]))[:IN_HAND]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from ...bank.history import corrections_of
 from ...bank.tasks import require_bank
@@ -16,7 +17,7 @@ from ...chat.tools import Toolset
 from ...kernels.losses import IGNORE
 from ..examples import Row
 from ..inputs import Encoder
-from .fitting import reply_places
+from .replies import reply_places
 
 logger = logging.getLogger(__name__)
 
@@ -30,13 +31,18 @@ def earlier_corrections(encoder: Encoder, task: str, new: Iterable[Row], toolset
     kept = json.loads(corrections_of(bank, task) or b"[]")
     if not kept:
         return []
-    before, after = (_listing(encoder, each) for each in (Toolset.of(bank, task), toolset))
-    if before != after:
-        old_rows, kept = kept, [_relisted(row, before, after) for row in kept]
+    if _listing(encoder, Toolset.of(bank, task)) != _listing(encoder, toolset):
+        old_rows, kept = kept, list(map(relisting(encoder, Toolset.of(bank, task), toolset), kept))
         if count := sum(old is new for old, new in zip(old_rows, kept, strict=True)):
             logger.warning(f"{count} earlier correction(s) of {task!r} cannot get its new schemas. Make them again.")
     asked = set(map(_request, new))
     return [row for row in kept if _request(row) not in asked]
+
+
+def relisting(encoder: Encoder, old: Toolset | None, new: Toolset | None) -> Callable[[Row], Row]:
+    """What puts the `new` schemas into a row that has the `old` ones."""
+    before, after = _listing(encoder, old), _listing(encoder, new)
+    return (lambda row: row) if before == after else partial(_relisted, before=before, after=after)
 
 
 def _listing(encoder: Encoder, toolset: Toolset | None) -> list[int]:

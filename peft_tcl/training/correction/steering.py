@@ -6,7 +6,7 @@ come back to it, so a step goes where the task's other tokens have little weight
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -35,14 +35,38 @@ class _Product:
     is_transposed: bool
 
 
+@dataclass(frozen=True)
+class Gradients:
+    """One matrix's gradient for each row. That of a single token has rank one, and is kept as its two factors."""
+
+    left: torch.Tensor
+    right: torch.Tensor | None = None
+
+    @classmethod
+    def of(cls, uses: Sequence[Sides]) -> Gradients:
+        if len(uses) == 1 and uses[0][0].shape[1] == 1:
+            return cls(*uses[0])
+        return cls(torch.stack([left.mT @ right for left, right in uses]).sum(0))
+
+    def whole(self) -> torch.Tensor:
+        return self.left if self.right is None else self.left.mT @ self.right
+
+    def between(self, before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+        """`before @ self.whole() @ after`."""
+        if self.right is None:
+            return before @ self.left @ after
+        return (self.left[:, 0] @ before.T)[:, :, None] * (self.right[:, 0] @ after)[:, None]
+
+
 class Steering:
     """The matrices of the open task, and what a change of them would do to the scores that they `protect`."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, frozen_blocks: Sequence[nn.Module] = ()) -> None:
         bank = require_bank(model)
         assert isinstance(bank, HyperBank)
-        self._layers = [module for module in model.modules() if isinstance(module, TWALayer)]
-        self._matrices = _matrices(bank)
+        frozen = {module for block in frozen_blocks for module in block.modules()}
+        self._layers = [each for each in model.modules() if isinstance(each, TWALayer) and each not in frozen]
+        self._matrices = _matrices(bank, {layer.index for layer in self._layers})
         self._products: list[_Product] = []
         self._covariances: dict[Key, list[torch.Tensor]] = {}
         self._inverses: dict[Key, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -61,8 +85,10 @@ class Steering:
 
     def _sides(self, scores: torch.Tensor) -> Iterator[tuple[Key, Sides]]:
         products, self._products = self._products, []
-        gradients = torch.autograd.grad(scores.sum(), [each.outputs for each in products], materialize_grads=True)
+        gradients = torch.autograd.grad(scores.sum(), [each.outputs for each in products], allow_unused=True)
         for product, gradient in zip(products, gradients, strict=True):
+            if gradient is None:  # as for keys and values that are held constant
+                continue
             back, forth = (each.float().reshape(len(scores), -1, each.shape[-1]) for each in (gradient, product.inputs))
             yield product.key, (forth, back) if product.is_transposed else (back, forth)
 
@@ -75,23 +101,23 @@ class Steering:
             sums = self._covariances.get(key) or [torch.tensor(0.0)] * 2
             self._covariances[key] = [total + each.T @ each for total, each in zip(sums, weighted, strict=True)]
 
-    def gradients(self, scores: torch.Tensor) -> dict[Key, torch.Tensor]:
+    def gradients(self, scores: torch.Tensor) -> dict[Key, Gradients]:
         """By matrix, the gradient of each row's score in the last pass."""
-        found: dict[Key, torch.Tensor] = {}
-        for key, (left, right) in self._sides(scores):
-            found[key] = found.get(key, 0.0) + left.mT @ right
-        return found
+        found: dict[Key, list[Sides]] = {}
+        for key, sides in self._sides(scores):
+            found.setdefault(key, []).append(sides)
+        return {key: Gradients.of(uses) for key, uses in found.items()}
 
     @torch.no_grad()
-    def step(self, passes: list[dict[Key, torch.Tensor]], rises: torch.Tensor, slack: torch.Tensor) -> None:
+    def step(self, passes: list[dict[Key, Gradients]], rises: torch.Tensor, slack: torch.Tensor) -> None:
         """To first order, raise the score of each row of the `passes` by at least its entry in `rises`.
 
         A row that is at odds with others falls short, the more so the greater its `slack`.
         """
         directions, kernel = {}, torch.zeros(len(rises), len(rises), dtype=torch.float64)
         for key in passes[0]:
-            gradients, (left, right) = torch.cat([each[key] for each in passes]), self._inverse(key)
-            directions[key] = left @ gradients @ right
+            gradients = torch.cat([each[key].whole() for each in passes])
+            directions[key] = torch.cat([each[key].between(*self._inverse(key)) for each in passes])
             kernel += (gradients.flatten(1) @ directions[key].flatten(1).T).cpu()
         if not (kernel.isfinite().all() and rises.isfinite().all()):
             raise FloatingPointError("The correction diverged and was not stored. Try fewer at a time, or fp32.")
@@ -115,12 +141,13 @@ def _damped_inverse(covariance: torch.Tensor) -> torch.Tensor:
     return torch.cholesky_inverse(torch.linalg.cholesky_ex(covariance).L)
 
 
-def _matrices(bank: HyperBank) -> dict[Key, torch.Tensor]:
+def _matrices(bank: HyperBank, layers: Collection[int]) -> dict[Key, torch.Tensor]:
     """Views of those that change: none that is wider than the model, unless all are, and evenly spread."""
     projections = bank.projections()
     found = {
         (layer, part): block.delta.data[start : start + rows * columns].view(rows, columns)
         for layer, block in enumerate(bank.blocks)
+        if layer in layers
         for part, (start, rows, columns) in enumerate(projections[block.delta])
     }
     narrow = {key: each for key, each in found.items() if max(each.shape) <= bank.base.hidden_size} or found

@@ -9,36 +9,38 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 
 from datasets import Dataset
 
 from ...bank.history import Change, changing
 from ...bank.manifest import DIALOGUE
 from ...bank.tasks import require_bank
+from ...chat.messages import Message
 from ...chat.notes import Notes
 from ...chat.tools import Toolset
 from ...routing.evidence import Evidence
 from ...routing.pins import add_pins
 from ...routing.router import Router
 from ...routing.turns import user_turns
-from ...tuners.selection import use_task
-from ..conversations import survey
-from ..examples import Row
+from ..conversations import conversations, survey
+from ..examples import form_of
 from ..inputs import Encoder
+from .alternatives import alternatives
+from .anchors import HELD_OUT, Answer, Examples
 from .examples import Correction, corrections_in
-from .fitting import Replies, fit, have_changed
-from .kept import as_file, earlier_corrections
-from .rehearsal import as_rows, rehearsal
+from .guard import MAX_DAMAGE, UNMEASURED, ChangedAnswer
+from .kept import as_file
+from .lesson import Lesson, Setting
+from .rehearsal import rehearsal
+from .speaker import Speaker
 from .variations import variations
 
 logger = logging.getLogger(__name__)
 
-MAX_DAMAGE = 0.1
-PAIRS, CONVERSATIONS = 128, 48  # that a task writes for itself
-HELD_OUT = 3  # One in so many of those is not rehearsed, and measures the damage.
-UNMEASURED = "Task {!r} is sure of none of its other answers, so the damage could not be measured."
-VARIED = 32  # the most variations of corrected calls. Each takes the place of a written conversation.
+PAIRS, CONVERSATIONS = 128, 12  # that a task writes for itself
+VARIED, MOST_VARIED = 3, 32  # variations of corrected calls: for each, and in all
+VARIATIONS = "variations of the corrected calls"
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ class CorrectionReport:
         unlearned: The places of those that it still does not give.
         rerouted: The requests that had been going elsewhere.
         changed, compared: Of the task's other answers that were compared, how many have changed.
+        changes: Each of those, with its request, and the reply before and after.
+        damage: Their share of all, or of one group if two or more of it have changed and that is more. A group is the
+            other messages at one corrected turn, the variations, the written requests or the real examples.
         earlier_held, earlier: Of the replies of its earlier corrections, how many it still gives.
     """
 
@@ -64,31 +69,12 @@ class CorrectionReport:
     rerouted: int = 0
     changed: int = 0
     compared: int = 0
+    changes: list[ChangedAnswer] = field(default_factory=list)
+    damage: float = 0.0
     earlier_held: int = 0
     earlier: int = 0
     steps: int = 0
     seconds: float = 0.0
-
-    @property
-    def damage(self) -> float:
-        """The share of the other answers that have changed."""
-        return self.changed / self.compared if self.compared else 0.0
-
-
-@dataclass(frozen=True)
-class Setting:
-    """What a kind of task brings to a correction.
-
-    Attributes:
-        write: Gives the examples that stand in for its old data.
-        info: What it records of the corrections, so that its constrained decoding allows them.
-        varied: Variations of the corrections, with the replies that follow from them.
-    """
-
-    write: Callable[[], list[Row]]
-    info: Mapping[str, object]
-    toolset: Toolset | None = None
-    varied: Sequence[Row] = ()
 
 
 def correct(
@@ -102,8 +88,8 @@ def correct(
     check_can_correct(encoder, task, max_damage)
     notes = Notes()
     corrections = corrections_in(dataset, f"The corrections of {task!r}" if task else "The requests of no task", notes)
-    setting = partial(_setting, encoder, notes)
-    return apply(encoder, task, corrections, _routes(encoder, corrections), setting, others, max_damage, notes)
+    setting = partial(setting_of, encoder, notes, others)
+    return apply(encoder, task, corrections, _routes(encoder, corrections), setting, max_damage, notes)
 
 
 def apply(
@@ -112,7 +98,6 @@ def apply(
     corrections: Sequence[Correction],
     routes: Mapping[str, str | None],
     setting_of: Callable[[str, Sequence[Correction]], Setting],
-    others: Dataset | None,
     max_damage: float,
     notes: Notes,
 ) -> CorrectionReport:
@@ -127,14 +112,10 @@ def apply(
     with changing(bank, holders, Change("correct", _fingerprint(corrections))) as change, bank.undone_on_error():
         if task and taught:
             setting = setting_of(task, taught)
-            report = _teach(encoder, task, taught, setting, others, notes, change, report)
+            bank.check_can_add(task, update=True)
+            lesson = Lesson(Speaker(encoder, task, upper_only=True), taught, setting, notes)
+            report = _teach(lesson, task, taught, max_damage, change, report)
             bank.record(task, setting.info)
-        if report.damage > max_damage:
-            raise ValueError(
-                f"These corrections would change {report.changed} of {report.compared} other answers of {task!r} "
-                f"({report.damage:.1%}), and the limit is {max_damage:.1%}. The task is as it was. Look for a wrong "
-                "correction, or if so much is meant to change, raise max_damage (--max-damage)."
-            )
         for holder in holders:
             if own := [user_turns(each.request) for each in wrong if task or routes[each.place] == holder]:
                 add_pins(bank, holder, [turns for turns in own if turns], belong=task is not None)
@@ -170,67 +151,103 @@ def _routes(encoder: Encoder, corrections: Sequence[Correction]) -> dict[str, st
 
 
 def _teach(
-    encoder: Encoder,
-    task: str,
-    taught: Sequence[Correction],
-    setting: Setting,
-    others: Dataset | None,
-    notes: Notes,
-    change: Change,
-    report: CorrectionReport,
+    lesson: Lesson, task: str, taught: Sequence[Correction], max_damage: float, change: Change, report: CorrectionReport
 ) -> CorrectionReport:
-    model, bank, replies = encoder.model, require_bank(encoder.model), Replies(encoder.model, encoder.args)
-    bank.check_can_add(task, update=True)
-    toolset = setting.toolset
-    groups = [encoder.encode(each.example, each.place, None, toolset, notes).to_list() for each in taught]
-    new = list(chain.from_iterable(groups))
-    earlier = earlier_corrections(encoder, task, new, toolset)
-    given = (
-        None if others is None else encoder.encode(others, f"The other examples of {task!r}", None, toolset).to_list()
-    )
-    with use_task(model, task):
-        before = _are_given(replies, groups)
+    before = lesson.are_learned()
     if all(before):
         return report
-    with replies.autocast():
-        written = setting.write()
-    # Each correction's first variations matter most, so the last are the ones to spare.
-    used = len(setting.varied) - (len(setting.varied) // HELD_OUT if given is None else 0)
-    held_out = [*written[::HELD_OUT], *setting.varied[used:]] if given is None else given
-    rehearsed = [row for index, row in enumerate(written) if given is not None or index % HELD_OUT]
-    model.add_task(task, update=True)
-    chances = replies.chances(held_out)
-    steps = fit(replies, new, earlier, rehearsed, setting.varied[:used])
-    changed, after = have_changed(held_out, chances, replies.chances(held_out)), _are_given(replies, groups)
-    held = sum(replies.are_given(earlier))
-    model.finish_task()
-    if not changed:
+    examples = lesson.examples(before)
+    guard = lesson.guard(examples.held_out)
+    steps = lesson.learn(examples.rehearsed)
+    after, earlier_held = lesson.are_learned(), lesson.earlier_held()
+    damage = guard.damage()
+    if damage.share > max_damage:
+        raise ValueError(
+            f"These corrections would change {damage.summary(task)}, and the limit is {max_damage:.1%}. The task is as "
+            "it was. Look for a wrong correction, add the answers that must stay as corrections, or if these are meant "
+            f"to change, raise max_damage (--max-damage).\n{damage.listing()}"
+        )
+    if not damage.compared:
         logger.warning(UNMEASURED.format(task))
-    change.corrections[task] = as_file(task, [*earlier, *new])
+    change.corrections[task] = as_file(task, [*lesson.earlier, *lesson.new])
     return replace(
         report,
         fixed=sum(now and not was for was, now in zip(before, after, strict=True)),
         unlearned=[each.place for each, now in zip(taught, after, strict=True) if not now],
-        changed=sum(changed),
-        compared=len(changed),
-        earlier_held=held,
-        earlier=len(earlier),
+        changed=len(damage.changes),
+        compared=damage.compared,
+        changes=damage.changes,
+        damage=damage.share,
+        earlier_held=earlier_held,
+        earlier=len(lesson.earlier),
         steps=steps,
     )
 
 
-def _setting(encoder: Encoder, notes: Notes, task: str, taught: Sequence[Correction]) -> Setting:
+def setting_of(
+    encoder: Encoder, notes: Notes, others: Dataset | None, task: str, taught: Sequence[Correction]
+) -> Setting:
+    """For a task of prompts and completions, or of conversations."""
     if DIALOGUE in require_bank(encoder.model).task_info(task):
         raise ValueError(
             f"Task {task!r} was learned from annotated dialogues, and {taught[0].place} is none. Correct it with such "
             "dialogues, through correct_dialogues or --mode stateful."
         )
-    toolset, talks = _toolset(encoder, task, taught, notes), [each.taught for each in taught]
-    if toolset is None:
-        return Setting(partial(rehearsal, encoder, task, PAIRS, talks), {})
-    varied = as_rows(encoder, islice(variations(talks, toolset, encoder.args.seed), VARIED), toolset)[:VARIED]
-    write = partial(rehearsal, encoder, task, CONVERSATIONS - len(varied), talks, toolset)
-    return Setting(write, toolset.as_info(), toolset, varied)
+    toolset = _toolset(encoder, task, taught, notes)
+    write = partial(_written, [each.taught for each in taught if each.taught], toolset)
+    return Setting(write, partial(_real, others), toolset.as_info() if toolset else {}, toolset)
+
+
+def _written(
+    talks: Sequence[list[Message]], toolset: Toolset | None, speaker: Speaker, wrong: Sequence[Correction]
+) -> Examples:
+    seed = speaker.encoder.args.seed
+    written = rehearsal(speaker, CONVERSATIONS if speaker.toolset else PAIRS, talks)
+    examples = Examples(
+        rehearsed=speaker.written_answers(talk for index, talk in enumerate(written) if index % HELD_OUT),
+        held_out=speaker.written_answers(written[::HELD_OUT]),
+    )
+    if speaker.toolset and toolset:
+        examples += alternatives(speaker, {each.place: each.taught for each in wrong if each.taught}, seed)
+        examples += _varied(speaker, [each.taught for each in wrong], toolset)
+        examples.rehearsed += _earlier_turns(speaker, talks)
+    return examples
+
+
+def _varied(speaker: Speaker, talks: Sequence[list[Message]], toolset: Toolset) -> Examples:
+    """Each correction's first variations matter most, so the last are the ones to hold out."""
+    count = min(VARIED * sum("tool_calls" in talk[-1] for talk in talks if talk), MOST_VARIED)
+    answers = []
+    for talk in islice(variations(talks, toolset, speaker.encoder.args.seed), count):
+        request = " / ".join(user_turns(talk))
+        answers += [replace(each, request=request, is_near=True) for each in speaker.answers_in(VARIATIONS, talk)[-1:]]
+    used = len(answers) - len(answers) // HELD_OUT
+    return Examples(answers[:used], answers[used:])
+
+
+def _earlier_turns(speaker: Speaker, talks: Sequence[list[Message]]) -> list[Answer]:
+    """The replies in words that led up to the corrections. They are not taught, but must not turn into calls."""
+    if speaker.call_opening is None:
+        return []
+    weighted: list[list[Message]] = [
+        [
+            {**turn, "weight": int("tool_calls" not in turn)} if turn["role"] == "assistant" else turn
+            for turn in talk[:-1]
+        ]
+        for talk in talks
+    ]
+    return [answer for talk in weighted for answer in speaker.answers_in("the corrections' earlier turns", talk)]
+
+
+def _real(dataset: Dataset | None, speaker: Speaker) -> list[Answer]:
+    if dataset is None:
+        return []
+    what = f"The other examples of {speaker.task!r}"
+    rows = speaker.encoder.encode(dataset, what, None, speaker.toolset)  # which names the broken ones
+    if form_of(dataset, what) in ("tokens", "encoded"):
+        return speaker.answers_of("a real example", rows, is_real=True)
+    found = conversations(dataset, what)
+    return [answer for each, place in found for answer in speaker.answers_in(place, each.messages, is_real=True)]
 
 
 def _toolset(encoder: Encoder, task: str, taught: Sequence[Correction], notes: Notes) -> Toolset | None:
@@ -243,11 +260,6 @@ def _toolset(encoder: Encoder, task: str, taught: Sequence[Correction], notes: N
         prompt_format = encoder.prompt_format(Dataset.from_list(logs), "The corrections")
         bank.update(prompt_format=asdict(prompt_format.with_tools(encoder.tokenizer, toolset.in_prompt)))
     return toolset
-
-
-def _are_given(replies: Replies, groups: Sequence[Sequence[Row]]) -> list[bool]:
-    found = iter(replies.are_given(list(chain.from_iterable(groups))))
-    return [all(list(islice(found, len(rows)))) for rows in groups]
 
 
 def _fingerprint(corrections: Sequence[Correction]) -> str:

@@ -7,36 +7,41 @@ import math
 from dataclasses import dataclass, field
 from itertools import compress
 
-import torch
 from accelerate.utils import broadcast_object_list
 from datasets import Dataset
 
 from ...bank.manifest import DIALOGUE, STOCK_LORA
 from ...bank.tasks import require_bank
+from ...chat.messages import Message
 from ...tuners.selection import use_task
 from ...tuners.sharding import is_sharded
+from ...tuners.twa.weights import HyperBank
+from ...utils.seeds import sampled
 from ..conversations import conversations
 from ..examples import Row, as_dataset, form_of
 from ..inputs import Encoder, Task
-from .fitting import Replies, have_changed
-from .kept import as_file, earlier_corrections
+from .alternatives import alternatives
+from .anchors import Examples
+from .guard import MAX_DAMAGE, UNMEASURED, Guard
+from .kept import as_file, earlier_corrections, relisting
 from .rehearsal import rehearsal
-from .task import MAX_DAMAGE, UNMEASURED
+from .replies import Replies, single_replies
+from .speaker import Speaker
 
 logger = logging.getLogger(__name__)
 
 PAIRS, CONVERSATIONS, HELD_OUT = 256, 96, 4  # as for a correction, whose steps need fewer
+TURNS = 8  # of the new conversations, at whose last turn other messages are tried
 NEW_SHARE = 0.25  # of the training data at least, for which few examples are repeated
 
 
 @dataclass(frozen=True)
 class Protection:
-    """The examples that an update trains on beside its own, and those that show what it has changed."""
+    """The examples that an update trains on beside its own, and the guard that shows what it has changed."""
 
     rehearsed: list[Row] = field(default_factory=list)
     earlier: list[Row] | None = None  # its corrections, less those that the update answers anew
-    held_out: list[Row] = field(default_factory=list)
-    chances: list[torch.Tensor] = field(default_factory=list)
+    guard: Guard | None = None
 
     @classmethod
     def of(cls, encoder: Encoder, task: Task) -> Protection:
@@ -44,29 +49,42 @@ class Protection:
         if not task.update:
             return cls()
         bank, args = require_bank(encoder.model), encoder.args
-        info, is_inseparable = bank.task_info(task.name), bank.why_inseparable()
-        can_write = encoder.tokenizer and not is_inseparable and DIALOGUE not in info
+        info = bank.task_info(task.name)
+        can_write = encoder.tokenizer and isinstance(bank, HyperBank) and DIALOGUE not in info
         can_write = can_write and form_of(task.given, task.name) != "tokens"
         if args.max_damage is not None and not can_write:
             raise ValueError(
                 f"The damage to {task.name!r} cannot be measured: that takes a task with weights of its own, which is "
                 "not stateful and is updated from text. Leave max_damage (--max-damage) out."
             )
-        if is_inseparable:
+        if bank.why_inseparable():
             return cls()
         earlier = earlier_corrections(encoder, task.name, task.train, task.toolset)
+        repeated = earlier if args.rehearse else []
         count = CONVERSATIONS if task.toolset else PAIRS
         missing = info.get("examples", math.inf if STOCK_LORA in info else 0) - len(task.train)
-        if can_write and args.rehearse and missing > len(task.train):
-            written = _written(encoder, task, min(count, missing))
-            rehearsed, held_out = [row for index, row in enumerate(written) if index % HELD_OUT], written[::HELD_OUT]
-        elif args.max_damage is not None:
-            rehearsed, held_out = [], _written(encoder, task, count // HELD_OUT)
-        else:
-            rehearsed, held_out = [], []
-        with use_task(encoder.model, task.name):
-            chances = Replies(encoder.model, args).chances(held_out)
-        return cls([*rehearsed, *(earlier if args.rehearse else ())], earlier, held_out, chances)
+        rehearses = bool(can_write and args.rehearse and missing > len(task.train))
+        if not rehearses and args.max_damage is None:
+            return cls(repeated, earlier)
+
+        speaker, talks = Speaker(encoder, task.name), _conversations_of(task)
+        rehearsed, examples = _written(
+            speaker, talks, min(count, missing) if rehearses else count // HELD_OUT, rehearses
+        )
+        relisted = relisting(encoder, speaker.toolset, task.toolset)
+        held_out = examples.held_out
+        if task.validation is not None:
+            asked = {
+                tuple(each["input_ids"][: each["prompt_length"]]) for row in task.train for each in single_replies(row)
+            }
+            real = speaker.answers_of("a validation example", task.validation, is_real=True)
+            unlisted = relisting(encoder, task.toolset, speaker.toolset)
+            held_out = [
+                *held_out,
+                *(each.with_row(unlisted(each.row)) for each in real if tuple(each.prompt) not in asked),
+            ]
+        guard = Guard(speaker, held_out, relisted, list(talks.values()))
+        return cls([*map(relisted, rehearsed), *repeated], earlier, guard)
 
     def added_to(self, dataset: Dataset) -> Dataset:
         if not self.rehearsed or not len(dataset):
@@ -80,37 +98,55 @@ class Protection:
             return {}
         if kept and not encoder.args.rehearse:
             with use_task(encoder.model, task):
-                kept = list(compress(kept, Replies(encoder.model, encoder.args).are_given(kept)))
+                kept = list(compress(kept, Replies(encoder).are_given(kept)))
         return {task: as_file(task, kept)}
 
     def damage(self, encoder: Encoder, task: str) -> dict[str, float]:
         """Once the task is stored, the share of its other answers that have changed, as a metric."""
-        limit = encoder.args.max_damage
-        if self.earlier is None or (limit is None and not self.held_out):
+        if self.guard is None:
             return {}
-        with use_task(encoder.model, task):
-            after = Replies(encoder.model, encoder.args).chances(self.held_out)
-        if not (changed := have_changed(self.held_out, self.chances, after)):
-            if limit is not None:
+        damage, given_limit = self.guard.damage(), encoder.args.max_damage
+        limit = MAX_DAMAGE if given_limit is None else given_limit
+        if not damage.compared:
+            if given_limit is not None:
                 logger.warning(UNMEASURED.format(task))
             return {}
-        share = sum(changed) / len(changed)
-        found = f"{sum(changed)} of {len(changed)} other answers of {task!r} ({share:.1%})"
-        if limit is not None and share > limit:
+        if damage.share > limit:
             raise ValueError(
-                f"This update would change {found}, and the limit is {limit:.1%}. The task is as it was. Use "
-                "`peft-tcl correct` for a few examples, or raise max_damage (--max-damage)."
+                f"This update would change {damage.summary(task)}, and the limit is {limit:.1%}. The task is as it "
+                "was. Use `peft-tcl correct` for a few examples, or if these answers are meant to change, raise "
+                f"max_damage (--max-damage).\n{damage.listing()}"
             )
-        if limit is None and share > MAX_DAMAGE:
-            logger.warning(f"The update has changed {found}. `peft-tcl tasks rollback` undoes it.")
-        return {"damage": share}
+        if damage.changes:
+            logger.info(f"The update has changed {damage.summary(task)}.\n{damage.listing()}")
+        return {"damage": damage.share}
 
 
-def _written(encoder: Encoder, task: Task, count: int) -> list[Row]:
-    written = []
+def _conversations_of(task: Task) -> dict[str, list[Message]]:
+    """By place, each up to its last reply."""
+    if form_of(task.given, task.name) == "encoded":
+        return {}
+    found = {}
+    for conversation, place in conversations(task.given, f"the update of {task.name!r}"):
+        replies = [at for at, turn in enumerate(conversation.messages) if turn["role"] == "assistant"]
+        found[place] = conversation.messages[: max(replies) + 1]
+    return found
+
+
+def _written(
+    speaker: Speaker, talks: dict[str, list[Message]], count: int, rehearses: bool
+) -> tuple[list[Row], Examples]:
+    """The rows to train on, and the answers to watch. One process writes them, so that all have the same."""
+    encoder, seed = speaker.encoder, speaker.encoder.args.seed
+    rows: list[Row] = []
+    examples = Examples()
     if encoder.args.process_index == 0 or is_sharded(encoder.model):
-        is_encoded = form_of(task.given, task.name) == "encoded"
-        new = [] if is_encoded else [each.messages for each, _ in conversations(task.given)]
-        with Replies(encoder.model, encoder.args).autocast():
-            written = rehearsal(encoder, task.name, count, new, task.toolset, cut_replies=False)
-    return broadcast_object_list([written])[0]
+        with use_task(encoder.model, speaker.task):
+            written = rehearsal(speaker, count, list(talks.values()), cut_replies=False)
+            if speaker.toolset:
+                examples = alternatives(speaker, dict(sampled(list(talks.items()), TURNS, f"{seed}/turns")), seed)
+            examples.held_out += speaker.written_answers(written[::HELD_OUT] if rehearses else written)
+        if rehearses:
+            rows = speaker.rows(talk for index, talk in enumerate(written) if index % HELD_OUT)
+            rows += [each.row for each in examples.rehearsed]
+    return broadcast_object_list([(rows, examples)])[0]
