@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
 
 import torch
@@ -58,8 +59,8 @@ def base_model(args) -> PreTrainedModel:
     return AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(DEVICE)
 
 
-def trainer_of(args, model) -> ContinualTrainer:
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
+def trainer_of(args, model, bank: Path | None = None) -> ContinualTrainer:
+    tokenizer = AutoTokenizer.from_pretrained(bank or args.model)
     sizes = {"max_steps": args.max_steps, "per_device_train_batch_size": args.batch_size}
     arguments = ContinualTrainingArguments(args.scratch, seed=args.seed, disable_tqdm=True, **sizes)
     trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
@@ -121,12 +122,3 @@ def as_dataset(logs: list[dict]) -> Dataset:
 
 def pairs(cases: list[Case]) -> Dataset:
     return Dataset.from_list([case.row for case in cases])
-
-
-def turn_cases(logs: list[dict], are_calls: bool) -> list[Case]:
-    return [
-        Case(log["messages"][:position], message, json.dumps(log["tools"]))
-        for log in logs
-        for position, message in enumerate(log["messages"])
-        if message["role"] == "assistant" and ("tool_calls" in message) == are_calls
-    ]

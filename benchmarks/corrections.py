@@ -1,10 +1,11 @@
 """Corrections without old data, the estimate of `peft-tcl check`, and a task that follows a bad one.
 
 python examples/sgd_to_logs.py SGD LOGS
-python benchmarks/corrections.py intents calls check-intents check-calls bad-task --data-dir DATA --logs LOGS --output F
+python benchmarks/corrections.py intents check-intents check-calls bad-task --data-dir DATA --logs LOGS --output F
+python benchmarks/corrections.py calls --bank BANK --sgd SGD --services Buses_2 Events_2 --work WORK --output G
 
-Each part trains its own banks, and the file is written anew after every step. So parts, and the tasks of the first two,
-can run as processes of their own, whose files `--merge` then joins.
+`calls` corrects a bank that `tool_calls.py ours` has made, and goes on where its `--output` ends. The other parts train
+their own banks. The file is written after every step, so parts can run apart, and `--merge` then joins their files.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from pathlib import Path
 from statistics import fmean
 
 from common import describe_run
+from correction_calls import KINDS, calls, summary_of_calls
 from correction_cases import (
     CLOCK,
     DEVICE,
@@ -24,34 +26,32 @@ from correction_cases import (
     SERVICES,
     Case,
     are_met,
-    as_dataset,
     intent_cases,
     pairs,
-    read_logs,
     shuffled,
     timed,
     train_once,
     trainer_with,
-    turn_cases,
 )
 from datasets import Dataset
 from new_tasks import bad_task, check_calls, check_intents, summary_of_taking
 
 from peft_tcl.bank.config import DEFAULT_ENCODER
 from peft_tcl.dialogue import load_stream
-from peft_tcl.training.correction.task import MAX_DAMAGE
+from peft_tcl.training.correction.guard import MAX_DAMAGE
 from peft_tcl.utils.files import write_whole
 from peft_tcl.utils.options import overridden
 
 CORRECTIONS = 8
-PLACES = ("model", "encoder", "data_dir", "logs", "output", "work")  # flags whose values depend on the machine
+# The flags whose values depend on the machine.
+PLACES = ("model", "encoder", "data_dir", "logs", "output", "work", "bank", "sgd")
 
 
 def next_mistakes(trainer, task: str, pool: list[Case]) -> list[Case]:
     """Take requests from the front of the pool until the task, as it is now, has got 8 of them wrong."""
     wrong: list[Case] = []
     while pool and len(wrong) < CORRECTIONS:
-        some = pool[: 32 if isinstance(pool[0].request, str) else CORRECTIONS]
+        some = pool[:32]
         wrong += [case for case, is_met in zip(some, are_met(trainer, task, some), strict=True) if not is_met]
         del pool[: len(some)]
     pool[:0] = wrong[CORRECTIONS:]
@@ -111,16 +111,6 @@ def intents(args) -> Iterator[tuple[str, dict]]:
         yield from ((domain, record) for record in found)
 
 
-def calls(args) -> Iterator[tuple[str, dict]]:
-    for service in args.services:
-        logs, test = read_logs(args, service, "train"), read_logs(args, service, args.split)
-        tests = {"calls": turn_cases(test, True)[: args.tests]}
-        tests["turns_without_a_call"] = shuffled(args, turn_cases(test, False))[: args.tests // 4]
-        unseen = [*logs[args.dialogues :], *(read_logs(args, service, "validation") if args.split == "test" else ())]
-        found = rounds(args, service, as_dataset(logs[: args.dialogues]), turn_cases(unseen, True), tests)
-        yield from ((service, record) for record in found)
-
-
 PARTS = {
     "intents": intents,
     "calls": calls,
@@ -170,6 +160,8 @@ def summary_of(part: str, results: dict[str, dict]) -> dict:
         return {
             name: {"mean_ratio": round(fmean(each), 3), "worst": round(max(each), 3)} for name, each in ratios.items()
         }
+    if part == "calls":
+        return summary_of_calls(list(results.values()))
     return (summary_of_taking if part.startswith("check") else summary_of_rounds)(list(results.values()))
 
 
@@ -188,6 +180,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--encoder", default=DEFAULT_ENCODER)
     parser.add_argument("--data-dir", help="the folder that has clinc150/")
     parser.add_argument("--logs", type=Path, help="what examples/sgd_to_logs.py wrote")
+    parser.add_argument("--sgd", type=Path, help="the corpus itself, whose dialogue acts `calls` needs")
+    parser.add_argument("--bank", type=Path, help="that `calls` corrects")
+    kinds = f"for each service in turn, how many corrections of each kind: {', '.join(KINDS)}"
+    parser.add_argument("--kinds", type=int, nargs="+", default=[5, 5, 5, 0, 5, 3, 3, 3, 8, 3], help=kinds)
+    harmful = "the kinds that are also learned so as to do harm, to try the guard"
+    parser.add_argument("--harmful", nargs="*", choices=KINDS, default=KINDS[1:4], help=harmful)
     parser.add_argument("--domains", nargs="+", default=DOMAINS)
     parser.add_argument("--services", nargs="+", default=SERVICES)
     parser.add_argument("--split", choices=("validation", "test"), default="test")
@@ -198,6 +196,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "examples": (450, "that a domain trains on"),
         "dialogues": (100, "that a service trains on"),
         "max-steps": (-1, "of a task that is then corrected or checked; by default, as `train` has it"),
+        "corrections": (4, "in one batch of `calls`"),
+        "alternatives": (10, "the real messages that are tried at each corrected turn"),
+        "other-dialogues": (3, "that are never corrected, and are scored after each batch"),
         "rounds": (10, "of corrections"),
         "batch-size": (8, "of training"),
         "tests": (450, "the most requests that a task is scored on"),
@@ -216,10 +217,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 def main(argv: list[str]) -> None:
     args, runs, results = parse(argv), [], {}
-    for earlier in (json.loads(path.read_bytes()) for path in args.merge):
+    is_resumed = "calls" in args.parts and args.output.exists()
+    for earlier in (json.loads(path.read_bytes()) for path in [*args.merge, *[args.output] * is_resumed]):
         runs += earlier["runs"]
         for part, found in earlier["results"].items():
             results.setdefault(part, {}).update(found)
+    args.finished = set(results.get("calls", ()))
     places = {key: str(value) for key in PLACES if (value := getattr(args, key)) and Path(value).is_absolute()}
     names = {value: key.upper() for key, value in places.items()}
     runs += [describe_run(__file__, [names.get(word, word) for word in argv], DEVICE)] if args.parts else []
