@@ -25,8 +25,10 @@ from ..training.correction.task import CorrectionReport, apply, check_can_correc
 from ..training.correction.wording import PHRASES, stance_of
 from ..training.examples import Row, as_dataset
 from ..training.inputs import Encoder
+from ..training.pseudonymising import unlearnable_correction
 from ..utils.seeds import sampled
 from .decoding import Decoder
+from .pseudonymising import pseudonymised
 from .routes import route_dialogues
 from .schema import Schema
 from .state import Exchange, one_line
@@ -65,6 +67,10 @@ def correct_dialogues(
         raise ValueError("A correction takes one dialogue or more, and a turn of the user's in each.")
     places = [f"Dialogue {number} ({each.id})" for number, each in enumerate(dialogues, 1)]
     _check_consistent(places, talks)
+    if name is not None and trainer.args.replace_identifiers is not False:
+        talks, census = pseudonymised(talks, decoder.schemas[name].shared)
+        for position, kind in census.unlearnable.items():
+            raise ValueError(unlearnable_correction(places[position], kind))
     corrections = [_correction(decoder, name, *each, notes) for each in zip(places, talks, strict=True)]
     routes = {place: tasks[-1] for place, tasks in zip(places, route_dialogues(decoder, dialogues)[0], strict=True)}
 

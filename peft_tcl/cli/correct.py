@@ -8,7 +8,6 @@ A row has a task, a request and the right reply. With no reply it only says wher
 
 from __future__ import annotations
 
-import shlex
 import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
@@ -32,6 +31,7 @@ from ..dialogue.records import Dialogue
 from ..routing.router import Router
 from ..routing.turns import user_turns
 from ..utils.locks import locked
+from ..utils.shell import command_line
 from . import devices, flags
 from .output import Result, printable, table
 from .sources import load_tasks, read_rows, request_in
@@ -53,6 +53,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--eval-data", metavar="SOURCE", help="real examples to measure the damage on")
     damage = f"the share of a task's other answers that may change (default: {MAX_DAMAGE})"
     parser.add_argument("--max-damage", type=flags.share, default=MAX_DAMAGE, metavar="SHARE", help=damage)
+    parser.add_argument(
+        "--replace-identifiers",
+        type=flags.boolean,
+        nargs="?",
+        const=True,
+        metavar="true|false",
+        help="learn made-up phone numbers and other identifiers in place of rare ones (default: true)",
+    )
     parser.add_argument("--batch-size", type=flags.count, default=8, metavar="N", help="long examples in one pass")
     parser.add_argument("--output-dir", metavar="DIR", help="save the result as a new bank, and leave BANK as it is")
     parser.add_argument("--dry-run", action="store_true", help="report what it would do, and save nothing")
@@ -74,7 +82,11 @@ def run(args: Namespace) -> Result:
         model, tokenizer = flags.load(str(folder), args)
         is_stateful = args.mode == STATEFUL
         tasks = _dialogues_by_task(given, model, args) if is_stateful else _by_task(given, model, tokenizer, args)
-        given_options = {"seed": args.seed, "per_device_train_batch_size": args.batch_size}
+        given_options = {
+            "seed": args.seed,
+            "per_device_train_batch_size": args.batch_size,
+            "replace_identifiers": args.replace_identifiers,
+        }
         arguments = ContinualTrainingArguments(scratch, **devices.training_options(args, given_options))
         trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
         if args.eval_data and (lacking := [task for task in tasks if task and task not in others]):
@@ -209,8 +221,8 @@ def _result(reports: Sequence[CorrectionReport], output: str | None, replaced: M
     if output is None:
         lines.append("Nothing was saved.")
     elif replaced:
-        undo = (["tasks", "rollback", output, task, "--to", str(number)] for task, number in replaced.items())
-        lines += [f"Saved in {output}. To undo it:", *(f"  peft-tcl {shlex.join(words)}" for words in undo)]
+        lines.append(f"Saved in {output}. To undo it:")
+        lines += [f"  {command_line('tasks rollback', output, task, to=number)}" for task, number in replaced.items()]
     else:
         lines.append(f"The bank in {output} had all of these right already.")
     tasks = [asdict(each) for each in reports]

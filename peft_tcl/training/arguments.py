@@ -76,7 +76,7 @@ class ContinualTrainingArguments(TrainingArguments):
     # For updates.
     rehearse: bool = option(True, "An update of few examples also trains on some that the task writes for itself.")
     max_damage: float | None = option(
-        None, "Refuse an update if it changes more than this share of the task's other answers."
+        None, "The share of a task's other answers that an update may change. By default 0.1, if it rehearses."
     )
 
     # For methods that keep examples of old tasks.

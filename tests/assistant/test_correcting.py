@@ -13,6 +13,7 @@ from peft_tcl.assistant import Schema, correct_dialogues, predict_dialogues
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.cli import main
 from peft_tcl.dialogue import read_dialogues
+from peft_tcl.training import CorrectionReport
 
 DISS = talk.opening("taxi", "Diss")
 
@@ -78,6 +79,21 @@ def test_the_last_reply_is_learned_and_the_task_writes_dialogues_to_measure_the_
     assert [assistant.say(text).text for text in (DISS, "five people")] == ["Just you?", "Goodbye."]
 
 
+def test_a_customers_number_is_replaced_and_one_that_nobody_said_is_refused(bank, saved, capsys, monkeypatch):
+    learned = []
+
+    def apply(encoder, task, corrections, *_):
+        learned.append(str(corrections[0].request))
+        return CorrectionReport(task, len(corrections))
+
+    monkeypatch.setattr("peft_tcl.assistant.correction.apply", apply)
+    assert correct(bank, saved(two_people(reply="Ring 415-555-0134."))) == 1
+    assert "number that the conversation does not have" in capsys.readouterr().err
+    said = saved(two_people(user="five people, 415-555-0134"))
+    assert correct(bank, said) == correct(bank, said, "--replace-identifiers", "false") == 0
+    assert ["415-555-0134" in request for request in learned] == [False, True]
+
+
 def test_a_correction_that_contradicts_the_task_is_refused(bank, saved, dialogues_file, capsys):
     record, before = talk.records("taxi")[0], predictions(bank, dialogues_file)
     record["turns"][1:] = [{"user": "yes please", "intent": "Ride", "slots": {"to_city": "Ely"}}]
@@ -108,7 +124,7 @@ def test_a_request_is_moved_to_another_task_or_to_none(bank, saved, tmp_path, en
         ([two_people(), two_people(slots={"to_city": "Ely"})], "another state to turn 2 of Dialogue 1"),
         ([two_people() | {"task": "none"}], "belongs to no task"),
         ([two_people() | {"task": "train"}], "Unknown task 'train'"),
-        ([two_people(reply="five " * 100)], "has a line of over"),
+        ([two_people(reply="cab " * 200)], "has a line of over"),
     ],
 )
 def test_a_broken_correction_is_named(bank, saved, records, cause, capsys):

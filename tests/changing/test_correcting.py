@@ -236,6 +236,27 @@ def test_the_commands_that_it_prints_undo_it_where_a_task_changed_twice_or_was_n
     assert (bank / WEIGHTS).read_bytes() == before
 
 
+def test_the_command_that_it_prints_undoes_it_for_a_task_whose_name_looks_like_a_flag(bank, cli, jsonl):
+    assert cli("tasks", "rename", "--", bank, "taxi", "-x", as_json=False)[0] == 0
+    before = (bank / WEIGHTS).read_bytes()
+    text = cli("correct", bank, "--data", jsonl([{"task": "-x", "prompt": "room bed night"}]), as_json=False)[1]
+    assert (bank / WEIGHTS).read_bytes() != before
+    assert cli(*shlex.split(text.splitlines()[-1])[1:], as_json=False)[0] == 0
+    assert (bank / WEIGHTS).read_bytes() == before
+
+
+def test_the_command_refuses_a_reply_with_an_unsaid_identifier_unless_told_to_keep_it(bank, cli, jsonl):
+    data = jsonl([{"task": "hotel", "prompt": "room night ticket", "completion": "suite 415-555-0134"}])
+    status, _, log = cli("correct", bank, "--data", data)
+    assert status == 1 and "line 1: its reply gives" in log and "--replace-identifiers false" in log
+    assert cli("correct", bank, "--data", data, "--replace-identifiers", "false", "--max-damage", 1)[0] == 0
+
+
+def test_the_command_warns_if_the_other_examples_are_the_training_data(bank, cli, jsonl, requests):
+    data, real = jsonl([{"task": "hotel", **FIX}]), jsonl(requests["hotel"], "real.jsonl")
+    assert "64 of its 64 evaluation examples" in cli("correct", bank, "--data", data, "--eval-data", real)[2]
+
+
 def test_the_bank_keeps_its_encoder_after_a_correction_without_it(bank, cli, jsonl):
     data = jsonl([{"task": "taxi", "prompt": "room bed night"}])
     assert cli("correct", bank, "--data", data, "--router-encoder", "none")[1]["replaced"] == {"taxi": 1}

@@ -26,6 +26,7 @@ from ...routing.turns import user_turns
 from ..conversations import conversations, survey
 from ..examples import form_of
 from ..inputs import Encoder
+from ..overlap import warn_of_recorded_overlap
 from .alternatives import alternatives
 from .anchors import HELD_OUT, Answer, Examples
 from .examples import Correction, corrections_in
@@ -244,6 +245,7 @@ def _real(dataset: Dataset | None, speaker: Speaker) -> list[Answer]:
         return []
     what = f"The other examples of {speaker.task!r}"
     rows = speaker.encoder.encode(dataset, what, None, speaker.toolset)  # which names the broken ones
+    warn_of_recorded_overlap(require_bank(speaker.encoder.model), speaker.task, dataset)
     if form_of(dataset, what) in ("tokens", "encoded"):
         return speaker.answers_of("a real example", rows, is_real=True)
     found = conversations(dataset, what)
