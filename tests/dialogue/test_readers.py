@@ -247,24 +247,24 @@ def test_clinc150_names_an_intent_that_has_no_domain(corpora):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"utterance": None}, "expected 'utterance' to be a string, got None"),
-        ({"speaker": "BOT"}, "expected the speaker 'USER' or 'SYSTEM', got 'BOT'"),
-        ({"frames": [{}]}, "expected the key 'actions'"),
-        ({"frames": [{"actions": [{"act": "OFFER", "slot": "n", "values": [3]}]}]}, "expected each item of 'values'"),
+        ({"utterance": None}, "Expected `str`, got `null`"),
+        ({"speaker": "BOT"}, "Invalid value 'BOT'"),
+        ({"frames": [{}]}, "Object missing required field `actions`"),
+        ({"frames": [{"actions": [{"act": "OFFER", "slot": "n", "values": [3]}]}]}, "Expected `str`, got `int`"),
     ],
 )
 def test_a_malformed_turn_is_reported_with_its_file_dialogue_and_index(corpora, change, message):
     dialogues = corpora.sgd_dialogues("Buses_1", 3)
     dialogues[2]["turns"][1].update(change)
     corpora.write("dev/dialogues_004.json", dialogues)
-    with pytest.raises(ValueError, match=rf"dialogues_004\.json, dialogue d2, turn 1: {message}"):
+    with pytest.raises(ValueError, match=rf"dialogues_004\.json: {message} - at `\$\[2\]\.turns\[1\]"):
         load_stream("sgd", corpora.root)
 
 
 @pytest.mark.parametrize("content", [b"", b'[{"dialogue_id": "1', b'["caf\xe9"]', b"{}", b"[3]"])
 def test_a_broken_file_is_named(corpora, content):
     corpora.sgd().write_bytes(content)
-    with pytest.raises(ValueError, match=r"dialogues_001\.json.*: expected"):
+    with pytest.raises(ValueError, match=r"dialogues_001\.json: .*restore it from the official corpus"):
         load_stream("sgd", corpora.root)
 
 

@@ -19,8 +19,8 @@ def data(corpora):
 
 @pytest.fixture
 def files_read(monkeypatch):
-    paths, read = [], sgd.read_dialogue_list
-    monkeypatch.setattr(sgd, "read_dialogue_list", lambda path, *rest: paths.append(path) or read(path, *rest))
+    paths, read = [], sgd.read_json
+    monkeypatch.setattr(sgd, "read_json", lambda path, *rest: paths.append(path) or read(path, *rest))
     return paths
 
 

@@ -22,7 +22,7 @@ def test_a_turn_of_a_mixed_dialogue_belongs_to_the_service_that_answers(corpora)
     turns = [
         turn
         for text, service in (("A bus.", "Buses_1"), ("Fine. Will it rain?", "Weather_1"))
-        for turn in (corpora.sgd_user(text), {"speaker": "SYSTEM", "utterance": "", "frames": [{"service": service}]})
+        for turn in (corpora.sgd_user(text), corpora.sgd_system("") | {"frames": [{"service": service, "actions": []}]})
     ]
     corpora.sgd()
     corpora.write("sgd/test/dialogues_001.json", [{"dialogue_id": "m", "services": ["a", "b"], "turns": turns}])

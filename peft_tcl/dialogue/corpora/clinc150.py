@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .files import Files
-from .reading import CorpusError, field, read_json, strings, within
+from .reading import corpus_error, read_json
 
 FOLDERS = ("clinc150", "oos-eval")
 LAYOUT = "data_full.json and domains.json"
@@ -28,29 +28,23 @@ def find(folder: Path) -> Files:
 
 def read_examples(files: Files) -> Iterator[tuple[str, dict[str, str]]]:
     """`(split, example)` for each request that is in scope. Its task is its intent's domain."""
-    with within(files.paths["domains.json"]):
-        domains = {
-            intent: domain
-            for domain, intents in read_json(files.paths["domains.json"], dict).items()
-            for intent in strings(intents, f"the intents of {domain!r}")
-        }
-    with within(files.paths["data_full.json"]):
-        corpus = read_json(files.paths["data_full.json"], dict)
-        for split, key in _KEYS.items():
-            for index, (request, intent) in enumerate(_requests(corpus, key)):
-                if intent not in domains:
-                    raise CorpusError(f"expected an intent of domains.json in entry {index} of {key!r}, got {intent!r}")
-                yield split, dict(zip(COLUMNS, (domains[intent], request, intent), strict=True))
+    intents = read_json(files.paths["domains.json"], dict[str, list[str]])
+    domains = {intent: domain for domain in intents for intent in intents[domain]}
+    for split, key in _KEYS.items():
+        for index, (request, intent) in enumerate(_requests(files, key)):
+            if intent not in domains:
+                problem = f"expected an intent of domains.json in entry {index} of {key!r}, got {intent!r}"
+                raise corpus_error(files.paths["data_full.json"], problem)
+            yield split, {"task": domains[intent], "prompt": request, "completion": intent}
 
 
 def read_out_of_scope(files: Files, split: str) -> list[str]:
     """The requests that belong to no domain."""
-    with within(files.paths["data_full.json"]):
-        corpus = read_json(files.paths["data_full.json"], dict)
-        return [request for request, _ in _requests(corpus, f"oos_{_KEYS[split]}")]
+    return [request for request, _ in _requests(files, f"oos_{_KEYS[split]}")]
 
 
-def _requests(corpus: dict, key: str) -> list[list[str]]:
-    return [
-        strings(entry, f"entry {index} of {key!r}", length=2) for index, entry in enumerate(field(corpus, key, list))
-    ]
+def _requests(files: Files, key: str) -> list[tuple[str, str]]:
+    corpus = read_json(files.paths["data_full.json"], dict[str, list[tuple[str, str]]])
+    if key not in corpus:
+        raise corpus_error(files.paths["data_full.json"], f"expected the key {key!r}")
+    return corpus[key]

@@ -6,26 +6,16 @@ its `services`. The comparison with the original benchmark's scripts uses the 2.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
+
+from msgspec import Struct
 
 from ..calls import Call
 from ..names import SPLITS
 from ..records import Dialogue, Turn
 from .files import Files, missing_files
-from .reading import (
-    CorpusError,
-    expect,
-    field,
-    read_bytes,
-    read_dialogue_list,
-    read_json,
-    single_quoted,
-    speaker_is_user,
-    strings,
-    with_progress,
-    within,
-)
+from .reading import corpus_error, read_bytes, read_json, single_quoted, with_progress
+from .sgd import SgdRecord, UserFrame, UserUtterance
 from .splits import Splits, drop_unseen_intents
 
 FOLDERS = ("multiwoz", "multiwoz22", "MultiWOZ_2.2", "multiwoz21", "MultiWOZ_2.1")
@@ -45,6 +35,36 @@ _LEFT_OUT_DOMAINS = frozenset({"police", "hospital", "bus"})
 _UNSET = frozenset({"", "none", "not mentioned"})
 _CALL_ACTS = ("Inform", "Request")
 _RESULT_ACTS = ("Inform", "Recommend", "Booking-Book", "-Select")
+
+Acts = dict[str, list[tuple[str, str]]]  # each act's slots and values
+
+
+class Annotation(Struct):
+    dialog_act: Acts | None = None
+
+
+class DomainState(Struct):
+    semi: dict[str, str | list[str]]
+    book: dict[str, str | list[object]]
+
+
+class LogEntry(Annotation, kw_only=True):
+    text: str
+    metadata: dict[str, DomainState]
+
+
+class Goal(Struct):
+    """A dialogue of 2.1 without its turns, which make up nearly all of that large file."""
+
+    goal: dict[str, object]
+
+    @property
+    def domains(self) -> list[str]:
+        return [key for key, goal in self.goal.items() if goal and key not in ("message", "topic")]
+
+
+class Log(Goal):
+    log: list[LogEntry]
 
 
 def find(folder: Path) -> Files:
@@ -109,8 +129,7 @@ def _read_21(paths: dict[str, Path]) -> Iterator[tuple[str, Dialogue | None]]:
         listed = {}
         for split in ("test", "validation"):
             stem = f"{_STEMS_21[split]}ListFile"
-            with within(paths[stem]):
-                content = read_bytes(paths[stem], f"{stem}.txt", f"{stem}.json")
+            content = read_bytes(paths[stem], f"{stem}.txt", f"{stem}.json")
             listed.update(dict.fromkeys(content.decode("utf-8-sig", "replace").split(), split))
         for dialogue_id, dialogue in _read_logs(paths["data"], "data.json"):
             yield listed.get(dialogue_id, "train"), dialogue
@@ -120,93 +139,67 @@ def _read_21(paths: dict[str, Path]) -> Iterator[tuple[str, Dialogue | None]]:
 
 
 def _read_logs(path: Path, member: str) -> Iterator[tuple[str, Dialogue | None]]:
-    with within(path):
-        records = read_json(path, dict, member)
-        for dialogue_id, record in with_progress(records.items(), "MultiWOZ", "dialogue"):
-            with within(f"dialogue {dialogue_id}"):
-                yield dialogue_id, _dialogue(dialogue_id, _goal_domains(record), _turns_21(field(record, "log", list)))
+    for dialogue_id, record in with_progress(read_json(path, dict[str, Log], member).items(), "MultiWOZ", "dialogue"):
+        yield dialogue_id, _dialogue(dialogue_id, record.domains, _turns_21(record.log))
 
 
-def _turns_21(log: list) -> list[Turn]:
+def _turns_21(log: list[LogEntry]) -> list[Turn]:
     """Speakers alternate, and the state after a user's turn is stored with the system's answer."""
     turns: list[Turn] = []
     for index, entry in enumerate(log):
-        with within(f"turn {index}"):
-            text, acts = field(entry, "text", str), field(entry, "dialog_act", dict, {}).items()
-            if index % 2 == 0:
-                turns.append(Turn("USER", text, _act_calls(acts, _CALL_ACTS) if index + 1 < len(log) else ()))
-                continue
-            if state := _state_21(field(entry, "metadata", dict)):
-                turns[-1] = Turn("USER", turns[-1].text, state)
-            turns.append(Turn("SYSTEM", text, _act_calls(acts, _RESULT_ACTS, "Booking-NoBook")))
+        acts = (entry.dialog_act or {}).items()
+        if index % 2:
+            turns.append(Turn("SYSTEM", entry.text, _act_calls(acts, _RESULT_ACTS, "Booking-NoBook")))
+        elif index + 1 < len(log):
+            turns.append(Turn("USER", entry.text, _state_21(log[index + 1].metadata) or _act_calls(acts, _CALL_ACTS)))
+        else:
+            turns.append(Turn("USER", entry.text))
     return turns
 
 
-def _state_21(metadata: dict) -> tuple[Call, ...]:
+def _state_21(metadata: dict[str, DomainState]) -> tuple[Call, ...]:
     return _state_calls(
         (domain, slot, value)
-        for domain, parts in metadata.items()
-        for part in ("semi", "book")
-        for slot, value in field(parts, part, dict).items()
+        for domain, state in metadata.items()
+        for slot, value in [*state.semi.items(), *state.book.items()]
         if slot != "booked"
     )
 
 
 def _read_22(paths: dict[str, Path]) -> Iterator[tuple[str, Dialogue | None]]:
     """What the benchmark gets by converting 2.2 to the 2.1 layout, which sorts dialogues, acts, domains and slots."""
-    with within(paths[_ACTS_22]):
-        acts = read_json(paths[_ACTS_22], dict)
-    domains = _read_goal_domains(paths[_ARCHIVE_21]) if _ARCHIVE_21 in paths else {}
+    annotations = read_json(paths[_ACTS_22], dict[str, dict[int, Annotation]])
+    goals = read_json(paths[_ARCHIVE_21], dict[str, Goal], "data.json") if _ARCHIVE_21 in paths else {}
     for split, part in _FOLDERS_22.items():
         parts = [path for name, path in paths.items() if name.startswith(f"{_ROOT_22}{part}/")]
-        dialogues: list[Dialogue] = []
-        for path in with_progress(parts, "MultiWOZ"):
-            dialogues += filter(None, read_dialogue_list(path, "dialogue_id", partial(_dialogue_22, acts, domains)))
-        yield from ((split, dialogue) for dialogue in sorted(dialogues, key=lambda dialogue: dialogue.id))
+        records = [record for path in with_progress(parts, "MultiWOZ") for record in read_json(path, list[SgdRecord])]
+        for record in sorted(records, key=lambda record: record.dialogue_id):
+            name = record.dialogue_id
+            if name not in annotations:
+                raise corpus_error(paths[_ACTS_22], f"expected an entry for the dialogue {name}, got none")
+            domains = goals[name].domains if name in goals else record.services
+            yield split, _dialogue(name, domains, _turns_22(record, annotations[name]))
 
 
-def _read_goal_domains(path: Path) -> dict[str, list[str]]:
-    domains = {}
-    with within(path):
-        # Turns make up nearly all of this large file, so each is let go as soon as it is parsed.
-        records = read_json(path, dict, "data.json", lambda parsed: None if "metadata" in parsed else parsed)
-        for dialogue_id, record in records.items():
-            with within(f"dialogue {dialogue_id}"):
-                domains[dialogue_id] = _goal_domains(record)
-    return domains
-
-
-def _dialogue_22(acts: dict, domains: dict[str, list[str]], dialogue_id: str, record: dict) -> Dialogue | None:
-    if dialogue_id not in acts:
-        raise CorpusError("expected an entry for this dialogue in dialog_acts.json, got none")
+def _turns_22(record: SgdRecord, annotations: dict[int, Annotation]) -> list[Turn]:
     turns = []
-    for index, turn in enumerate(field(record, "turns", list)):
-        with within(f"turn {index}"):
-            text = field(turn, "utterance", str)
-            with within("its entry in dialog_acts.json"):
-                entry = field(acts[dialogue_id], str(index), dict, {})
-                turn_acts = sorted(field(entry, "dialog_act", dict, {}).items())
-            if speaker_is_user(turn, "SYSTEM"):
-                state = _state_22(field(turn, "frames", list))
-                turns.append(Turn("USER", text, state or _act_calls(turn_acts, _CALL_ACTS)))
-            else:
-                turns.append(Turn("SYSTEM", text, _act_calls(turn_acts, _RESULT_ACTS, "Booking-NoBook")))
-    services = strings(field(record, "services", list), "'services'")
-    return _dialogue(dialogue_id, domains.get(dialogue_id, services), turns)
+    for index, turn in enumerate(record.turns):
+        acts = sorted((annotations.get(index, Annotation()).dialog_act or {}).items())
+        if isinstance(turn, UserUtterance):
+            turns.append(Turn("USER", turn.utterance, _state_22(turn.frames) or _act_calls(acts, _CALL_ACTS)))
+        else:
+            turns.append(Turn("SYSTEM", turn.utterance, _act_calls(acts, _RESULT_ACTS, "Booking-NoBook")))
+    return turns
 
 
-def _state_22(frames: list) -> tuple[Call, ...]:
+def _state_22(frames: list[UserFrame]) -> tuple[Call, ...]:
     """`hotel-bookday` is the hotel's `day`. As in 2.1, booking slots follow the others."""
     slots = {}
     for frame in frames:
-        for name, values in field(field(frame, "state", dict), "slot_values", dict).items():
+        for name, values in frame.state.slot_values.items():
             domain, _, slot = name.partition("-")
             slots[domain, slot.startswith("book"), slot.removeprefix("book")] = values
     return _state_calls((domain, slot, values) for (domain, _, slot), values in sorted(slots.items()))
-
-
-def _goal_domains(record: object) -> list[str]:
-    return [key for key, goal in field(record, "goal", dict).items() if goal and key not in ("message", "topic")]
 
 
 def _dialogue(dialogue_id: str, domains: list[str], turns: list[Turn]) -> Dialogue | None:
@@ -221,12 +214,14 @@ def _state_calls(state: Iterable[tuple[str, str, object]]) -> tuple[Call, ...]:
     for domain, slot, value in state:
         if isinstance(value, list):
             value = value[0] if value else ""
-        if (text := expect(value, str, f"the value of {slot!r}")) not in _UNSET:
-            domains[domain.lower()].append((slot.lower(), single_quoted(text)))
+        if value not in _UNSET:
+            domains[domain.lower()].append((slot.lower(), single_quoted(str(value))))
     return tuple(Call(domain, tuple(slots)) for domain, slots in domains.items())
 
 
-def _act_calls(acts: Iterable[tuple[str, object]], kept: tuple[str, ...], kept_bare: str = "") -> tuple[Call, ...]:
+def _act_calls(
+    acts: Iterable[tuple[str, list[tuple[str, str]]]], kept: tuple[str, ...], kept_bare: str = ""
+) -> tuple[Call, ...]:
     """The acts whose names hold one of `kept`, with their slots, and the act `kept_bare` without its slots."""
     calls = []
     for act, pairs in acts:
@@ -234,7 +229,6 @@ def _act_calls(acts: Iterable[tuple[str, object]], kept: tuple[str, ...], kept_b
         if act == kept_bare:
             calls.append(Call(name))
         elif any(keyword in act for keyword in kept):
-            checked = [strings(pair, f"a slot of {act!r}", length=2) for pair in expect(pairs, list, repr(act))]
-            slots = [(slot.lower(), single_quoted(value)) for slot, value in checked if "none" not in (slot, value)]
+            slots = [(slot.lower(), single_quoted(value)) for slot, value in pairs if "none" not in (slot, value)]
             calls.append(Call(name, tuple(slots)))
     return tuple(calls)

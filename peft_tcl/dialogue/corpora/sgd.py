@@ -3,14 +3,16 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
+from itertools import pairwise
 from pathlib import Path
+
+from msgspec import Struct
 
 from ..calls import Call
 from ..grouping import grouped
 from ..records import Dialogue, Turn
 from .files import Files, missing_files
-from .reading import field, read_dialogue_list, single_quoted, speaker_is_user, strings, with_progress, within
+from .reading import read_json, single_quoted, with_progress
 from .splits import Splits, cut_by_position, drop_unseen_intents, shuffled
 
 FOLDERS = ("sgd", "dstc8-schema-guided-dialogue")
@@ -61,6 +63,45 @@ SERVICE_ORDERS = tuple(
 _RESULT_ACTS = frozenset({"INFORM", "CONFIRM", "OFFER", "NOTIFY_SUCCESS", "NOTIFY_FAILURE", "INFORM_COUNT"})
 
 
+class State(Struct):
+    active_intent: str
+    requested_slots: list[str]
+    slot_values: dict[str, list[str]]
+
+
+class Action(Struct):
+    act: str
+    slot: str
+    values: list[str]
+
+
+class UserFrame(Struct):
+    state: State
+
+
+class SystemFrame(Struct):
+    actions: list[Action]
+    service: str = ""
+
+
+class UserUtterance(Struct, tag_field="speaker", tag="USER"):
+    utterance: str
+    frames: list[UserFrame]
+
+
+class SystemUtterance(Struct, tag_field="speaker", tag="SYSTEM"):
+    utterance: str
+    frames: list[SystemFrame]
+
+
+class SgdRecord(Struct):
+    """A dialogue as the files of SGD have it, and those of MultiWOZ 2.2."""
+
+    dialogue_id: str
+    services: list[str]
+    turns: list[UserUtterance | SystemUtterance]
+
+
 def find(folder: Path) -> Files:
     """The dialogue files in the order that they are pooled: train, dev and test, each by name."""
     if (folder / "dialog_acts.json").exists():  # MultiWOZ 2.2, whose other files have the same names.
@@ -96,18 +137,17 @@ def read_services(files: Files) -> Splits:
 def read_topic_changes(files: Files, replies: bool = False) -> Iterator[tuple[str, list[tuple[str, ...]]]]:
     """The split of each dialogue with several services, and each user's turn: its text, task and perhaps reply."""
     for name, path in with_progress(files.paths.items(), "SGD"):
-        for turns in filter(None, read_dialogue_list(path, "dialogue_id", _topics)):
-            yield "test" if name.startswith("test/") else "validation", [turn[: 2 + replies] for turn in turns]
+        for record in read_json(path, list[SgdRecord]):
+            turns = [turn if replies else turn[:2] for turn in _topics(record)]
+            if len(record.services) > 1 and turns:
+                yield "test" if name.startswith("test/") else "validation", turns
 
 
-def _topics(dialogue_id: str, record: dict) -> list[tuple[str, str, str]]:
+def _topics(record: SgdRecord) -> Iterator[tuple[str, ...]]:
     """A turn that closes one service and opens another belongs to the one that the system answers for."""
-    turns = field(record, "turns", list) if len(field(record, "services", list)) > 1 else []
-    return [
-        (field(user, "utterance", str), _task([field(frame, "service", str)]), field(system, "utterance", str))
-        for user, system in zip(turns[::2], turns[1::2], strict=False)
-        for frame in field(system, "frames", list)[:1]
-    ]
+    for user, system in pairwise(record.turns):
+        if isinstance(system, SystemUtterance) and system.frames:
+            yield user.utterance, _task([system.frames[0].service]), system.utterance
 
 
 def _read_files(
@@ -115,61 +155,50 @@ def _read_files(
 ) -> Iterator[tuple[str, Dialogue]]:
     """Each dialogue whose services are `wanted`, after the first of those."""
     for path in with_progress(files.paths.values(), "SGD"):
-        yield from filter(None, read_dialogue_list(path, "dialogue_id", partial(_dialogue, wanted, by_service)))
+        for record in read_json(path, list[SgdRecord]):
+            if wanted(record.services):
+                task = record.services[0].lower() if by_service else _task(record.services)
+                turns = tuple(_turn(turn, by_service) for turn in record.turns)
+                yield record.services[0], Dialogue(record.dialogue_id.strip(), task, turns)
 
 
 def _task(services: list[str]) -> str:
     return "+".join(sorted("sgd_" + re.sub(r"_\d+", "", service).lower() for service in services))
 
 
-def _dialogue(
-    wanted: Callable[[list[str]], bool], by_service: bool, dialogue_id: str, record: dict
-) -> tuple[str, Dialogue] | None:
-    services = strings(field(record, "services", list), "'services'")
-    if not wanted(services):
-        return None
-    turns = []
-    for index, turn in enumerate(field(record, "turns", list)):
-        with within(f"turn {index}"):
-            text, frames = field(turn, "utterance", str), field(turn, "frames", list)
-            if speaker_is_user(turn, "SYSTEM"):
-                turns.append(_listing_turn(text, frames) if by_service else Turn("USER", text, _calls(frames)))
-            else:
-                turns.append(Turn("SYSTEM", text, _result(frames[0]) if frames else ()))
-    return services[0], Dialogue(dialogue_id, services[0].lower() if by_service else _task(services), tuple(turns))
-
-
-def _listing_turn(text: str, frames: list) -> Turn:
-    """A user's turn with all spellings of its values. Its call has the first of each, brackets and all."""
-    slots = [each for frame in frames for each in field(field(frame, "state", dict), "slot_values", dict).items()]
-    listed = {slot: tuple(values) for slot, values in slots if strings(values, f"the values of {slot!r}")}
+def _turn(turn: UserUtterance | SystemUtterance, lists_values: bool) -> Turn:
+    """With `lists_values`, a user's turn has all spellings of its values, and its call the first, brackets and all."""
+    if isinstance(turn, SystemUtterance):
+        return Turn("SYSTEM", turn.utterance, _result(turn.frames[0].actions) if turn.frames else ())
+    states = [frame.state for frame in turn.frames]
+    if not lists_values:
+        return Turn("USER", turn.utterance, _calls(states))
+    listed = {slot: tuple(values) for state in states for slot, values in state.slot_values.items() if values}
     calls = tuple(
         Call(call.name, tuple((slot, value if value == "?" else listed[slot][0]) for slot, value in call.slots))
-        for call in _calls(frames)
+        for call in _calls(states)
     )
-    return Turn("USER", text, calls, tuple(listed.items()))
+    return Turn("USER", turn.utterance, calls, tuple(listed.items()))
 
 
-def _calls(frames: list) -> tuple[Call, ...]:
+def _calls(states: list[State]) -> tuple[Call, ...]:
     """Each active intent with its slots' first values, and `?` for the slots that the user asks about."""
-    states = [field(frame, "state", dict) for frame in frames]
     intents: dict[str, dict[str, str]] = defaultdict(dict)
     for state in states:
-        if (intent := field(state, "active_intent", str)) != "NONE":
-            for slot, values in field(state, "slot_values", dict).items():
-                if strings(values, f"the values of {slot!r}"):
-                    intents[intent][slot] = values[0].replace("(", "").replace(")", "")
+        for slot, values in state.slot_values.items():
+            if values and state.active_intent != "NONE":
+                intents[state.active_intent][slot] = values[0].replace("(", "").replace(")", "")
     for state in states:
-        for slot in strings(field(state, "requested_slots", list), "'requested_slots'"):
-            intents[state["active_intent"]][slot] = "?"
+        for slot in state.requested_slots:
+            intents[state.active_intent][slot] = "?"
     return tuple(Call(intent, tuple(slots.items())) for intent, slots in intents.items())
 
 
-def _result(frame: dict) -> tuple[Call, ...]:
+def _result(actions: list[Action]) -> tuple[Call, ...]:
     acts: dict[str, list[tuple[str, str]]] = {}
-    for action in field(frame, "actions", list):
-        if (act := field(action, "act", str)) in _RESULT_ACTS:
-            slots = acts.setdefault(act, [])
-            if values := strings(field(action, "values", list), "'values'"):
-                slots.append((field(action, "slot", str), single_quoted(values[0])))
+    for action in actions:
+        if action.act in _RESULT_ACTS:
+            slots = acts.setdefault(action.act, [])
+            if action.values:
+                slots.append((action.slot, single_quoted(action.values[0])))
     return tuple(Call(act, tuple(slots)) for act, slots in acts.items())

@@ -2,14 +2,16 @@
 
 import re
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
 
 from ..calls import Call
 from ..grouping import grouped
 from ..records import Dialogue, Turn
 from .files import Files, missing_files, official_files
-from .reading import CorpusError, field, read_dialogue_list, single_quoted, speaker_is_user, with_progress, within
+from .reading import corpus_error, read_json, single_quoted, with_progress
 from .splits import Splits, cut_by_position, drop_unseen_intents
 
 FOLDERS = ("taskmaster", "Taskmaster")
@@ -29,6 +31,27 @@ _DOMAINS = {
 }
 
 
+class Annotation(Struct):
+    name: str
+
+
+class Segment(Struct):
+    text: str
+    annotations: Annotated[list[Annotation], Meta(min_length=1)]
+
+
+class Utterance(Struct):
+    speaker: Literal["USER", "ASSISTANT"]
+    text: str
+    segments: list[Segment] | None = None
+
+
+class TaskmasterRecord(Struct):
+    conversation_id: str
+    instruction_id: str
+    utterances: list[Utterance]
+
+
 def find(folder: Path) -> Files:
     """The official files, under the repository's root, under one release's folder, or side by side."""
     paths = {}
@@ -42,53 +65,48 @@ def find(folder: Path) -> Files:
 
 def read(files: Files) -> Splits:
     """Every dialogue. Each domain of each release is cut 8:1:1 by position."""
-    by_task = grouped(
-        (dialogue.task, dialogue)
+    dialogues = [
+        _dialogue(record, path, "TMA" if name.startswith("TM-1") else "TMB")
         for name, path in with_progress(files.paths.items(), "Taskmaster")
-        for dialogue in read_dialogue_list(path, "conversation_id", partial(_dialogue, name))
-    )
+        for record in read_json(path, list[TaskmasterRecord])
+    ]
+    by_task = grouped((dialogue.task, dialogue) for dialogue in dialogues)
     return drop_unseen_intents(cut_by_position(by_task.values(), 0.8, 0.9))
 
 
-def _dialogue(file_name: str, dialogue_id: str, record: dict) -> Dialogue:
-    instruction = field(record, "instruction_id", str)
-    domain = next((domain for keyword, domain in _DOMAINS.items() if keyword in instruction), None)
+def _dialogue(record: TaskmasterRecord, path: Path, release: str) -> Dialogue:
+    dialogue_id = record.conversation_id.strip()
+    domain = next((domain for keyword, domain in _DOMAINS.items() if keyword in record.instruction_id), None)
     if domain is None:
-        raise CorpusError(f"expected 'instruction_id' to hold one of {sorted(_DOMAINS)}, got {instruction!r}")
-    turns = _merged_turns(field(record, "utterances", list))
+        problem = f"expected 'instruction_id' to hold one of {sorted(_DOMAINS)}, got {record.instruction_id!r}"
+        raise corpus_error(f"{path}, dialogue {dialogue_id}", problem)
+    turns = _merged_turns(record.utterances)
     for index, turn in enumerate(turns):
         if turn.speaker != "USER":
             continue
         if index == len(turns) - 1:  # Nothing answers the user's last words, so they call nothing.
             turns[index] = replace(turn, calls=())
-        elif not turn.calls and (result := turns[index + 1].calls):  # A result implies a call.
-            turns[index] = replace(turn, calls=(Call(result[0].name),))
-    release = "TMA" if file_name.startswith("TM-1") else "TMB"
+        elif not turn.calls and turns[index + 1].calls:  # A result implies a call.
+            turns[index] = replace(turn, calls=(Call(turns[index + 1].calls[0].name),))
     return Dialogue(dialogue_id, f"{release}_{domain}", tuple(turns))
 
 
-def _merged_turns(utterances: list) -> list[Turn]:
+def _merged_turns(utterances: list[Utterance]) -> list[Turn]:
     """Join consecutive utterances of one speaker. One without segments clears the calls of those before it."""
     turns: list[Turn] = []
-    for index, utterance in enumerate(utterances):
-        with within(f"turn {index}"):
-            is_user = speaker_is_user(utterance, "ASSISTANT")
-            text, segments = field(utterance, "text", str), field(utterance, "segments", list, [])
-            earlier: tuple[Call, ...] = ()
-            if turns and (turns[-1].speaker == "USER") == is_user:
-                previous = turns.pop()
-                text, earlier = f"{previous.text} {text}", previous.calls
-            turns.append(Turn("USER" if is_user else "SYSTEM", text, _calls(earlier, segments) if segments else ()))
+    for utterance in utterances:
+        turn = Turn("USER" if utterance.speaker == "USER" else "SYSTEM", utterance.text)
+        if turns and turns[-1].speaker == turn.speaker:
+            previous = turns.pop()
+            turn = replace(previous, text=f"{previous.text} {turn.text}")
+        turns.append(replace(turn, calls=_calls(turn.calls, utterance.segments) if utterance.segments else ()))
     return turns
 
 
-def _calls(earlier: tuple[Call, ...], segments: list) -> tuple[Call, ...]:
+def _calls(earlier: tuple[Call, ...], segments: list[Segment]) -> tuple[Call, ...]:
     """Add each segment under its last annotation: `flight1_detail.from.time` is `flight_detail(from_time=...)`."""
     intents = {call.name: dict(call.slots) for call in earlier}
     for segment in segments:
-        annotations = field(segment, "annotations", list)
-        if not annotations:
-            raise CorpusError("expected each segment to have an annotation, got an empty list")
-        intent, *slot = re.sub(r"\d", "", field(annotations[-1], "name", str)).split(".")
-        intents.setdefault(intent, {})["_".join(slot)] = single_quoted(field(segment, "text", str))
+        intent, *slot = re.sub(r"\d", "", segment.annotations[-1].name).split(".")
+        intents.setdefault(intent, {})["_".join(slot)] = single_quoted(segment.text)
     return tuple(Call(intent, tuple(slots.items())) for intent, slots in intents.items())
