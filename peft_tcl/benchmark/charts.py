@@ -1,17 +1,22 @@
-"""The numbers behind the report's pictures."""
+"""The report's pictures."""
 
 from __future__ import annotations
 
-import itertools
+import io
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
 
 from . import transfer
-from .summary import SETTINGS, spread
+from .summary import spread
 
-LEFT, RIGHT, TOP, BOTTOM = 34, 340, 10, 180  # a curve's plot area, in a 350 by 220 picture
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#8a6d00", "#56b4e9", "#000000", "#7a4fc4")  # of the methods
+_STYLES = {"routed": "o-", "known": "x:"}
 
 
 def routing_shares(
@@ -34,36 +39,32 @@ def curve(matrices: Sequence[transfer.ScoreMatrix]) -> list[float | None]:
     ]
 
 
-def curve_chart(runs_by_method: dict[str, list[dict[str, Any]]], metric: str) -> dict[str, object]:
-    """One line for each method and setting, and the ticks of both axes, in the picture's coordinates."""
-    curves = {
-        (index, setting): curve(matrices)
-        for index, runs in enumerate(runs_by_method.values())
-        for setting in SETTINGS
-        if (matrices := [run["scores"][setting][metric] for run in runs if metric in run["scores"][setting]])
-    }
-    values = [value for each in curves.values() for value in each if value is not None]
-    values = values or [0.0]  # a loss that is not finite counts as not measured
-    is_loss = metric == "completion_loss"
-    steps = (digit * 10.0**power for power in itertools.count(-2 if is_loss else 0) for digit in (1, 2, 5))
-    step = next(step for step in steps if max(values) - min(values) <= 5 * step)
-    low = min(step * math.floor(min(values) / step), math.inf if is_loss else 100 - step)
-    high = max(step * math.ceil(max(values) / step), low + step)
-    count = len(next(iter(curves.values())))
+def curve_chart(runs_by_method: dict[str, list[dict[str, Any]]], metric: str) -> str:
+    """An SVG element with a line for each method and setting. It holds no text of the user's: the page has the key."""
+    from matplotlib.figure import Figure  # It takes a while to import.
 
-    def x(learned: int) -> float:
-        return round(LEFT + (RIGHT - LEFT) * (learned - 0.5) / count, 1)
+    figure = Figure(figsize=(3.7, 2.4), layout="constrained")
+    axes = figure.subplots()
+    for runs, colour in zip(runs_by_method.values(), cycle(COLOURS)):
+        for setting, style in _STYLES.items():
+            matrices = [run["scores"][setting][metric] for run in runs if metric in run["scores"][setting]]
+            if matrices:
+                scores = [math.nan if score is None else score for score in curve(matrices)]
+                axes.plot(range(1, len(scores) + 1), scores, style, color=colour, markersize=4)
+    axes.set_xlabel("tasks learned")
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    axes.ticklabel_format(useOffset=False)
+    axes.grid(axis="y", color="#e3e7ec")
+    axes.spines[["top", "right"]].set_visible(False)
+    return as_svg(figure)
 
-    def y(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low), 1)
 
-    lines = [
-        {"method": index, "setting": setting, "points": [(x(n), y(v)) for n, v in enumerate(each, 1) if v is not None]}
-        for (index, setting), each in curves.items()
-    ]
-    every = 1 if count <= 13 else 5 * math.ceil(count / 50)
-    return {
-        "lines": lines,
-        "x_ticks": [(x(learned), learned) for learned in sorted({1, *range(every, count + 1, every)})],
-        "y_ticks": [(y(low + n * step), f"{low + n * step:g}") for n in range(round((high - low) / step) + 1)],
-    }
+def as_svg(figure: Figure) -> str:
+    """A figure as an SVG element whose text stays text. The same figure always gives the same string."""
+    import matplotlib
+
+    file = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "peft-tcl"}):
+        figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    document = file.getvalue()
+    return document[document.index("<svg") :]

@@ -69,6 +69,15 @@ def test_the_summary_of_two_orders_worked_by_hand(results):
     assert charts.curve([run["scores"]["routed"]["eer"] for run in summary["runs"]]) == [10, 40]
 
 
+def test_a_chart_has_a_line_for_each_setting_and_takes_missing_scores(results):
+    [run] = results["runs"]
+    run["scores"]["known"]["exact_match"][0] = [None, None]
+    chart = charts.curve_chart({r"$\bad{<b>$": [run]}, "exact_match")
+    assert chart == charts.curve_chart({"tcl": [run]}, "exact_match")
+    assert len(re.findall(rf'clip-path="[^"]+" style="fill: none;[^"]*stroke: {charts.COLOURS[0]}', chart)) == 2
+    assert "tasks learned" in Page(chart).text
+
+
 def test_routing_shares_pool_the_orders():
     runs = [
         {"confusion": [["a", "a", 2], ["b", "a", 2]]},
@@ -101,7 +110,9 @@ def test_data_stays_text_and_nothing_is_fetched(results):
     page = Page(render_report(json.loads(json.dumps(results).replace("taxi", json.dumps(markup)[1:-1]))))
     assert page.text.count(markup) > 6 and ("title", markup) in page.attributes
     assert not page.tags & {"img", "script", "link", "iframe"}
-    assert all(value.startswith("#") for name, value in page.attributes if name in ("href", "src", "onerror"))
+    assert all(
+        value.startswith("#") for name, value in page.attributes if name in ("href", "xlink:href", "src", "onerror")
+    )
 
 
 def test_published_figures_are_labelled_and_the_differences_stated(results):
