@@ -83,9 +83,17 @@ def load_stream(
     In the `stateful` mode a row is a whole dialogue, with its `turns` as JSON; `load_dialogues` reads those.
     A partial corpus gives the tasks that it has, some perhaps with an empty split, and logs what is missing.
 
+    MultiWOZ and CLINC150 have their official splits. Each SGD service, or pair of domains, is cut 7:1:2, and each
+    Taskmaster domain 8:1:1. A domain has only the dialogues that stay within it, and a validation or test dialogue is
+    dropped if no training dialogue has its intent. The papers' exact SGD split cannot be rebuilt, because it depends on
+    a file system's order, and samples and shuffles are our own. For Taskmaster, the original scripts take slot names
+    for intents and usually skip one repeated dialogue; we do neither.
+
     Args:
         name: One of `STREAMS`.
         data_dir: The corpus's folder, or a folder that holds several corpora. `None` downloads the official files.
+            Archives such as `sgd.tar.xz` are unpacked into `peft_tcl/` in the cache of `datasets`, which is safe to
+            delete between runs.
         mode: One of `MODES`. The default is `e2e` for dialogues; CLINC150 has only `intent`, and `sgd15`
             only `stateful`.
         tasks: The tasks to load, in the order wanted. The default is all of them, in the canonical order.
