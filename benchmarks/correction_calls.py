@@ -5,6 +5,7 @@ A trial is a change, what the guard says of it, and what it has really done to m
 """
 
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
@@ -45,9 +46,16 @@ class Judge:
 
     def __init__(self, speaker: Speaker) -> None:
         self.speaker = speaker
+        self._tokens: dict[str, tuple[list[int], list[int]]] = {}
 
     def tokens(self, turn: Turn) -> tuple[list[int], list[int]]:
         """The prompt and the reply, which ends with the tool's name if the arguments are not known."""
+        key = json.dumps([*turn.request, turn.reply])
+        if key not in self._tokens:
+            self._tokens[key] = self._encoded(turn)
+        return self._tokens[key]
+
+    def _encoded(self, turn: Turn) -> tuple[list[int], list[int]]:
         reply = json.loads(json.dumps(turn.reply).replace('"arguments": null', '"arguments": "{}"'))
         row = single_replies(self.speaker.rows([checked_messages([*turn.request, reply])])[-1])[-1]
         tokens = reply_tokens(row)
@@ -122,7 +130,8 @@ def batches_of(args, judge: Judge, service: str, turns: list[Turn]) -> list[list
         ]
         for kind in KINDS
     ]
-    dealt, count = list(chain.from_iterable(by_kind)), -(-len(found) // args.corrections)
+    dealt = list(chain.from_iterable(by_kind))
+    count = math.ceil(len(dealt) / args.corrections)
     return [dealt[first::count] for first in range(count)]
 
 

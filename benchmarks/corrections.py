@@ -2,7 +2,7 @@
 
 python examples/sgd_to_logs.py SGD LOGS
 python benchmarks/corrections.py intents check-intents check-calls bad-task --data-dir DATA --logs LOGS --output F
-python benchmarks/corrections.py calls --bank BANK --sgd SGD --services Buses_2 Events_2 --work WORK --output G
+python benchmarks/corrections.py calls --bank BANK --sgd SGD --services Buses_2 Events_2 Services_1 --output G
 
 `calls` corrects a bank that `tool_calls.py ours` has made, and goes on where its `--output` ends. The other parts train
 their own banks. The file is written after every step, so parts can run apart, and `--merge` then joins their files.
@@ -43,6 +43,7 @@ from peft_tcl.utils.files import write_whole
 from peft_tcl.utils.options import overridden
 
 CORRECTIONS = 8
+COUNTS = (*(5, 5, 5, 0, 5), *(4, 4, 3, 6, 3), *(1, 1, 0, 0, 2))  # of each kind, for three services
 # The flags whose values depend on the machine.
 PLACES = ("model", "encoder", "data_dir", "logs", "output", "work", "bank", "sgd")
 
@@ -183,7 +184,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--sgd", type=Path, help="the corpus itself, whose dialogue acts `calls` needs")
     parser.add_argument("--bank", type=Path, help="that `calls` corrects")
     kinds = f"for each service in turn, how many corrections of each kind: {', '.join(KINDS)}"
-    parser.add_argument("--kinds", type=int, nargs="+", default=[5, 5, 5, 0, 5, 3, 3, 3, 8, 3], help=kinds)
+    parser.add_argument("--kinds", type=int, nargs="+", default=COUNTS, help=kinds)
     harmful = "the kinds that are also learned so as to do harm, to try the guard"
     parser.add_argument("--harmful", nargs="*", choices=KINDS, default=KINDS[1:4], help=harmful)
     parser.add_argument("--domains", nargs="+", default=DOMAINS)
