@@ -8,6 +8,8 @@ import argparse
 import tempfile
 import time
 from collections import defaultdict
+from dataclasses import asdict
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from random import Random
@@ -20,17 +22,22 @@ from peft import get_peft_model
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, set_seed
 
 from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig
-from peft_tcl.assistant import predict_dialogues, score_dialogues, train_dialogues
+from peft_tcl.assistant import Schema, predict_dialogues, score_dialogues, train_dialogues
+from peft_tcl.assistant.routes import THRESHOLD
 from peft_tcl.assistant.state import annotated_exchanges, one_line
-from peft_tcl.assistant.topics import NO_MATCH, SWITCH_COST, TopicFilter, add_dialogues_to_sketch
+from peft_tcl.assistant.topics import add_dialogues_to_sketch
 from peft_tcl.assistant.transcript import Transcript
 from peft_tcl.bank.loading import DEFAULT_BASE_MODEL, new_bank
+from peft_tcl.bank.manifest import DIALOGUE
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.chat.prompts import DEFAULT_SEPARATOR, PromptFormat, context_length
 from peft_tcl.dialogue import load_dialogues, load_out_of_scope, score_predictions
 from peft_tcl.dialogue.examples import dialogue_examples
 from peft_tcl.dialogue.streams import load_topic_changes
+from peft_tcl.routing.choice import Rule
 from peft_tcl.routing.router import Router
+from peft_tcl.routing.turns import UserTurn
+from peft_tcl.routing.viterbi import SWITCH_COST
 from peft_tcl.training.arguments import SHORT_LENGTH
 
 
@@ -133,33 +140,43 @@ def routing(args):
     for task, splits in data.items():
         model.add_task(task)
         model.finish_task()
-        add_dialogues_to_sketch(bank, task, tokenizer, [list(annotated_exchanges(each)) for each in splits["train"]])
+        train = [list(annotated_exchanges(each)) for each in splits["train"]]
+        add_dialogues_to_sketch(bank, task, tokenizer, train)
+        bank.record(task, {DIALOGUE: asdict(Schema.seen_in(train[:1], SHORT_LENGTH, replies=False))})
+    router = Router(model, tokenizer)
 
-    single = [[(user.text, task) for user, _ in each.exchanges()] for task in data for each in data[task][args.split]]
-    mixed = load_topic_changes(args.data_dir, args.split)
-    multi = [turns for turns in mixed if all(task in data for _, task in turns)]
+    single = [
+        [(user.text, task, system.text) for user, system in each.exchanges()]
+        for task in data
+        for each in data[task][args.split]
+    ]
+    mixed = load_topic_changes(args.data_dir, args.split, replies=True)
+    multi = [turns for turns in mixed if all(task in data for _, task, _ in turns)]
     results = {"split": args.split, "tasks": len(data), "left_out_for_an_unlearned_domain": len(mixed) - len(multi)}
     for cost in args.switch_costs:
-        topics = TopicFilter(bank, tokenizer, data, cost)
-        results[f"switch_cost_{cost:g}"] = {"single": accuracy(topics, single), "multi": accuracy(topics, multi)}
+        measure = partial(accuracy, router, Rule(threshold=THRESHOLD, switch_cost=cost))
+        results[f"switch_cost_{cost:g}"] = {"single": measure(single), "multi": measure(multi)}
     if args.thresholds:
-        openings = [[one_line(turns[0][0])] for turns in single]
-        unrelated = [[text] for text in load_out_of_scope(args.data_dir, args.split)]
+        openings = [[UserTurn(one_line(turns[0][0]))] for turns in single]
+        unrelated = [[UserTurn(text)] for text in load_out_of_scope(args.data_dir, args.split)]
         for threshold in args.thresholds:
-            topics = TopicFilter(bank, tokenizer, data, threshold=threshold)
+            rule = Rule(threshold=threshold)
             results[f"no_match_above_{threshold:g}"] = {
-                name: round(100 * fmean(task is None for (task,) in topics.follow(texts)), 2)
+                name: round(100 * fmean(routed.task is None for (routed,) in router.follow(texts, rule)), 2)
                 for name, texts in (("sgd_openings", openings), ("clinc150_out_of_scope", unrelated))
             }
     return results
 
 
-def accuracy(topics, conversations):
+def accuracy(router, rule, conversations):
+    spoken = [
+        [UserTurn(one_line(text), turns[index - 1][2] if index else "") for index, (text, _, _) in enumerate(turns)]
+        for turns in conversations
+    ]
     hits = defaultdict(list)
-    chosen = topics.follow([[one_line(text) for text, _ in turns] for turns in conversations])
-    for turns, tasks in zip(conversations, chosen, strict=True):
-        for (_, gold), task in zip(turns, tasks, strict=True):
-            hits[gold].append(task == gold)
+    for turns, routes in zip(conversations, router.follow(spoken, rule), strict=True):
+        for (_, gold, _), routed in zip(turns, routes, strict=True):
+            hits[gold].append(routed.task == gold)
     pooled = [hit for own in hits.values() for hit in own]
     return {
         "turns": len(pooled),
@@ -191,7 +208,7 @@ def main():
     group = parser.add_argument_group("routing")
     group.add_argument("--train-dialogues", type=int, help="for each task (default: all)")
     group.add_argument("--switch-costs", nargs="+", type=float, default=[SWITCH_COST])
-    group.add_argument("--thresholds", nargs="*", type=float, default=[NO_MATCH], help="these need CLINC150")
+    group.add_argument("--thresholds", nargs="*", type=float, default=[THRESHOLD], help="these need CLINC150")
     args = parser.parse_args()
     output = args.output or Path(__file__).parent / "results" / f"assistant_{args.part}_{args.split}.json"
     report(__file__, output, {"state": state, "routing": routing}[args.part](args))

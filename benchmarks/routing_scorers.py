@@ -35,13 +35,12 @@ from peft_tcl.bank.tasks import require_bank
 from peft_tcl.chat.tokens import token_ids
 from peft_tcl.dialogue import load_dialogues, load_out_of_scope, load_stream
 from peft_tcl.dialogue.streams import load_topic_changes
-from peft_tcl.routing.choice import Rule, tasks_along
-from peft_tcl.routing.conversations import SWITCH_COST
-from peft_tcl.routing.evidence import Evidence
+from peft_tcl.routing.choice import Rule
 from peft_tcl.routing.prototypes import learn_prototypes
 from peft_tcl.routing.router import Router
 from peft_tcl.routing.sketch import add_to_sketch
-from peft_tcl.routing.turns import Turn
+from peft_tcl.routing.turns import UserTurn
+from peft_tcl.routing.viterbi import SWITCH_COST
 from peft_tcl.utils.options import overridden
 from peft_tcl.utils.seeds import sampled
 
@@ -156,9 +155,9 @@ def splits(args):
     }
 
 
-def followed(model, tokenizer, conversations: list[list[Turn]], **options) -> list[list[str | None]]:
-    evidence = Evidence.of(require_bank(model))
-    return tasks_along(Router(model, tokenizer), evidence, conversations, Rule(max_candidates=1, **options))
+def followed(model, tokenizer, conversations: list[list[UserTurn]], **options) -> list[list[str | None]]:
+    routes = Router(model, tokenizer).follow(conversations, Rule(max_candidates=1, **options))
+    return [[routed.task for routed in each] for each in routes]
 
 
 def sgd(args):
@@ -174,7 +173,7 @@ def sgd(args):
         some = sampled(every, args.dialogues or len(every), kind)
         gold = [task for turns in some for _, task, _ in turns]
         whole = [
-            [Turn(text, turns[index - 1][2] if index else "") for index, (text, _, _) in enumerate(turns)]
+            [UserTurn(text, turns[index - 1][2] if index else "") for index, (text, _, _) in enumerate(turns)]
             for turns in some
         ]
 
@@ -195,7 +194,7 @@ def sgd(args):
         }
     unrelated = load_out_of_scope(args.data_dir, args.split)
     for name, before in (("first", 0), ("fourth", 3)):
-        chats = [[*whole[row % len(whole)][:before], Turn(text)] for row, text in enumerate(unrelated)]
+        chats = [[*whole[row % len(whole)][:before], UserTurn(text)] for row, text in enumerate(unrelated)]
         refused = (each[-1] is None for each in followed(model, tokenizer, chats, threshold=0.0))
         results[f"out_of_scope_refused_as_{name}_turn"] = percent(refused)
     return results
@@ -210,7 +209,7 @@ def clinc_chats(args):
         first, second = random.sample(list(requests), 2)
         texts = [text for (text,) in random.sample(requests[first], 4)]
         chats.append(
-            list(map(Turn, [*texts, random.choice(SHORT_ANSWERS[args.split]), *random.choice(requests[second])]))
+            list(map(UserTurn, [*texts, random.choice(SHORT_ANSWERS[args.split]), *random.choice(requests[second])]))
         )
         new.append(second)
     found, alone = followed(model, tokenizer, chats), followed(model, tokenizer, [each[-1:] for each in chats])

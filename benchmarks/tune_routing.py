@@ -17,7 +17,7 @@ from common import report
 from peft_tcl import load_bank, route_by_loss
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.dialogue import load_out_of_scope, load_stream
-from peft_tcl.routing.choice import NATS_A_SCORE
+from peft_tcl.routing.evidence import NATS_A_SCORE
 from peft_tcl.routing.router import Router
 from peft_tcl.routing.shortlist import combine, shortlist
 from peft_tcl.routing.sketch import Sketches

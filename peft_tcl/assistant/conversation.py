@@ -12,7 +12,6 @@ from functools import partial
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from ..chat.messages import checked_messages
 from ..chat.prompts import Messages, Prompt, check_messages, check_size
 from ..dialogue.calls import Call, result_calls
 from ..routing.confidence import MIN_CONFIDENCE, check_floor, confidence
@@ -20,13 +19,13 @@ from ..routing.dispatch import Job
 from ..routing.evidence import Evidence
 from ..routing.generation import default_new_tokens
 from ..routing.router import Fallback, RoutedOutput
-from ..routing.turns import user_turns
+from ..routing.viterbi import SWITCH_COST
 from .decoding import MAX_NEW_TOKENS, Decoder, OnText, Streamer
 from .functions import CallMade, Function, by_name
 from .rereading import contenders, missed_turns
+from .routes import THRESHOLD
 from .signatures import tool_of
 from .state import Exchange, State, one_line
-from .topics import NO_MATCH, SWITCH_COST, Topic, TopicFilter
 from .turn import Responder
 
 logger = logging.getLogger(__name__)
@@ -44,8 +43,7 @@ class Reply:
     Attributes:
         text: What to tell the user.
         task: The turn's task. None if none matches, and where all tasks share one model.
-        margin: How far the next best task is behind, as `RoutedOutput.margin`. In a bank of dialogue tasks
-            without prototypes, it is in nats over the conversation.
+        margin: How far the next best task is behind, as `RoutedOutput.margin`.
         state: The task's state after the turn. None without a task, and for a task of prompts and completions.
         result: What the backend returned.
         error: What the backend raised, or the last tool that did.
@@ -127,10 +125,8 @@ class Assistant:
             raise ValueError(
                 f"switch_cost must be 0 or more, and max_rounds 1 or more; got {switch_cost}, {max_rounds}."
             )
-        bank, self._topics = self._decoder.router.tasks.bank, None
-        if bank is not None and schemas and Evidence.of(bank) is None:
-            self._topics = TopicFilter(bank, tokenizer, [*schemas, *toolsets], switch_cost, threshold)
-            threshold = self._topics.threshold
+        if schemas and threshold is None and not (fallback and Evidence.of(self._decoder.router.tasks.bank)):
+            threshold = THRESHOLD
         threshold = self._decoder.router.threshold_for(fallback, threshold)
         functions = by_name(tools)
         learned = {tool["function"]["name"]: tool["function"] for each in toolsets.values() for tool in each.tools}
@@ -144,7 +140,7 @@ class Assistant:
             min_confidence=min_confidence,
         )
         self._switch_cost, self._fallback, self._backend = switch_cost, fallback, dict(backend or {})
-        self._threshold = NO_MATCH if schemas and threshold is None else threshold
+        self._threshold = threshold
         intents = sorted({intent for schema in schemas.values() for intent in schema.slots})
         for intent, function in self._backend.items():
             if intent not in intents:
@@ -160,9 +156,8 @@ class Assistant:
         with self._lock:
             self._messages: list[dict[str, object]] = []
             self._responder.reset()
-            self._topic = Topic()
             self._histories: dict[str, list[Exchange]] = {}
-            self._turns: list[tuple[Topic, str, str]] = []  # with the user's text and the reply
+            self._turns: list[tuple[RoutedOutput, str, str]] = []  # with the user's text and the reply
 
     @property
     def messages(self) -> list[dict[str, object]]:
@@ -179,8 +174,6 @@ class Assistant:
         with self._lock:
             self.reset()
             self._messages = copy.deepcopy(given)
-            for text in user_turns(checked_messages(given)) if self._topics else ():
-                self._topic, _ = self._route(text)
 
     @property
     def states(self) -> dict[str, State]:
@@ -198,66 +191,64 @@ class Assistant:
         check_size(len(text), "The user's turn")
         text = text.encode(errors="replace").decode()
         with self._lock:
-            topic, routed = self._route(text)
+            routed = self._route(text)
             added: list[dict[str, object]] = [{"role": "user", "content": text}]
             tasks = self._decoder.router.tasks
             if job := self._responder.job([*self._messages, *added], routed):
-                reply = self._chat(job, topic, added, on_text)
+                reply = self._chat(job, routed, added, on_text)
             elif tasks.single_model:
-                reply = self._complete(tasks.names[-1], topic, text, on_text)
-            elif topic.task is None and self._fallback:
-                reply = replace(self._complete(None, topic, [*self._messages, *added], on_text), matched=False)
-            elif topic.task is None:
-                reply = Reply(_send(self.no_match_reply, on_text), None, topic.margin, matched=False)
-            elif topic.task in self._decoder.schemas:
-                reply = self._converse(topic.task, topic.margin, one_line(text), on_text)
-                reply = replace(reply, confidence=topic.chance)
+                reply = self._complete(tasks.names[-1], routed, text, on_text)
+            elif routed.task is None and self._fallback:
+                reply = replace(self._complete(None, routed, [*self._messages, *added], on_text), matched=False)
+            elif routed.task is None:
+                reply = Reply(_send(self.no_match_reply, on_text), None, routed.margin, matched=False)
+            elif routed.task in self._decoder.schemas:
+                reply = self._converse(routed.task, routed.margin, one_line(text), on_text)
+                reply = replace(reply, confidence=routed.confidence)
             else:
-                reply = self._complete(topic.task, topic, text, on_text)
+                reply = self._complete(routed.task, routed, text, on_text)
             self._messages += added if len(added) > 1 else [*added, {"role": "assistant", "content": reply.text}]
-            self._topic = topic
-            self._turns.append((topic, one_line(text), one_line(reply.text)))
+            self._turns.append((routed, one_line(text), one_line(reply.text)))
             return reply
 
-    def _route(self, text: str) -> tuple[Topic, RoutedOutput]:
-        if self._topics is not None:
-            topic = self._topics.step(self._topic, one_line(text))
-            return topic, RoutedOutput(topic.task, "", {}, topic.margin, {}, confidence=topic.chance)
+    def _route(self, text: str) -> RoutedOutput:
         router = self._decoder.router
         history: Messages = [*self._messages, {"role": "user", "content": text}]
-        follows = router.toolsets or Evidence.of(router.tasks.bank)
-        (encoded,) = router.encode([history], quietly=True) if follows else router.encode([text])
+        follows_turns = router.toolsets or router.scorers
+        (encoded,) = router.encode([history], quietly=True) if follows_turns else router.encode([text])
         prompt = self._responder.dispatcher.for_routing(encoded)
-        (routed,) = router.choose([prompt], threshold=self._threshold, switch_cost=self._switch_cost)
-        close = contenders(routed.scores, self._switch_cost)
-        return Topic(routed.task, routed.margin, None, routed.confidence, close), routed
+        return router.choose([prompt], threshold=self._threshold, switch_cost=self._switch_cost)[0]
 
-    def _chat(self, job: Job, topic: Topic, added: list[dict[str, object]], on_text: OnText | None) -> Reply:
+    def _chat(self, job: Job, routed: RoutedOutput, added: list[dict[str, object]], on_text: OnText | None) -> Reply:
         history = [*self._messages, *added]
         turn = self._responder.take_turn(job, history, self.error_reply, self.unsure_reply, on_text)
         added += turn.messages
         return Reply(
             "\n".join(turn.said),
             turn.task,
-            topic.margin,
+            routed.margin,
             error=next((call.error for call in reversed(turn.calls) if call.error), None),
             calls=tuple(turn.calls),
             confidence=turn.confidence,
             refusal=turn.refusal,
         )
 
-    def _complete(self, task: str | None, topic: Topic, prompt: Prompt, on_text: OnText | None) -> Reply:
+    def _complete(self, task: str | None, routed: RoutedOutput, prompt: Prompt, on_text: OnText | None) -> Reply:
         router = self._decoder.router
         streamer = on_text and Streamer(partial(router.format.decode_completion, router.tokenizer), on_text)
         tokens = default_new_tokens(router.model, self._decoder.max_new_tokens)
         (response,) = router.respond([prompt], [task], max_new_tokens=tokens, streamer=streamer)
-        return Reply(response.text, topic.task, topic.margin, confidence=confidence(topic.chance, response.likelihood))
+        return Reply(
+            response.text, routed.task, routed.margin, confidence=confidence(routed.confidence, response.likelihood)
+        )
 
     def _caught_up(self, task: str) -> list[Exchange]:
         """The task's exchanges, with those that went elsewhere while it was close. No backend runs for them."""
-        history, topics = list(self._histories.get(task, [])), [topic for topic, _, _ in self._turns]
-        unread = max((index + 1 for index, topic in enumerate(topics) if topic.task == task), default=0)
-        for index in missed_turns(task, [topic.contenders for topic in topics], unread):
+        history = list(self._histories.get(task, []))
+        routes = [routed for routed, _, _ in self._turns]
+        unread = max((index + 1 for index, routed in enumerate(routes) if routed.task == task), default=0)
+        close = [contenders(routed.scores, self._switch_cost) for routed in routes]
+        for index in missed_turns(task, close, unread):
             _, text, reply = self._turns[index]
             history.append(Exchange(text, self._decoder.track([(task, history, text)])[0].state, reply=reply))
         return history

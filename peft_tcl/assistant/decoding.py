@@ -58,9 +58,6 @@ class Decoder:
         self.batch_size, self.accelerator = batch_size, accelerator
         tasks = self.router.tasks
         self.schemas = {task: schema for task in tasks.names if (schema := Schema.of(tasks.bank, task))}
-        self.router.imported |= set(
-            self.schemas
-        )  # these too have not learned the user's words, so their loss is no sign
         lengths = {schema.max_length for schema in self.schemas.values()}
         shared = {length: Transcript(tokenizer, self.router.format.start_token_id, length) for length in lengths}
         self.transcripts = {task: shared[schema.max_length] for task, schema in self.schemas.items()}

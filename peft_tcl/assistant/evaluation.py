@@ -23,12 +23,12 @@ from ..routing.batching import run_batches
 from ..routing.packing import packed
 from ..routing.scoring import loss_sums, scoring_batches
 from ..routing.tasks import without_dropout
+from ..routing.viterbi import SWITCH_COST
 from .decoding import MAX_NEW_TOKENS, Decoder, Tracked
 from .lines import Reading
 from .rereading import missed_turns
 from .routes import route_dialogues
 from .state import Exchange, annotated_exchanges, one_line
-from .topics import SWITCH_COST
 
 # A task, and the turns that went to it: the user's text, then the corpus's result and reply. No state is among them.
 Thread = tuple[str, tuple[tuple[str, tuple[Call, ...], str], ...]]

@@ -7,7 +7,7 @@ import re
 import threading
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 from weakref import WeakKeyDictionary
 
@@ -52,11 +52,6 @@ class EncodedPrompt:
             return None
         ids, own = self.ids[:head] + self.ids[rest], self.own[:head] + self.own[rest]
         return EncodedPrompt(ids, own, self.messages, is_cut=True)
-
-    def last_turn_only(self) -> EncodedPrompt:
-        """The same tokens, of which only the user's last turn is the prompt's own."""
-        start, end = self.last_turn or (0, 0)
-        return replace(self, own=[start <= index < end for index in range(len(self.ids))]) if end > start else self
 
 
 def _own_copy(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:

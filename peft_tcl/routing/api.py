@@ -18,9 +18,9 @@ from ..chat.messages import checked_tools
 from ..chat.prompts import Prompt, PromptFormat, prompt_messages
 from ..chat.tokens import EncodedPrompt
 from ..tuners.selection import Selection, chosen_selection
-from .choice import NATS_A_SCORE
 from .confidence import MIN_CONFIDENCE, confidence
 from .dispatch import Dispatcher
+from .evidence import NATS_A_SCORE
 from .generation import left_padded
 from .prototypes import replace_prototypes
 from .router import Fallback, RoutedOutput, Router

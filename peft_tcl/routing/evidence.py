@@ -34,6 +34,7 @@ MEANING_WEIGHT, WORDS_WEIGHT = 2.25, 0.45
 KEPT = 0.95  # of a task's own requests, by the bank's threshold
 UNUSUAL_WORDS = 0.13  # what a token costs more for each unit of closeness that its request lacks
 NEW_USERS = 1.5  # what a request costs more if its writer is not in the logs
+NATS_A_SCORE = 10.0  # about a request's tokens, so that scores by meaning are of the size of those by words
 TEXTS_AT_A_TIME = 1024
 # Answers that fit any task. A turn counts as one if its cosine with one of them reaches `ALIKE`.
 FOLLOW_UPS = (
@@ -62,10 +63,35 @@ class Costs:
     opening: torch.Tensor
     later: torch.Tensor
     is_follow_up: torch.Tensor  # (texts,)
+    scales: torch.Tensor  # (texts,) the nats that make one unit of a score
+
+
+class WordScores:
+    """The sketches of a bank without prototypes. Its scores are in nats a token, and NaN for a task without one."""
+
+    def __init__(self, sketches: Sketches, has_later_turns: Sequence[bool]) -> None:
+        self.sketches = sketches
+        self.has_later_turns = has_later_turns
+        self.leaves_tasks_unscored = len(sketches.tasks) < len(has_later_turns)
+        (self.unseen_tokens,) = self._of_all_tasks(sketches.unseen_tokens[None])
+
+    def costs(self, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Sequence[int]]) -> Costs:
+        costs = self._of_all_tasks(self.sketches.costs(tokenizer, prompts))
+        lengths = torch.tensor([max(len(prompt), 1) for prompt in prompts])
+        return Costs(costs, costs, torch.zeros(len(prompts), dtype=torch.bool), lengths)
+
+    def reply_costs(self, tokenizer: PreTrainedTokenizerBase, replies: Sequence[Sequence[int]]) -> torch.Tensor:
+        return torch.zeros(len(replies), len(self.has_later_turns))
+
+    def _of_all_tasks(self, values: torch.Tensor) -> torch.Tensor:
+        unscored = values.new_full((len(values), len(self.has_later_turns)), torch.nan)
+        return unscored.index_copy_(1, self.sketches.tasks, values)
 
 
 class Evidence:
     """The scorers of a bank that has prototypes. All that it pools is worked out anew from the tasks' own parts."""
+
+    leaves_tasks_unscored = False
 
     @torch.autocast("cpu", enabled=False)
     def __init__(self, bank: Bank) -> None:
@@ -125,7 +151,7 @@ class Evidence:
             words = WORDS_WEIGHT * self._of_all_tasks(self.sketches, tokenizer, some) if self.sketches else 0.0
             cosines = self._turns.encoder.embed(as_texts(tokenizer, some)) @ self._follow_ups.T
             costs = (self._sum(each, words) for each in (opening, later))
-            parts.append((*costs, cosines.amax(1) >= ALIKE))
+            parts.append((*costs, cosines.amax(1) >= ALIKE, torch.full((len(some),), NATS_A_SCORE)))
         return Costs(*map(torch.cat, zip(*parts, strict=True)))
 
     @torch.autocast("cpu", enabled=False)

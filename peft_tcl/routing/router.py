@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 import logging
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,7 +16,7 @@ from torch import nn
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase
 
 from .._compat import cache_argument
-from ..bank.manifest import STOCK_LORA
+from ..bank.manifest import DIALOGUE, STOCK_LORA
 from ..chat.grammar import CallProcessor
 from ..chat.offers import Offer
 from ..chat.prompts import EncodedPrompt, Prompt, PromptFormat, context_length, prompt_with_tools
@@ -23,10 +25,9 @@ from ..chat.syntax import Syntax
 from ..chat.tools import Toolset
 from ..kernels.losses import causal_lm
 from .batching import Result, run_batches
-from .choice import Rule, Scores, by_meaning, by_words, with_pins
+from .choice import Rule, Scorers, Scores, by_loss, by_scorers, conversation_in, with_pins
 from .confidence import Likelihoods, Step, of_calls, of_tokens, task_chances
-from .conversations import SWITCH_COST
-from .evidence import Evidence
+from .evidence import Evidence, WordScores
 from .generation import BannedTokens, default_new_tokens, generation_options, left_padded, safe_batches
 from .pins import Pins
 from .prefix_cache import PrefixCache
@@ -34,6 +35,8 @@ from .scoring import ScoredRow, completion_row, loss_sums, prompt_row, scoring_b
 from .shortlist import MARGIN, MAX_CANDIDATES
 from .sketch import Sketches
 from .tasks import Tasks, without_dropout
+from .turns import UserTurn
+from .viterbi import SWITCH_COST
 
 logger = logging.getLogger(__name__)
 
@@ -102,6 +105,8 @@ class Router:
         self.toolsets = {name: each for name, each in toolsets.items() if each}  # of the tasks of conversations
         records = self.tasks.bank.manifest.task_info if self.tasks.bank else {}
         self.imported = {name for name, info in records.items() if STOCK_LORA in info}
+        self.stateful = {name for name, info in records.items() if DIALOGUE in info}
+        self.learned_replies_only = self.imported | self.stateful
         if self.toolsets and self.tasks.single_model:
             self.toolsets = dict.fromkeys(self.tasks.names, Toolset.union(self.toolsets.values()))
 
@@ -236,13 +241,50 @@ class Router:
         if self.tasks.single_model or not prompts:
             return [RoutedOutput(None, "", {}, torch.inf, {}, confidence=1.0) for _ in prompts]
         if known is None:
-            known = torch.full((len(prompts), len(self.tasks.names)), torch.nan, dtype=torch.float32)
-        bank = None if exact else self.tasks.bank
+            known = self._no_losses(len(prompts))
+        scorers = None if exact else self.scorers
+        if scorers is not None:
+            conversations = [conversation_in(prompt, self.tokenizer) for prompt in prompts]
+            found = by_scorers(self, scorers, conversations, rule, known)
+        else:
+            found = by_loss(self, prompts, known)
+            if pins := None if exact else Pins.of(self.tasks.bank):
+                found = [with_pins(each, pins, prompt, rule) for each, prompt in zip(found, prompts, strict=True)]
+        return [self._output(each, -1, rule, scorers) for each in found]
+
+    def follow(self, conversations: Sequence[Sequence[UserTurn]], rule: Rule) -> list[list[RoutedOutput]]:
+        """The route of every turn, as `choose` gives it for the conversation up to that turn."""
+        scorers = self.scorers
+        if scorers is None:
+            raise ValueError("This bank has no sketches, which route a dialogue. Train it with train_dialogues.")
+        spoken = [turns for turns in conversations if turns]
+        found = by_scorers(self, scorers, spoken, rule, self._no_losses(len(spoken))) if spoken else []
+        routes = ([self._output(each, turn, rule, scorers) for turn in range(len(each.by_turn))] for each in found)
+        return [next(routes) if turns else [] for turns in conversations]
+
+    @property
+    def scorers(self) -> Scorers | None:
+        """What routes without the model: prototypes and sketches, or sketches alone."""
+        bank = self.tasks.bank
         if evidence := Evidence.of(bank):
-            return _outputs(self.tasks.names, by_meaning(self, evidence, prompts, rule, known), is_by_meaning=True)
+            return evidence
         sketches = None if bank is None else Sketches.of(bank)
-        found = with_pins(by_words(self, sketches, prompts, rule, known), Pins.of(bank), prompts, rule)
-        return _outputs(self.tasks.names, found, is_by_meaning=False)
+        has_later_turns = [task in self.toolsets or task in self.stateful for task in self.tasks.names]
+        return sketches and WordScores(sketches, has_later_turns)
+
+    def _no_losses(self, rows: int) -> torch.Tensor:
+        return torch.full((rows, len(self.tasks.names)), torch.nan, dtype=torch.float32)
+
+    def _output(self, found: Scores, turn: int, rule: Rule, scorers: Scorers | None) -> RoutedOutput:
+        names = self.tasks.names
+        scores = dict(zip(names, found.by_turn[turn].tolist(), strict=True))
+        losses = {name: loss for name, loss in zip(names, found.losses.tolist(), strict=True) if math.isfinite(loss)}
+        best, second = heapq.nsmallest(2, [*scores.values(), math.inf])
+        if rule.threshold is not None and best > rule.threshold:
+            return RoutedOutput(None, "", scores, second - best, losses)
+        task = min(scores, key=scores.__getitem__)
+        chance = float(task_chances(found.by_turn[turn][None], by_meaning=isinstance(scorers, Evidence)))
+        return RoutedOutput(task, "", scores, second - best, losses, confidence=chance)
 
     def threshold_for(self, fallback: Fallback, threshold: float | None, exact: bool = False) -> float | None:
         """The threshold that was given or, if there is a `fallback`, the bank's own."""
@@ -405,24 +447,3 @@ class Router:
         if not new_tokens:
             return [Response.of_text("", is_cut=True)] * len(requests)
         return [first for first, *_ in self.responses(requests, options, batch_size)]
-
-
-def _outputs(names: list[str], found: Scores, is_by_meaning: bool) -> list[RoutedOutput]:
-    scores, losses = found.scores, found.losses
-    ranked = torch.cat([scores, torch.full_like(scores[:, :1], torch.inf)], dim=1).topk(2, largest=False).values
-    run: list[dict[str, float]] = [{} for _ in scores]
-    for (row, task), loss in zip(losses.isfinite().nonzero().tolist(), losses[losses.isfinite()].tolist(), strict=True):
-        run[row][names[task]] = loss
-    chances = task_chances(scores, is_by_meaning).tolist()
-    rows = zip(scores.argmin(1).tolist(), ranked.tolist(), scores.tolist(), run, found.matched, chances, strict=True)
-    return [
-        RoutedOutput(
-            task=names[task] if matched else None,
-            text="",
-            scores=dict(zip(names, row, strict=True)),
-            margin=second - best,
-            losses=row_losses,
-            confidence=chance if matched else 0.0,
-        )
-        for task, (best, second), row, row_losses, matched, chance in rows
-    ]

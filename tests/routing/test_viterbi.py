@@ -8,7 +8,7 @@ import tiny
 from chats import calls, reply, result, user
 
 from peft_tcl import Assistant, add_prototypes, route_by_loss
-from peft_tcl.routing.turns import Turn, turns_in
+from peft_tcl.routing.turns import UserTurn, turns_in
 
 TOKENIZER = chats.tokenizer()
 ASKS = ("I need {}", "Can you get me {}?", "Please arrange {} for tomorrow", "I am looking for {}", "Book {} for me")
@@ -111,7 +111,7 @@ def test_turns_hold_the_users_words_and_what_the_assistant_did_around_them():
     called = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "book"}}]}
     messages = [reply("Hello"), user(" a cab "), called, result(1), reply("Booked. More?"), user("Thanks! A room. Now")]
     turns = turns_in(messages)
-    assert turns == [Turn("a cab", "", "book"), Turn("Thanks! A room. Now", "Booked. More?")]
+    assert turns == [UserTurn("a cab", "", "book"), UserTurn("Thanks! A room. Now", "Booked. More?")]
     assert [(turn.ending, turn.was_asked) for turn in turns] == [("", False), ("A room. Now", True)]
 
 
