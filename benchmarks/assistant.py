@@ -24,9 +24,6 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, set_seed
 from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig
 from peft_tcl.assistant import Schema, predict_dialogues, score_dialogues, train_dialogues
 from peft_tcl.assistant.routes import THRESHOLD
-from peft_tcl.assistant.state import annotated_exchanges, one_line
-from peft_tcl.assistant.topics import add_dialogues_to_sketch
-from peft_tcl.assistant.transcript import Transcript
 from peft_tcl.bank.loading import DEFAULT_BASE_MODEL, new_bank
 from peft_tcl.bank.manifest import DIALOGUE
 from peft_tcl.bank.tasks import require_bank
@@ -34,11 +31,15 @@ from peft_tcl.chat.prompts import DEFAULT_SEPARATOR, PromptFormat, context_lengt
 from peft_tcl.dialogue import load_dialogues, load_out_of_scope, score_predictions
 from peft_tcl.dialogue.examples import dialogue_examples
 from peft_tcl.dialogue.streams import load_topic_changes
+from peft_tcl.formats.state_tracking.state import annotated_exchanges, one_line
+from peft_tcl.formats.state_tracking.transcript import Transcript
+from peft_tcl.generation.generator import Generator
 from peft_tcl.routing.choice import Rule
 from peft_tcl.routing.router import Router
 from peft_tcl.routing.turns import UserTurn
 from peft_tcl.routing.viterbi import SWITCH_COST
 from peft_tcl.training.arguments import SHORT_LENGTH
+from peft_tcl.training.dialogues import add_dialogues_to_sketch
 
 
 def within_budget(items, length, args):
@@ -86,7 +87,7 @@ def windowed(args, data):
     model, tokenizer, results = learn(args, {task: examples(data[task]["train"]) for task in data}, measure, train)
     for task, splits in data.items():
         rows = examples(splits[args.split])
-        answers = Router(model, tokenizer).answer(
+        answers = Generator(Router(model, tokenizer)).answer(
             [row["prompt"] for row in rows], [task] * len(rows), max_new_tokens=args.max_new_tokens
         )
         scores = score_predictions([{**row, "prediction": text} for row, text in zip(rows, answers, strict=True)])
@@ -131,7 +132,7 @@ def state(args):
 
 
 def routing(args):
-    """Sketches need no model, so they go in the bank of a token one."""
+    """NgramSketches need no model, so they go in the bank of a token one."""
     data = load_dialogues("sgd", args.data_dir, max_examples={"train": args.train_dialogues}, seed=args.seed)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     base = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1))

@@ -13,6 +13,7 @@ from peft import PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PrinterCallback, set_seed
 
 from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig
+from peft_tcl.generation.generator import Generator
 from peft_tcl.routing.router import Router
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -95,7 +96,7 @@ def are_met(trainer, task: str, cases: list[Case]) -> list[bool]:
     if not cases:
         return []
     router, tokens = Router(trainer.model, trainer.processing_class), 12 if isinstance(cases[0].request, str) else 128
-    replies = router.respond(
+    replies = Generator(router).respond(
         [case.request for case in cases], [task] * len(cases), 512 if tokens < 20 else 32, max_new_tokens=tokens
     )
     return [case.is_met_by(reply.message) for case, reply in zip(cases, replies, strict=True)]

@@ -21,7 +21,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig, load_bank
 from peft_tcl.chat.messages import checked_tools
-from peft_tcl.routing.dispatch import Dispatcher, Job
+from peft_tcl.generation.dispatch import Dispatcher, Job
+from peft_tcl.generation.generator import Generator
 from peft_tcl.routing.router import Router
 
 LEARNED = ("Services_1", "Buses_2", "Events_2", "Restaurants_1", "Hotels_2", "Banks_1")
@@ -80,16 +81,18 @@ def two_domains(args, router: Router) -> dict:
         first += "" if first.endswith((".", "?", "!")) else "."
         wanted.append([service, other])
         joined.append([*history[:-1], {"role": "user", "content": f"{first} {request}"}])
-    found = [[part.routed.task for part in job.parts] for job in jobs(Dispatcher(router), joined)]
+    found = [[part.routed.task for part in job.parts] for job in jobs(Dispatcher(Generator(router)), joined)]
     return {
         "two_domains_found": share([tasks == expected for tasks, expected in zip(found, wanted, strict=True)]),
-        "one_domain_cut": share([bool(job.parts) for job in jobs(Dispatcher(router), [each for _, each in single])]),
+        "one_domain_cut": share(
+            [bool(job.parts) for job in jobs(Dispatcher(Generator(router)), [each for _, each in single])]
+        ),
     }
 
 
 def unknown_tools(args, router: Router) -> dict:
     tools = [tool for service in (*LEARNED, *UNLEARNED) for tool in read_logs(args, service, "train", 1)[0]["tools"]]
-    dispatcher = Dispatcher(router, checked_tools(tools))
+    dispatcher = Dispatcher(Generator(router), checked_tools(tools))
 
     def to_base(services):
         conversations = [history for _, history in histories(args, services, with_call=True)]

@@ -17,8 +17,8 @@ from correction_cases import (
 from datasets import Dataset
 
 from peft_tcl.dialogue import load_stream
+from peft_tcl.evaluation.interference import MAX_TAKEN, estimated, measured
 from peft_tcl.routing.router import Router
-from peft_tcl.routing.taking import MAX_TAKEN, estimated, measured
 from peft_tcl.utils.options import overridden
 
 # For `check`: ten siblings of those services, and ten services of other domains.

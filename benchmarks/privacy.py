@@ -35,7 +35,7 @@ from peft_tcl.chat.messages import checked_messages
 from peft_tcl.chat.tokens import token_ids
 from peft_tcl.chat.tools import Toolset
 from peft_tcl.dialogue import load_dialogues, load_out_of_scope
-from peft_tcl.routing.sketch import add_to_sketch
+from peft_tcl.routing.ngrams import add_to_sketch
 from peft_tcl.serving import export_bank
 from peft_tcl.utils.options import overridden
 from peft_tcl.utils.seeds import sampled
@@ -46,7 +46,7 @@ TASK, OTHER_TASK = "BookRestaurant", "GetWeather"
 def unprotected() -> ExitStack:
     """Every word is counted, a value is stored once two conversations have it, and every call is made."""
     stack = ExitStack()
-    stack.enter_context(patch("peft_tcl.routing.sketch.LEAST_FOR_COUNTS", 1))
+    stack.enter_context(patch("peft_tcl.routing.ngrams.LEAST_FOR_COUNTS", 1))
     stack.enter_context(patch("peft_tcl.chat.tools.LEAST_FOR_TEXT", 2))
     stack.enter_context(patch("peft_tcl.routing.router.why_ungrounded", lambda *_: None))
     return stack

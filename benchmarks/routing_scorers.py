@@ -25,9 +25,6 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 from peft_tcl import TWAConfig, add_prototypes, route_by_loss
 from peft_tcl.assistant.decoding import Decoder
 from peft_tcl.assistant.routes import route_dialogues
-from peft_tcl.assistant.schema import Schema
-from peft_tcl.assistant.topics import add_dialogues_to_sketch
-from peft_tcl.assistant.training import exchanges_of
 from peft_tcl.bank.config import DEFAULT_ENCODER
 from peft_tcl.bank.loading import DEFAULT_BASE_MODEL
 from peft_tcl.bank.manifest import DIALOGUE
@@ -35,12 +32,15 @@ from peft_tcl.bank.tasks import require_bank
 from peft_tcl.chat.tokens import token_ids
 from peft_tcl.dialogue import load_dialogues, load_out_of_scope, load_stream
 from peft_tcl.dialogue.streams import load_topic_changes
+from peft_tcl.formats.state_tracking.schema import Schema
+from peft_tcl.formats.state_tracking.state import exchanges_of
 from peft_tcl.routing.choice import Rule
+from peft_tcl.routing.ngrams import add_to_sketch
 from peft_tcl.routing.prototypes import learn_prototypes
 from peft_tcl.routing.router import Router
-from peft_tcl.routing.sketch import add_to_sketch
 from peft_tcl.routing.turns import UserTurn
 from peft_tcl.routing.viterbi import SWITCH_COST
+from peft_tcl.training.dialogues import add_dialogues_to_sketch
 from peft_tcl.utils.options import overridden
 from peft_tcl.utils.seeds import sampled
 

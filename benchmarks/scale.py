@@ -28,7 +28,7 @@ from peft_tcl.bank.loading import load_bank, new_bank
 from peft_tcl.bank.saving import save_bank
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.methods import METHODS
-from peft_tcl.routing.sketch import add_to_sketch
+from peft_tcl.routing.ngrams import add_to_sketch
 
 VOCABULARY, OWN_WORDS, PROMPT_TOKENS = 8192, 40, 12
 

@@ -50,7 +50,7 @@ class Server:
 
     def forget(self):
         """The servers of one process share the encoder, and with it the embeddings that it remembers."""
-        encoder_of(self.service.editions.current.bank).forget()
+        encoder_of(self.service.reloader.current.bank).forget()
 
     def routing_seconds(self):
         return sum(map(float, re.findall(r"routing_seconds_sum\S* (\S+)", self.client.get("/metrics").text)))

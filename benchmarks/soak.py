@@ -32,8 +32,9 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from peft_tcl import TWAConfig
 from peft_tcl.bank.saving import save_bank
 from peft_tcl.bank.tasks import require_bank
+from peft_tcl.generation.generator import Generator
+from peft_tcl.routing.ngrams import add_to_sketch
 from peft_tcl.routing.router import Router
-from peft_tcl.routing.sketch import add_to_sketch
 
 TASKS, WORDS, TOKENS = ("a", "b", "c", "d"), 30, 6
 BAD_BODIES = (b"{", b"[]", b'{"messages": 1}', b'{"messages": [{"role": "user"}]}', b" " * 70_000)
@@ -116,7 +117,9 @@ def soak(folder: Path, requests: int, clients: int = 16) -> dict:
     (model, tokenizer), random = make_bank(folder), Random(0)
     prompts = [" ".join(f"{task}{random.randrange(WORDS)}" for _ in range(n)) for task in TASKS for n in range(3, 13)]
     pairs = [(task, prompt) for task in TASKS for prompt in prompts]
-    texts = Router(model, tokenizer).answer([p for _, p in pairs], [t for t, _ in pairs], max_new_tokens=TOKENS)
+    texts = Generator(Router(model, tokenizer)).answer(
+        [p for _, p in pairs], [t for t, _ in pairs], max_new_tokens=TOKENS
+    )
     expected, outcomes, memory, stop = dict(zip(pairs, texts, strict=True)), Counter(), [], threading.Event()
     with (
         server(folder / "bank") as (url, process),

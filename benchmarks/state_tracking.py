@@ -22,7 +22,7 @@ from peft_tcl.assistant import predict_dialogues, score_dialogues, train_dialogu
 from peft_tcl.assistant.evaluation import state_losses
 from peft_tcl.bank.loading import new_bank
 from peft_tcl.dialogue import load_dialogues
-from peft_tcl.dialogue.calls import Call
+from peft_tcl.formats.state_tracking.calls import Call
 
 # The tuner's settings, the training arguments, and the swapped copies of each dialogue.
 RECIPES = {

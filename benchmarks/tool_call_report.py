@@ -21,7 +21,7 @@ from tool_call_scores import (
 from tool_call_turns import read_turns
 from tool_call_work import read_lines, read_predictions
 
-from peft_tcl.routing import confidence
+from peft_tcl.generation import confidence
 
 ROOT = Path(__file__).parents[1]
 FLOORS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3)

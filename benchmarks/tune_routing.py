@@ -17,10 +17,11 @@ from common import report
 from peft_tcl import load_bank, route_by_loss
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.dialogue import load_out_of_scope, load_stream
-from peft_tcl.routing.evidence import NATS_A_SCORE
+from peft_tcl.generation.generator import Generator
+from peft_tcl.routing.ngrams import NgramSketches
 from peft_tcl.routing.router import Router
+from peft_tcl.routing.score_fusion import NATS_A_SCORE
 from peft_tcl.routing.shortlist import combine, shortlist
-from peft_tcl.routing.sketch import Sketches
 
 MARGINS = (1.0, 2.0, 3.0, 4.0, 6.0)
 CANDIDATES = (2, 3, 4)
@@ -38,7 +39,9 @@ def fit_confidence(
     `unrelated` are the scores of requests that are out of scope.
     """
     tasks = [model.task_names[index] for index in scores.argmin(1)]
-    replies = Router(model, tokenizer).respond([row["prompt"] for row in rows], tasks, max_new_tokens=new_tokens)
+    replies = Generator(Router(model, tokenizer)).respond(
+        [row["prompt"] for row in rows], tasks, max_new_tokens=new_tokens
+    )
     task_is_right = torch.tensor([task == row["task"] for task, row in zip(tasks, rows, strict=True)]).float()
     reply_is_right = torch.tensor([each.text == row["completion"] for each, row in zip(replies, rows, strict=True)])
     likelihoods = torch.tensor([each.likelihood for each in replies])
@@ -72,7 +75,7 @@ def main() -> None:
     alone = route_by_loss(model, tokenizer, prompts, max_new_tokens=0, max_candidates=1)
     scores, unseen = (
         torch.tensor([list(out.scores.values()) for out in alone]),
-        Sketches.of(require_bank(model)).unseen_tokens,
+        NgramSketches.of(require_bank(model)).unseen_tokens,
     )
     lengths = torch.tensor([[len(ids)] for ids in tokenizer(prompts, add_special_tokens=False)["input_ids"]])
     costs = scores * (NATS_A_SCORE if model.active_peft_config.router_encoder else lengths)

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from . import baselines  # noqa: F401
 from .bank.loading import load_bank
-from .routing import RoutedOutput, add_prototypes, calibrate_threshold, encode_prompts, route_by_loss, score_tasks
+from .generation.api import calibrate_threshold, encode_prompts, route_by_loss
+from .routing.api import add_prototypes, score_tasks
 from .routing.importing import import_lora
+from .routing.router import RoutedOutput
 from .tuners.masked import MaskedAdapterConfig
 from .tuners.selection import use_task
 from .tuners.twa import TWAConfig

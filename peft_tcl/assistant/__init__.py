@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from ..formats.state_tracking.schema import Schema
+from ..formats.state_tracking.state import State
 from .conversation import Assistant, Reply
 from .evaluation import predict_dialogues, score_dialogues
 from .functions import CallMade
-from .schema import Schema
-from .state import State
 from .training import train_dialogues
 
 if TYPE_CHECKING:

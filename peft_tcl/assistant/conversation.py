@@ -13,19 +13,19 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from ..chat.prompts import Messages, Prompt, check_messages, check_size
-from ..dialogue.calls import Call, result_calls
-from ..routing.confidence import MIN_CONFIDENCE, check_floor, confidence
-from ..routing.dispatch import Job
-from ..routing.evidence import Evidence
-from ..routing.generation import default_new_tokens
+from ..formats.state_tracking.calls import Call, result_calls
+from ..formats.state_tracking.state import Exchange, State, one_line
+from ..generation.confidence import MIN_CONFIDENCE, check_floor, confidence
+from ..generation.dispatch import Job
+from ..generation.options import default_new_tokens
 from ..routing.router import Fallback, RoutedOutput
+from ..routing.score_fusion import ScoreFusion
 from ..routing.viterbi import SWITCH_COST
 from .decoding import MAX_NEW_TOKENS, Decoder, OnText, Streamer
 from .functions import CallMade, Function, by_name
 from .rereading import contenders, missed_turns
-from .routes import THRESHOLD
+from .routes import default_threshold
 from .signatures import tool_of
-from .state import Exchange, State, one_line
 from .turn import Responder
 
 logger = logging.getLogger(__name__)
@@ -125,13 +125,13 @@ class Assistant:
             raise ValueError(
                 f"switch_cost must be 0 or more, and max_rounds 1 or more; got {switch_cost}, {max_rounds}."
             )
-        if schemas and threshold is None and not (fallback and Evidence.of(self._decoder.router.tasks.bank)):
-            threshold = THRESHOLD
+        if threshold is None and not (fallback and ScoreFusion.of(self._decoder.router.tasks.bank)):
+            threshold = default_threshold(self._decoder.router)
         threshold = self._decoder.router.threshold_for(fallback, threshold)
         functions = by_name(tools)
         learned = {tool["function"]["name"]: tool["function"] for each in toolsets.values() for tool in each.tools}
         self._responder = Responder(
-            self._decoder.router,
+            self._decoder.generator,
             functions,
             [tool_of(name, function, learned.get(name)) for name, function in functions.items()] or None,
             constrained=constrained,
@@ -237,7 +237,7 @@ class Assistant:
         router = self._decoder.router
         streamer = on_text and Streamer(partial(router.format.decode_completion, router.tokenizer), on_text)
         tokens = default_new_tokens(router.model, self._decoder.max_new_tokens)
-        (response,) = router.respond([prompt], [task], max_new_tokens=tokens, streamer=streamer)
+        (response,) = self._decoder.generator.respond([prompt], [task], max_new_tokens=tokens, streamer=streamer)
         return Reply(
             response.text, routed.task, routed.margin, confidence=confidence(routed.confidence, response.likelihood)
         )

@@ -12,9 +12,13 @@ from ..bank.manifest import DIALOGUE
 from ..chat.messages import Message
 from ..chat.notes import Notes
 from ..chat.tokens import EncodedPrompt
-from ..dialogue.records import Dialogue
+from ..formats.state_tracking.dialogues import Dialogue
+from ..formats.state_tracking.pseudonymising import pseudonymised
+from ..formats.state_tracking.schema import Schema
+from ..formats.state_tracking.state import Exchange, exchanges_of, one_line
+from ..formats.state_tracking.transcript import Tokens, Transcript
+from ..generation.pseudo_queries import requests_after
 from ..kernels.losses import IGNORE
-from ..routing.imitation import requests_after
 from ..training.correction.alternatives import SOURCE
 from ..training.correction.anchors import HELD_OUT, Answer, Examples
 from ..training.correction.examples import Correction
@@ -28,12 +32,7 @@ from ..training.inputs import Encoder
 from ..training.pseudonymising import unlearnable_correction
 from ..utils.seeds import sampled
 from .decoding import Decoder
-from .pseudonymising import pseudonymised
 from .routes import route_dialogues
-from .schema import Schema
-from .state import Exchange, one_line
-from .training import exchanges_of
-from .transcript import Tokens, Transcript
 
 if TYPE_CHECKING:
     from ..training import ContinualTrainer

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import nn
-from transformers import LogitsProcessorList, PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
+from transformers import LogitsProcessorList, PreTrainedTokenizerBase
 
+from ..chat.grammar import vocabulary
 from ..chat.prompts import EncodedPrompt
-from ..privacy.grounding import unsaid_identifiers
-from ..routing.batching import run_batches
-from ..routing.generation import left_padded, safe_batches
+from ..formats.state_tracking.state import Exchange, State
+from ..generation.constraints import Constraint, GrammarProcessor
+from ..generation.generator import Generator
+from ..generation.options import left_padded, safe_batches
 from ..routing.router import Router
 from ..routing.tasks import without_dropout
-from .grammar import GrammarProcessor, change_grammar, vocabulary
+from ..utils.grouping import grouped
 from .lines import Line, Reading, write_lines
-from .pseudonymising import parts_of
-from .schema import Schema
-from .state import Exchange, State, apply_change, one_line, whole_items
-from .transcript import Transcript
 
 MAX_NEW_TOKENS = 128
 
@@ -53,14 +52,15 @@ class Decoder:
     ) -> None:
         if max_new_tokens < 1 or batch_size < 1:
             raise ValueError(f"max_new_tokens and batch_size must be 1 or more; got {max_new_tokens} and {batch_size}.")
-        self.router, self.tokenizer = Router(model, tokenizer), tokenizer
-        self.constrained, self.max_new_tokens = constrained, max_new_tokens
-        self.batch_size, self.accelerator = batch_size, accelerator
-        tasks = self.router.tasks
-        self.schemas = {task: schema for task in tasks.names if (schema := Schema.of(tasks.bank, task))}
-        lengths = {schema.max_length for schema in self.schemas.values()}
-        shared = {length: Transcript(tokenizer, self.router.format.start_token_id, length) for length in lengths}
-        self.transcripts = {task: shared[schema.max_length] for task, schema in self.schemas.items()}
+        self.router = Router(model, tokenizer, accelerator=accelerator)
+        self.generator = Generator(self.router)
+        self.tokenizer = tokenizer
+        self.constrained = constrained
+        self.max_new_tokens = max_new_tokens
+        self.batch_size = batch_size
+        self.formats = self.generator.state_formats
+        self.schemas = {task: each.schema for task, each in self.formats.items()}
+        self.transcripts = {task: each.transcript for task, each in self.formats.items()}
         if constrained and self.schemas:
             vocabulary(tokenizer)
 
@@ -69,115 +69,69 @@ class Decoder:
     ) -> list[Tracked]:
         """For each (task, its exchanges so far, the user's text), the next state.
 
-        A constrained change that runs out of tokens loses its last item. A free one that does so, or does not parse,
-        leaves the slots as they were and calls nothing. So does any change with an identifier that nobody has said.
+        A change that the task's format does not accept leaves the slots as they were, and calls nothing.
         `readings`, one for each turn, need a model that is `packed`.
         """
-        prompts, dropped, grammars = [], [], []
+        lines = []
+        dropped = []
         for task, history, user in turns:
             ids, first = self.transcripts[task].call_prompt(history, user)
-            prompts.append((task, ids))
+            matcher = self.formats[task].matcher_for(history, user) if self.constrained else None
+            lines.append(Line(task, ids, self._limit(task), matcher))
             dropped.append(first)
-            if self.constrained:
-                said = [text for each in history[max(first - 1, 0) :] for text in (each.user, each.reply)]
-                # No token has that many characters, so what is cut here the model did not see.
-                recent = " ".join([*said, user])[-16 * len(ids) :]
-                grammars.append(change_grammar(self.schemas[task], recent, history[-1].state.slots if history else ()))
         tracked = []
-        texts = self._lines_after(readings, prompts, grammars) if readings else self._lines(prompts, grammars)
-        for (task, history, user), text, first in zip(turns, texts, dropped, strict=True):
-            schema, before = self.schemas[task], history[-1].state if history else State(task)
-            change, end, _ = text.partition("\n")
-            if self.constrained:
-                state = apply_change(before, change if end else whole_items(change))
-                state = state and schema.narrowed(state)
-            else:
-                state = apply_change(before, change) if end else None
-            said_so_far = [user, schema.shared, *(part.value for part in parts_of(history))]
-            if state is not None and unsaid_identifiers(state.slots, said_so_far):
-                state = None
-            valid = state is not None and schema.fits(state)
-            tracked.append(Tracked(state or State(task, None, before.slots), change.strip(), valid, not end, first))
+        for (task, history, user), ids, first in zip(turns, self._write(lines, readings), dropped, strict=True):
+            text = self.formats[task].decode(ids)
+            state = self.formats[task].state_after(history, user, text, self.constrained)
+            valid = state is not None and self.schemas[task].fits(state)
+            unchanged = State(task, None, history[-1].state.slots if history else {})
+            change, line_break, _ = text.partition("\n")
+            tracked.append(Tracked(state or unchanged, change.strip(), valid, not line_break, first))
         return tracked
 
     def word(
         self, histories: Sequence[Sequence[Exchange]], on_text: OnText | None = None, readings: Sequence[Reading] = ()
     ) -> list[str]:
         """The reply for the last exchange of each history. `on_text` follows that of a single history."""
-        tasks = [history[-1].state.task for history in histories]
-        prompts = [
-            (task, self.transcripts[task].reply_prompt(each)) for task, each in zip(tasks, histories, strict=True)
-        ]
-        streamer = Streamer(lambda ids: _reply(self._decode(ids)), on_text) if on_text else None
-        texts = self._lines_after(readings, prompts) if readings else self._lines(prompts, streamer=streamer)
-        return list(map(_reply, texts))
+        lines = []
+        for history in histories:
+            task = history[-1].state.task
+            lines.append(Line(task, self.transcripts[task].reply_prompt(history), self._limit(task)))
+        streamer = Streamer(self.formats[lines[0].task].reply_in, on_text) if on_text else None
+        written = self._write(lines, readings, streamer)
+        return [self.formats[line.task].reply_in(ids) for line, ids in zip(lines, written, strict=True)]
 
     def _limit(self, task: str) -> int:
-        """A prompt leaves room for one line with its tag, which is four tokens at most."""
-        return min(self.max_new_tokens, self.transcripts[task].line_tokens - 4)
+        return min(self.max_new_tokens, self.formats[task].line_tokens)
 
-    def _lines_after(
-        self, readings: Sequence[Reading], prompts: Sequence[tuple[str, list[int]]], grammars: Sequence[str] = ()
-    ) -> list[str]:
-        """What `_lines` gives, computing only what the readings do not have."""
-        lines = [
-            Line(task, ids, self._limit(task), grammars[index] if grammars else None, readings[index])
-            for index, (task, ids) in enumerate(prompts)
-        ]
-        with without_dropout(self.router.model):
-            write_lines(
-                self.router, self.tokenizer, lines, self.router.options({})[0]["generation_config"].eos_token_id
-            )
-        return [self._decode(line.written) for line in lines]
-
-    @torch.no_grad()
-    def _lines(
-        self, prompts: Sequence[tuple[str, list[int]]], grammars: Sequence[str] = (), streamer: Streamer | None = None
-    ) -> list[str]:
-        """What follows each (task, prompt), with its line break if the model got that far."""
+    def _write(
+        self, lines: Sequence[Line], readings: Sequence[Reading], streamer: Streamer | None = None
+    ) -> list[list[int]]:
+        """The tokens of each line, with its line break if the model got that far."""
         model = self.router.model
+        options, _ = self.generator.options({"max_new_tokens": self.max_new_tokens, "streamer": streamer})
+        if readings:
+            with without_dropout(model):
+                return write_lines(self.router, lines, readings, options["generation_config"].eos_token_id)
+        order = sorted(range(len(lines)), key=lambda index: -len(lines[index].prompt))
+        groups = grouped((self.formats[lines[index].task].line_tokens, index) for index in order).values()
+        size = self.batch_size
+        batches = [group[first : first + size] for group in groups for first in range(0, len(group), size)]
+        return self.router.run_batches(
+            lambda batch: self._generate([lines[index] for index in batch], options),
+            safe_batches(model, batches, [len(line.prompt) for line in lines]),
+            "Generating",
+        )
 
-        def run(batch: list[int]) -> list[str]:
-            tasks = [prompts[index][0] for index in batch]
-            rows = [EncodedPrompt(prompts[index][1], []) for index in batch]
-            limit = self._limit(tasks[0])
-            options, _ = self.router.options({"max_new_tokens": limit, "num_beams": 1, "repetition_penalty": 1.0})
-            processors = [GrammarProcessor(self.tokenizer, [grammars[index] for index in batch])] if grammars else []
-            inputs = left_padded(rows, model.device)
-            with self.router.tasks.run_as(tasks):
-                output = model.generate(
-                    **inputs,
-                    **options,
-                    logits_processor=LogitsProcessorList(processors),
-                    stopping_criteria=StoppingCriteriaList([_LineBreak(self.tokenizer)]),
-                    streamer=streamer,
-                )
-            return [self._decode(ids) for ids in output[:, inputs["input_ids"].shape[1] :].tolist()]
-
-        batches = []
-        for transcript in dict.fromkeys(self.transcripts.values()):
-            members = [index for index, (task, _) in enumerate(prompts) if self.transcripts[task] is transcript]
-            members.sort(key=lambda index: -len(prompts[index][1]))
-            batches += [members[first : first + self.batch_size] for first in range(0, len(members), self.batch_size)]
-        batches = safe_batches(model, batches, [len(ids) for _, ids in prompts])
-        with without_dropout(model):
-            return run_batches(run, batches, self.accelerator, None, model)
-
-    def _decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
-def _reply(text: str) -> str:
-    return one_line(text.partition("\n")[0])
-
-
-class _LineBreak(StoppingCriteria):
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer = tokenizer
-
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor | None, **kwargs: object) -> torch.Tensor:
-        ends = ["\n" in self.tokenizer.decode(token) for token in input_ids[:, -1:].tolist()]
-        return torch.tensor(ends, device=input_ids.device)
+    def _generate(self, lines: Sequence[Line], options: dict[str, Any]) -> list[list[int]]:
+        model = self.router.model
+        inputs = left_padded([EncodedPrompt(line.prompt, []) for line in lines], model.device)
+        constraints = [Constraint(line.matcher_after, self.router.format.end_token_id) for line in lines]
+        processors = LogitsProcessorList([GrammarProcessor(self.tokenizer, constraints)])
+        options = self.generator.for_one_line(options, lines[0].limit)
+        with self.router.tasks.run_as([line.task for line in lines]):
+            output = model.generate(**inputs, **options, logits_processor=processors)
+        return output[:, inputs["input_ids"].shape[1] :].tolist()
 
 
 class Streamer:

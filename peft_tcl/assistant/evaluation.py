@@ -14,21 +14,21 @@ from torch import nn
 from tqdm.auto import trange
 from transformers import PreTrainedTokenizerBase
 
-from ..dialogue.calls import Call, format_calls
 from ..dialogue.examples import RESULT_MARKER
-from ..dialogue.grouping import grouped
-from ..dialogue.records import Dialogue
 from ..dialogue.scoring import TaskScores, score_column, score_states
+from ..formats.state_tracking.calls import Call, format_calls
+from ..formats.state_tracking.dialogues import Dialogue
+from ..formats.state_tracking.state import Exchange, annotated_exchanges, one_line
+from ..generation.packing import packed
 from ..routing.batching import run_batches
-from ..routing.packing import packed
 from ..routing.scoring import loss_sums, scoring_batches
 from ..routing.tasks import without_dropout
 from ..routing.viterbi import SWITCH_COST
+from ..utils.grouping import grouped
 from .decoding import MAX_NEW_TOKENS, Decoder, Tracked
 from .lines import Reading
 from .rereading import missed_turns
 from .routes import route_dialogues
-from .state import Exchange, annotated_exchanges, one_line
 
 # A task, and the turns that went to it: the user's text, then the corpus's result and reply. No state is among them.
 Thread = tuple[str, tuple[tuple[str, tuple[Call, ...], str], ...]]
@@ -133,7 +133,7 @@ def _run(decoder: Decoder, threads: list[Thread], replies: bool, progress: bool)
 
         order, size = sorted(range(len(threads)), key=lambda index: len(threads[index][1])), decoder.batch_size
         batches = [order[first : first + size] for first in range(0, len(order), size)]
-        parts = run_batches(run, batches, decoder.accelerator, "Dialogues" if progress else None)
+        parts = run_batches(run, batches, decoder.router.accelerator, "Dialogues" if progress else None)
         return {place: output for part in parts for place, output in part.items()}
 
 

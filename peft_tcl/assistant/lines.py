@@ -6,16 +6,16 @@ by `generate`, since attention here takes a call for each conversation.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from llguidance import LLMatcher
 
 from ..chat.tokens import shared_length
-from ..routing.packing import Feed, Past, forward
+from ..generation.constraints import ends_line, token_mask
+from ..generation.packing import Feed, Past, forward
 from ..routing.router import Router
-from .grammar import GrammarProcessor
 
 PASS_TOKENS = 2048  # about the most in one pass
 
@@ -40,31 +40,41 @@ class Line:
     task: str
     prompt: list[int]
     limit: int
-    grammar: str | None
-    reading: Reading
+    matcher: LLMatcher | None = None
 
-    @property
-    def written(self) -> list[int]:
-        return self.reading.tokens[len(self.prompt) :]
+    def matcher_after(self, written: Sequence[int]) -> LLMatcher | None:
+        """A line is constrained from its first token, or not at all."""
+        return None if written else self.matcher
 
 
 def write_lines(
-    router: Router, tokenizer: PreTrainedTokenizerBase, lines: Sequence[Line], ends: Collection[int]
-) -> None:
+    router: Router, lines: Sequence[Line], readings: Sequence[Reading], ends: Collection[int]
+) -> list[list[int]]:
     """Choose greedily until each line has a line break, one of the tokens that `ends` it, or reaches its limit."""
-    waiting: list[tuple[Line, Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None]] = []
-    for line in lines:
-        line.reading.turn_to(line.prompt)
-        waiting.append((line, GrammarProcessor(tokenizer, [line.grammar]) if line.grammar else None))
+    waiting = list(zip(lines, readings, strict=True))
+    for line, reading in waiting:
+        reading.turn_to(line.prompt)
     while waiting:
-        feeds, room = [], PASS_TOKENS
-        for line, _ in waiting:
+        feeds = []
+        room = PASS_TOKENS
+        for line, reading in waiting:
             if room > 0:
-                feeds.append(Feed(line.reading.past, line.reading.tokens[line.reading.past.length :], line.task, 1))
+                feeds.append(Feed(reading.past, reading.tokens[reading.past.length :], line.task, 1))
                 room -= len(feeds[-1].tokens)
         fed, waiting = waiting[: len(feeds)], waiting[len(feeds) :]
-        for (line, constrain), logits in zip(fed, forward(router, feeds), strict=True):
-            tokens = line.reading.tokens
-            tokens.append(int((constrain(torch.tensor([tokens[-1:]]), logits) if constrain else logits).argmax()))
-            if not (tokens[-1] in ends or "\n" in tokenizer.decode(tokens[-1:]) or len(line.written) == line.limit):
-                waiting.append((line, constrain))
+        for (line, reading), (logits,) in zip(fed, forward(router, feeds), strict=True):
+            token = _next_token(router, line, logits)
+            reading.tokens.append(token)
+            is_full = len(reading.tokens) - len(line.prompt) == line.limit
+            if not (token in ends or ends_line(router.tokenizer, token) or is_full):
+                waiting.append((line, reading))
+    return [reading.tokens[len(line.prompt) :] for line, reading in zip(lines, readings, strict=True)]
+
+
+def _next_token(router: Router, line: Line, logits: torch.Tensor) -> int:
+    if line.matcher is None:
+        return int(logits.argmax())
+    allowed = token_mask(line.matcher, router.tokenizer, len(logits), router.format.end_token_id)
+    token = int(logits.masked_fill(~torch.from_numpy(allowed), -torch.inf).argmax())
+    line.matcher.consume_token(token)
+    return token

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from ..routing.evidence import NATS_A_SCORE
+from ..routing.score_fusion import NATS_A_SCORE
 
 CLOSE = 0.75  # of the switch cost. A task that had to be brought up is further behind than that.
 

@@ -9,11 +9,12 @@ from functools import partial
 
 from ..chat.messages import Tool
 from ..chat.prompts import Messages
-from ..chat.replies import Response, text_so_far
-from ..routing.dispatch import Dispatcher, Job
-from ..routing.generation import default_new_tokens
-from ..routing.prefix_cache import PrefixCache
-from ..routing.router import RoutedOutput, Router
+from ..chat.replies import Response
+from ..generation.dispatch import Dispatcher, Job
+from ..generation.generator import Generator
+from ..generation.options import default_new_tokens
+from ..generation.prefix_cache import PrefixCache
+from ..routing.router import RoutedOutput
 from .decoding import OnText, Streamer
 from .functions import CallMade, Function, run_call
 
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Turn:
+class AssistantTurn:
     task: str | None = None  # that of the last message
     messages: list[dict[str, object]] = field(default_factory=list)
     said: list[str] = field(default_factory=list)  # the text of those messages that is meant for the user
@@ -35,7 +36,7 @@ class Responder:
 
     def __init__(
         self,
-        router: Router,
+        generator: Generator,
         functions: Mapping[str, Function],
         tools: list[Tool] | None,
         *,
@@ -44,10 +45,12 @@ class Responder:
         max_rounds: int,
         min_confidence: float,
     ) -> None:
-        self.router, self.functions = router, functions
+        self.generator = generator
+        self.router = generator.router
+        self.functions = functions
         self.constrained, self.max_rounds, self.min_confidence = constrained, max_rounds, min_confidence
-        self.max_new_tokens = default_new_tokens(router.model, max_new_tokens)
-        self.dispatcher = Dispatcher(router, tools, self.max_new_tokens)
+        self.max_new_tokens = default_new_tokens(generator.model, max_new_tokens)
+        self.dispatcher = Dispatcher(generator, tools, self.max_new_tokens)
         self.reset()
 
     def reset(self) -> None:
@@ -59,13 +62,13 @@ class Responder:
             return None
         (prompt,) = self.router.encode([messages], self.max_new_tokens, quietly=True)
         job = self.dispatcher.job(prompt, routed)
-        return job if job and job.offer else None
+        return job if job and job.offer and job.task not in self.router.stateful else None
 
     def take_turn(
         self, job: Job, history: Messages, error_reply: str, unsure_reply: str, on_text: OnText | None
-    ) -> Turn:
+    ) -> AssistantTurn:
         """Let the model call tools until it answers."""
-        turn, likelihood = Turn(), 1.0
+        turn, likelihood = AssistantTurn(), 1.0
         for rounds in range(self.max_rounds + 1):
             job, response = self._reply(job, _following(turn, on_text))
             likelihood *= response.likelihood
@@ -99,8 +102,8 @@ class Responder:
         while True:
             streamer = self._streamer(job, on_text) if on_text else None
             generation = {"max_new_tokens": self.max_new_tokens, "streamer": streamer if job.is_last else None}
-            options, _ = self.router.options(generation, has_tools=job.offer is not None and bool(job.offer.listed))
-            [[response]] = self.router.responses([job.request], options, 1, self.constrained, self._prefixes)
+            options, _ = self.generator.options(generation, has_tools=job.offer is not None and bool(job.offer.listed))
+            [[response]] = self.generator.responses([job.request], options, 1, self.constrained, self._prefixes)
             if not job.goes_on_after(response):
                 break
             job = self.dispatcher.after(job, response)
@@ -110,18 +113,18 @@ class Responder:
         return job, response
 
     def _streamer(self, job: Job, on_text: OnText) -> Streamer:
-        so_far = partial(text_so_far, self.router.syntax_of(job.task), job.offer.toolset if job.offer else None)
+        so_far = partial(self.generator.format_of(job.task, job.offer).text_so_far, job.prompt)
         return Streamer(lambda ids: job.joined(so_far(ids)).rstrip(), on_text)
 
 
-def _apologise(turn: Turn, words: str, on_text: OnText | None) -> None:
+def _apologise(turn: AssistantTurn, words: str, on_text: OnText | None) -> None:
     if stream := _following(turn, on_text):
         stream(words)
     turn.said.append(words)
     turn.messages.append({"role": "assistant", "content": words})
 
 
-def _following(turn: Turn, on_text: OnText | None) -> OnText | None:
+def _following(turn: AssistantTurn, on_text: OnText | None) -> OnText | None:
     """`on_text` for the turn's next message: a line break parts its text, if it has any, from what was said."""
     breaks = ["\n"] if turn.said else []
     return None if on_text is None else lambda piece: on_text((breaks.pop() if breaks else "") + piece)

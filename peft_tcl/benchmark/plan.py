@@ -13,9 +13,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..bank.placement import Device, DType
+from ..chat.layouts import FIELDS
 from ..dialogue.corpora.splits import shuffled
 from ..dialogue.names import SPLITS
-from ..dialogue.records import Dialogue, turns_to_json
+from ..formats.state_tracking.dialogues import Dialogue, turns_to_json
 from ..methods import Method
 
 if TYPE_CHECKING:
@@ -57,7 +58,6 @@ class Benchmark:
         split: The split that the `test` examples were taken from.
         final_only: Evaluate after the last task, and no other.
         routed: Evaluate with the task routed as well as known.
-        stateful: The examples are lists of dialogues, whose state is learned and tracked.
         first_orders: Published orders, which stand for the first of the `"later"` ones.
     """
 
@@ -75,7 +75,6 @@ class Benchmark:
     split: str = "test"
     final_only: bool = False
     routed: bool = True
-    stateful: bool = False
     first_orders: Sequence[list[str]] = ()
     device: Device = None
     dtype: DType = None
@@ -97,6 +96,11 @@ class Benchmark:
     def data(self) -> dict[str, object]:
         sizes = {task: {split: len(splits.get(split, ())) for split in SPLITS} for task, splits in self.tasks.items()}
         return {**self.origin, "examples": sizes}
+
+    @property
+    def stateful(self) -> bool:
+        """Whether the examples are annotated dialogues, of which only the state is learned and tracked."""
+        return any(isinstance(splits["train"], list) for splits in self.tasks.values())
 
     @property
     def has_validation(self) -> bool:
@@ -125,8 +129,11 @@ def data_hash(tasks: dict[str, dict[str, Dataset]]) -> str:
     for task, splits in tasks.items():
         for split in SPLITS:
             for row in splits.get(split, ()):
+                fields: list[object]
                 if isinstance(row, Dialogue):
                     fields = [task, split, turns_to_json(row.turns)]
+                elif "messages" in row:
+                    fields = [task, split, {key: value for key, value in row.items() if key in FIELDS}]
                 else:
                     fields = [task, split, row["prompt"], row["completion"], row.get("kind", "")]
                 digest.update(json.dumps(fields).encode())

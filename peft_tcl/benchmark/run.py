@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import shutil
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,23 +20,24 @@ from typing import Any
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, set_seed
 
-from ..assistant.training import learn_dialogues
 from ..bank.files import holds_adapter
 from ..bank.loading import load_bank, new_bank
 from ..bank.manifest import RATE
 from ..bank.tasks import require_bank
 from ..chat.prompts import context_length
-from ..dialogue.scoring import TaskScores
+from ..evaluation.evaluator import evaluate
+from ..evaluation.prediction import Options, cases_of
+from ..formats.state_tracking.dialogues import DialogueSet
+from ..routing.router import Router
 from ..training import ContinualTrainingArguments
+from ..training.inputs import Examples
 from ..training.reporting import report_by_task
 from ..training.resume.fingerprints import UNRECORDED, essential
 from ..training.resume.progress import Progress
 from ..training.resume.settings import inherited
 from ..utils.files import write_whole
-from .dialogues import evaluate_dialogues
-from .evaluation import score_by_task
+from .cache import StoredCache
 from .files import read_record, write_record
-from .incremental import Evaluator
 from .mistakes import confusion, sample_errors
 from .plan import Benchmark, Entry
 from .resources import PeakMemory, count_parameters, environment
@@ -48,8 +49,6 @@ _LEAST_PROMPT_TOKENS = 3  # the start token, one of its own, and the separator
 _UNRECORDED = ("output_dir", "logging_dir", "run_name", "disable_tqdm", "local_rank")
 # Settings of a tuner that matter, and that its `structure` leaves out.
 _UNSAVED = ("capacity_limit", "pseudo_prompts", "target_modules", "layers_to_transform")
-
-Scored = tuple[list[dict[str, Any]], dict[str, TaskScores]]  # the predictions, and each task's scores
 
 
 class Run:
@@ -122,17 +121,13 @@ class Run:
         trainer = self.entry.method.make_trainer(model, arguments, tokenizer)
         trainer.memory.folder = self.folder / "memory"
         report_by_task(trainer, self.folder)
-        if self.benchmark.stateful:
-            self.record.setdefault("generation", self.benchmark.resolve_generation(model))
-            learn, scorer = partial(learn_dialogues, trainer, replies=False), partial(self._track, model, tokenizer)
-        else:
-            learn, scorer = partial(trainer.train_tasks), partial(self._answer, self._evaluator(model, tokenizer))
+        evaluate_step = partial(self._evaluate, model, tokenizer, self._options(model), self._stored_cache(), memory)
         if (now := environment(model)) not in self.record["environments"]:
             if self.record["environments"]:
                 logger.warning(f"{self.folder} began on other versions or hardware, so may differ from a rerun.")
             self.record["environments"].append(now)
         if holds_adapter(self.folder / "bank") and self.scored < len(model.task_names):
-            self._evaluate(scorer, memory)
+            evaluate_step()
 
         def clock() -> float:
             return time.perf_counter() - trainer.progress.seconds_saving
@@ -151,13 +146,17 @@ class Run:
                 self.record[RATE] = require_bank(model).task_info(task).get(RATE)
                 self._save(memory)
                 trainer.progress.save_copy(model, self.folder / "bank")
-                self._evaluate(scorer, memory)
+                evaluate_step()
             start = clock()
 
         used = ("train", "validation") if arguments.eval_strategy != "no" or arguments.eval_on_start else ("train",)
         if self.scored < len(self.order):
-            tasks = {task: {split: self.benchmark.tasks[task].get(split, ()) for split in used} for task in self.order}
-            learn(tasks, after_task=after_task, resume_from_checkpoint=True)
+            tasks = {task: {split: self._examples(task, split) for split in used} for task in self.order}
+            trainer.train_tasks(tasks, after_task=after_task, resume_from_checkpoint=True)
+
+    def _examples(self, task: str, split: str) -> Examples:
+        examples = self.benchmark.tasks[task].get(split, ())
+        return DialogueSet(examples, replies=False) if self.benchmark.stateful else examples
 
     def _model(self) -> tuple[PeftModel, PreTrainedTokenizerBase]:
         set_seed(self.seed)
@@ -177,56 +176,59 @@ class Run:
             )
         return model, tokenizer
 
-    def _evaluator(self, model: PeftModel, tokenizer: PreTrainedTokenizerBase) -> Evaluator:
+    def _options(self, model: PeftModel) -> Options:
         generation = self.record.setdefault("generation", self.benchmark.resolve_generation(model))
-        if (context := context_length(model)) and generation["max_new_tokens"] > context - _LEAST_PROMPT_TOKENS:
+        routing = self.benchmark.routing
+        context = context_length(model)
+        if self.benchmark.stateful:  # As for other examples, no turn is turned away unless there is a threshold.
+            routing = {"threshold": math.inf} | routing
+        elif context and generation["max_new_tokens"] > context - _LEAST_PROMPT_TOKENS:
             raise ValueError(
                 f"{generation['max_new_tokens']} new tokens leave no room for a prompt in {context}. "
                 "Lower --max-new-tokens."
             )
-        prompts = [prompt for splits in self.benchmark.tasks.values() for prompt in splits["test"]["prompt"][:]]
-        options = {"routing": self.benchmark.routing, "routed": self.benchmark.routed, **generation}
-        evaluator = Evaluator(model, tokenizer, prompts, options, remember=not self.entry.changes_old_tasks)
-        for path in filter(Path.exists, map(self._cache, range(1, self.scored + 1))):
-            evaluator.restore(read_record(path))
-        return evaluator
+        return Options(**generation, routing=routing, routed=self.benchmark.routed, scorer=self.benchmark.scorer)
 
-    def _evaluate(self, scorer: Callable[[], Scored], memory: PeakMemory) -> None:
-        """Fill one row of the score matrix."""
-        start, steps = time.perf_counter(), self.record["steps"]
-        logger.info(f"{self.entry.label}, order {self.record['number']}: task {len(steps)} of {len(self.order)}.")
-        if self.benchmark.final_only and len(steps) < len(self.order):
+    def _stored_cache(self) -> StoredCache | None:
+        if self.benchmark.stateful or self.entry.changes_old_tasks:
+            return None
+        cases = cases_of([row for splits in self.benchmark.tasks.values() for row in splits["test"]])
+        return StoredCache(self.folder / "cache", (case.key for case in cases), self.scored)
+
+    def _evaluate(
+        self,
+        model: PeftModel,
+        tokenizer: PreTrainedTokenizerBase,
+        options: Options,
+        stored: StoredCache | None,
+        memory: PeakMemory,
+    ) -> None:
+        """Fill one row of the score matrix: the learned tasks and, for forward transfer, the next one."""
+        start = time.perf_counter()
+        steps = self.record["steps"]
+        learned = len(steps)
+        logger.info(f"{self.entry.label}, order {self.record['number']}: task {learned} of {len(self.order)}.")
+        if self.benchmark.final_only and learned < len(self.order):
             steps[-1].update(evaluation_seconds=0.0, scores={})
             self._save(memory)
             return
-        rows, scores = scorer()
-        if len(steps) == len(self.order):
-            write_whole(self.folder / "predictions.jsonl", (json.dumps(row) + "\n" for row in rows))
-            shown = [row for row in rows if row.get("kind") != "state"]
+
+        # A stateful task cannot answer before it has a schema, and joint training has seen the next task already.
+        has_no_next = self.benchmark.stateful or self.entry.method.strategy == "Multi"
+        tested = self.order[: learned if has_no_next else learned + 1]
+        examples = [example for task in tested for example in self.benchmark.tasks[task]["test"]]
+        cache = stored.cache if stored else None
+        evaluation = evaluate(Router(model, tokenizer, progress=True), examples, options, cache)
+        for task in tested[learned:]:  # No prompt can reach a task that is not learned.
+            evaluation.scores[task]["routed"].pop("routing_accuracy", None)
+        if learned == len(self.order):
+            write_whole(self.folder / "predictions.jsonl", (json.dumps(row) + "\n" for row in evaluation.rows))
+            shown = [row for row in evaluation.rows if row.get("kind") != "state"]
             self.record.update(confusion=confusion(shown), errors=sample_errors(shown))
-        steps[-1].update(evaluation_seconds=time.perf_counter() - start, scores=scores)
+        elif stored:
+            stored.save(learned)
+        steps[-1].update(evaluation_seconds=time.perf_counter() - start, scores=evaluation.scores)
         self._save(memory)
-
-    def _answer(self, evaluator: Evaluator) -> Scored:
-        """The learned tasks and, for forward transfer, the next one."""
-        learned = len(self.record["steps"])
-        tested = self.order[: learned + 1]
-        rows, new = evaluator.predict([row for task in tested for row in self.benchmark.tasks[task]["test"].to_list()])
-        scores = score_by_task(rows, self.benchmark.scorer)
-        if learned < len(self.order):
-            scores[tested[-1]]["routed"].pop("routing_accuracy", None)  # no prompt can reach a task that is not learned
-            if self.entry.method.strategy == "Multi":  # which has trained on the next task already
-                del scores[tested[-1]]
-            write_record(self._cache(learned), new, indent=None)
-        return rows, scores
-
-    def _track(self, model: PeftModel, tokenizer: PreTrainedTokenizerBase) -> Scored:
-        """The learned tasks only, since the next one has no schema yet."""
-        dialogues = [each for task in model.task_names for each in self.benchmark.tasks[task]["test"]]
-        return evaluate_dialogues(model, tokenizer, dialogues, self.benchmark)
-
-    def _cache(self, step: int) -> Path:
-        return self.folder / "cache" / f"{step}.json"
 
     def _save(self, memory: PeakMemory) -> None:
         self.record["peak_memory_bytes"] = max(self.record["peak_memory_bytes"], memory.bytes)

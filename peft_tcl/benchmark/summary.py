@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from statistics import fmean, stdev
 from typing import Any
 
-from ..dialogue.grouping import grouped
+from ..utils.grouping import grouped
 from . import transfer
 
 SETTINGS = ("routed", "known")
@@ -16,11 +16,13 @@ METRICS = (
     "jga_any_value",
     "eer",
     "bleu",
+    "exact_calls",
+    "needless_calls",
     "exact_match",
     "routing_accuracy",
     "completion_loss",
 )
-LOWER_IS_BETTER = ("eer", "completion_loss")
+LOWER_IS_BETTER = ("eer", "needless_calls", "completion_loss")
 
 
 def summarise(settings: dict[str, object], data: dict[str, object], records: list[dict[str, Any]]) -> dict[str, object]:

@@ -13,6 +13,8 @@ NAMES = {
     "jga_any_value": "JGA, any listed value",
     "eer": "EER",
     "bleu": "BLEU",
+    "exact_calls": "Exact calls",
+    "needless_calls": "Needless calls",
     "exact_match": "Exact match",
     "routing_accuracy": "Right task",
     "completion_loss": "Loss (nats)",

@@ -12,10 +12,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.hf import from_tokenizer
-from transformers import LogitsProcessor, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from .budget import spend
 from .cache_scope import current_scope
@@ -146,43 +145,6 @@ def decodable(toolset: Toolset, calls: Mapping[str, Sequence[dict[str, Any]]], n
             )
             levels[name] = level
     return replace(toolset, loosened=levels)
-
-
-class CallProcessor(LogitsProcessor):
-    """For one `generate` call: once a row begins a call, it can only finish valid ones. Beams are followed too.
-
-    Args:
-        requests: For each prompt, its conversation and its task's tools.
-    """
-
-    def __init__(self, syntax: Syntax, requests: Sequence[tuple[Sequence[Message], Toolset | None]]) -> None:
-        assert syntax.calls is not None
-        self.syntax, self.calls, self.requests = syntax, syntax.calls, requests
-        self.vocabulary = vocabulary(syntax.template.tokenizer)
-        self.prompt_length: int | None = None
-        self.matchers: dict[tuple[int, ...], LLMatcher] = {}  # by the prompt's number and the tokens so far
-
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        self.prompt_length = self.prompt_length or input_ids.shape[1]
-        allowed, matchers = np.ones(scores.shape, dtype=bool), {}
-        for row, tokens in enumerate(input_ids[:, self.prompt_length :].tolist()):
-            key = (row * len(self.requests) // len(input_ids), *tokens)
-            if self.calls.end_token_id in tokens or (matcher := self._matcher(key)) is None:
-                continue
-            matchers[key] = matcher
-            if not matcher.is_error():
-                allowed[row] = allowed_tokens(matcher, scores.shape[1])
-                allowed[row, self.vocabulary.eos_token] = False
-                allowed[row, self.calls.end_token_id] = matcher.is_accepting()
-        self.matchers = matchers
-        return scores.masked_fill(~torch.from_numpy(allowed).to(scores.device), -torch.inf)
-
-    def _matcher(self, key: tuple[int, ...]) -> LLMatcher | None:
-        if key[:-1] in self.matchers:
-            matcher = self.matchers[key[:-1]].deep_copy()
-            matcher.consume_token(key[-1])
-            return matcher
-        return begun_call(self.syntax, *self.requests[key[0]], key[1:])
 
 
 def begun_call(

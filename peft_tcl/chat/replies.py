@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NotRequired, TypedDict
 
-from .messages import Message
+from .messages import FunctionCall, Message
 from .syntax import Syntax
 from .tools import Toolset
 
@@ -81,21 +81,25 @@ def read_reply(
     if syntax.calls and toolset and start is not None and not is_cut:
         calls = syntax.calls.parse(text[start:], toolset.schemas)
     if calls and toolset and not any(map(toolset.fault_of, calls)):
-        # Ids differ within a conversation and between conversations, and the same request gets the same ones.
-        stem = hashlib.sha256(json.dumps([*prompt, *ids]).encode()).hexdigest()[:20]
-        written: list[WrittenCall] = [
-            {
-                "id": f"call_{stem}{position}",
-                "type": "function",
-                "function": {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)},
-            }
-            for position, call in enumerate(calls)
-        ]
+        written = written_calls(calls, [*prompt, *ids])
         content = text[:start].rstrip() or None
         response = Response({"role": "assistant", "content": content, "tool_calls": written}, "tool_calls")
     if reasoning:
         response.message["reasoning_content"] = reasoning
     return replace(response, ids=ids)
+
+
+def written_calls(calls: Sequence[FunctionCall], tokens: list[int]) -> list[WrittenCall]:
+    """In OpenAI's form. The ids come from the `tokens` of prompt and reply, so the same request gets the same ones."""
+    stem = hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:20]
+    return [
+        {
+            "id": f"call_{stem}{position}",
+            "type": "function",
+            "function": {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)},
+        }
+        for position, call in enumerate(calls)
+    ]
 
 
 def text_so_far(syntax: Syntax, toolset: Toolset | None, ids: Sequence[int]) -> str:

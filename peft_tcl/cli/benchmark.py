@@ -9,20 +9,20 @@ from __future__ import annotations
 import logging
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 from ..bank.loading import DEFAULT_BASE_MODEL
 from ..benchmark import tables
-from ..benchmark.holdout import hold_out
+from ..benchmark.holdout import hold_out, request_of
 from ..benchmark.plan import SHUFFLES, Benchmark, Entry
-from ..dialogue.names import STATEFUL, STREAMS
+from ..dialogue.names import STREAMS
 from ..dialogue.streams import published_orders
 from ..methods import METHODS, Method
-from . import devices, flags, options, stateful
+from . import devices, flags, options
 from .output import Result, table
-from .sources import Tasks, load_tasks
+from .sources import Tasks, has_chat_logs, load_tasks
+from .train import CHAT_MODEL
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s --data SOURCE --output-dir DIR [--method METHOD ...] [options]"
     parser.add_argument("--data", required=True, metavar="SOURCE", help=flags.SOURCE_HELP)
     parser.add_argument("--output-dir", required=True, metavar="DIR", help="where to keep the runs and the report")
-    parser.add_argument("--model", default=DEFAULT_BASE_MODEL, help="the base model (default: %(default)s)")
+    parser.add_argument(
+        "--model", help=f"the base model (default: {CHAT_MODEL} for chat logs, else {DEFAULT_BASE_MODEL})"
+    )
     parser.add_argument(
         "--method",
         nargs="+",
@@ -88,25 +90,23 @@ def run(args: Namespace) -> Result:
             raise ValueError(f"None of the methods {args.method} has {name}. Leave {options.flag_of(name)} out.")
     options.warn_of_ignored([*training, *shape], [(entry.label, entry.method, entry.config) for entry in entries])
     tasks, test_source = _tasks(args)
-    if is_stateful := args.mode == STATEFUL:
-        stateful.check_flags(args)
+    model = args.model or (CHAT_MODEL if has_chat_logs(tasks) else DEFAULT_BASE_MODEL)
     caps = {"train": args.max_examples, "validation": args.max_eval_examples, "test": _scored_cap(args)}
     benchmark = Benchmark(
         tasks=tasks,
         origin={"source": args.data, "mode": args.mode, "test": test_source, "max_examples": caps},
-        model=str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model,
+        model=str(Path(model).resolve()) if Path(model).is_dir() else model,
         entries=entries,
         orders=args.orders,
         shuffle=args.shuffle,
         seed=args.seed,
-        scorer=flags.scorer_for(args, {"kind": "api"} if is_stateful else next(iter(tasks.values()))["test"][0]),
+        scorer=flags.scorer_for(args, next(iter(tasks.values()))["test"][0]),
         routing=flags.routing_options(args),
         generation={"max_new_tokens": args.max_new_tokens, "num_beams": args.num_beams},
         resolve_generation=partial(flags.generation_options, args),
         split=args.split,
         final_only=args.final_only,
         routed=not args.no_routing,
-        stateful=is_stateful,
         first_orders=published_orders(args.data, list(tasks)),
         **devices.placement(args),
     )
@@ -165,16 +165,6 @@ def _scored_cap(args: Namespace) -> int | None:
     return args.max_test_examples or (args.max_eval_examples if args.split == "validation" else None) or None
 
 
-def _pairs(source: str, args: Namespace, caps: Mapping[str, int | None]) -> Tasks:
-    tasks = load_tasks(source, args, caps)
-    examples = [each for splits in tasks.values() for each in splits.values()]
-    if args.mode != STATEFUL and any("messages" in each.column_names for each in examples):
-        raise ValueError(
-            f"{source} has chat logs, and `benchmark` takes prompts and completions. Use `train` and `evaluate`."
-        )
-    return tasks
-
-
 def _tasks(args: Namespace) -> tuple[Tasks, str]:
     """Each task's splits, and a phrase that says where the examples to score, under `test`, are from."""
     if args.data in STREAMS:
@@ -185,22 +175,20 @@ def _tasks(args: Namespace) -> tuple[Tasks, str]:
     if args.test_data and args.test_share:
         raise ValueError("There are both --test-data and --test-share. Pass one of the two.")
     if args.test_data:
-        tasks = _pairs(args.data, args, {"train": args.max_examples})
-        _add_split(tasks, "test", "--test-data", _pairs(args.test_data, args, {"test": args.max_test_examples}))
+        tasks = load_tasks(args.data, args, {"train": args.max_examples})
+        _add_split(tasks, "test", "--test-data", load_tasks(args.test_data, args, {"test": args.max_test_examples}))
         test_source = args.test_data
-    elif args.mode == STATEFUL:
-        raise ValueError("Under --mode stateful, pass the dialogues to score as --test-data.")
     else:
         share = args.test_share or DEFAULT_TEST_SHARE
         caps = {"train": args.max_examples, "test": args.max_test_examples}
-        whole = _pairs(args.data, args, {"train": None})
+        whole = load_tasks(args.data, args, {"train": None})
         tasks = {task: hold_out(task, splits["train"], share, args.seed, caps) for task, splits in whole.items()}
         test_source = f"a seeded cut of {100 * share:g}% of each task"
     if args.eval_data:
-        validation = _pairs(args.eval_data, args, {"validation": args.max_eval_examples})
+        validation = load_tasks(args.eval_data, args, {"validation": args.max_eval_examples})
         _add_split(tasks, "validation", "--eval-data", validation)
     if args.split == "validation":
-        for task, splits in _pairs(args.eval_data, args, {"validation": _scored_cap(args)}).items():
+        for task, splits in load_tasks(args.eval_data, args, {"validation": _scored_cap(args)}).items():
             tasks[task]["test"] = splits["validation"]
         test_source = args.eval_data
     return tasks, test_source
@@ -211,10 +199,10 @@ def _stream_tasks(args: Namespace) -> Tasks:
         raise ValueError(f"{args.data} has its own splits. Leave out --test-data, --test-share and --eval-data.")
     caps = {"train": args.max_examples, "validation": args.max_eval_examples}
     if args.split == "test":
-        tasks = _pairs(args.data, args, {**caps, "test": args.max_test_examples})
+        tasks = load_tasks(args.data, args, {**caps, "test": args.max_test_examples})
     else:
-        tasks = _pairs(args.data, args, caps)
-        scored = _pairs(args.data, args, {**caps, "validation": _scored_cap(args)})
+        tasks = load_tasks(args.data, args, caps)
+        scored = load_tasks(args.data, args, {**caps, "validation": _scored_cap(args)})
         tasks = {task: {**splits, "test": scored[task]["validation"]} for task, splits in tasks.items()}
     lacking = [task for task, splits in tasks.items() if not (len(splits["train"]) and len(splits["test"]))]
     if lacking and (args.tasks or len(lacking) == len(tasks)):
@@ -234,8 +222,6 @@ def _add_split(tasks: Tasks, split: str, flag: str, more: Tasks) -> None:
         )
     for task, splits in tasks.items():
         splits[split] = more[task][split]
-        if isinstance(splits[split], list):  # of dialogues
-            continue
-        trained = set(splits["train"]["prompt"][:])
-        if repeated := sum(prompt in trained for prompt in splits[split]["prompt"][:]):
+        trained = set(map(request_of, splits["train"]))
+        if repeated := sum(request_of(example) in trained for example in splits[split]):
             logger.warning(f"{repeated} of the {len(splits[split])} {split} prompts of {task!r} are also in --data.")

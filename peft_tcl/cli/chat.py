@@ -22,9 +22,9 @@ from pathlib import Path
 from ..assistant import Assistant, Reply, State
 from ..assistant.conversation import Backend
 from ..assistant.functions import Function
-from ..dialogue.calls import format_calls
+from ..formats.state_tracking.calls import format_calls
 from ..routing.tasks import Tasks
-from . import flags, stateful
+from . import flags
 from .output import Result, as_json, printable
 
 COMMANDS = "/state, /reset, /quit"
@@ -46,7 +46,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_fallback(parser)
     flags.add_min_confidence(parser)
     parser.add_argument("--max-new-tokens", type=flags.count, metavar="N", help="the longest reply (default: 128)")
-    stateful.add_unconstrained(parser)
+    flags.add_unconstrained(parser)
 
 
 def run(args: Namespace) -> Result:

@@ -16,9 +16,9 @@ from transformers import PreTrainedTokenizerBase
 from ..bank.tasks import require_bank
 from ..chat.prompts import Prompt
 from ..dialogue.names import SPLITS, STREAMS
-from ..dialogue.records import Dialogue
+from ..evaluation.interference import MAX_LOST, MAX_TAKEN, Routes, can_estimate, estimated, measured, neighbours
+from ..formats.state_tracking.dialogues import Dialogue
 from ..routing.router import Router
-from ..routing.taking import MAX_LOST, MAX_TAKEN, Routes, can_estimate, estimated, measured, neighbours
 from . import flags
 from .output import Result, printable, table
 from .sources import load_tasks, request_in
@@ -97,7 +97,7 @@ def _result(found: Mapping[str, Routes], unchecked: list[str], args: Namespace) 
     return Result(data, lines, status=1 if faults else 0)
 
 
-def warn_of_taking(model: PeftModel, tokenizer: PreTrainedTokenizerBase, new: Iterable[str]) -> None:
+def warn_of_interference(model: PeftModel, tokenizer: PreTrainedTokenizerBase, new: Iterable[str]) -> None:
     """Log what `check` would say of the `new` tasks and those older ones that are most like them."""
     bank, new = require_bank(model), list(new)
     if getattr(bank.config, "single_model", False) or not (older := neighbours(bank, new)):

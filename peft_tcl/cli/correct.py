@@ -27,7 +27,7 @@ from ..bank.saving import save_bank
 from ..bank.tasks import require_bank
 from ..chat.messages import checked_messages
 from ..dialogue.names import STATEFUL, STREAMS
-from ..dialogue.records import Dialogue
+from ..formats.state_tracking.dialogues import Dialogue
 from ..routing.router import Router
 from ..routing.turns import user_turns
 from ..utils.locks import locked

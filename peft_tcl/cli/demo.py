@@ -15,9 +15,12 @@ from transformers import set_seed
 from ..bank.files import check_new_folder
 from ..bank.loading import DEFAULT_BASE_MODEL, new_bank
 from ..bank.saving import save_bank
-from ..benchmark.evaluation import average_over_tasks, predict, score_by_task
 from ..dialogue.synthetic import synthetic_tasks
+from ..evaluation.evaluator import evaluate
+from ..evaluation.prediction import Options
+from ..evaluation.scores import average_over_tasks
 from ..methods import METHODS
+from ..routing.router import Router
 from . import devices, flags
 from .output import Result, printable, table
 
@@ -62,13 +65,14 @@ def run(args: Namespace) -> Result:
         for task, splits in tasks.items():
             trainer.train_task(task, splits["train"])
             held_out += splits["test"].to_list()
-            rows = predict(model, tokenizer, held_out, max_new_tokens=12)
-            scores = score_by_task(rows, None)
+            evaluation = evaluate(Router(model, tokenizer), held_out, Options(max_new_tokens=12))
+            scores = evaluation.scores
             matrix.append([scores[name]["routed"]["exact_match"] if name in scores else None for name in tasks])
     if args.output_dir:
         save_bank(model, args.output_dir)
 
     average = average_over_tasks(scores)["routed"]
+    rows = evaluation.rows
     samples = [{key: row[key] for key in ("prompt", "routed_task", "routed_prediction")} for row in rows[::15]]
     data = {"data": "synthetic", "tasks": list(tasks), "scores": matrix, **average, "samples": samples}
     return Result(

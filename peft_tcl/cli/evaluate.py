@@ -8,21 +8,21 @@ from __future__ import annotations
 
 import logging
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
 from accelerate import Accelerator
 from peft import PeftModel
 
-from ..assistant import predict_dialogues, score_dialogues
 from ..bank.tasks import require_bank
-from ..benchmark.conversations import outcomes_of_turns, predict_turns, score_turns
-from ..benchmark.coverage import Confusion, Coverage, Outcome, confusions, coverage
-from ..benchmark.evaluation import Row, average_over_tasks, outcomes_of, predict, score_by_task
-from ..dialogue.names import SPLITS, STATEFUL, STREAMS
+from ..dialogue.names import SPLITS, STREAMS
+from ..evaluation.coverage import Confusion, Coverage, confusions, coverage
+from ..evaluation.evaluator import evaluate
+from ..evaluation.prediction import Options
+from ..evaluation.scores import average_over_tasks
+from ..routing.router import Router
 from ..utils.files import write_whole
-from . import devices, flags, stateful
+from . import devices, flags
 from .output import Result, as_json, printable, table
 from .sources import Tasks, load_tasks
 
@@ -38,7 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_scorer(parser)
     parser.add_argument("--output-dir", metavar="DIR", help="write predictions.jsonl there")
     flags.add_generation(parser)
-    stateful.add_unconstrained(parser)
+    flags.add_unconstrained(parser)
     flags.add_data_options(parser)
 
 
@@ -49,37 +49,26 @@ def run(args: Namespace) -> Result:
     tasks = load_tasks(args.data, args, {args.split: args.max_examples})
     accelerator = Accelerator(cpu=devices.on_cpu(args))
     model, tokenizer = flags.load(args.bank, args)
-    stateful.check_mode(model, tasks, args)
     learned = _learned(tasks, model, args)
     rows = [row for task in learned for row in tasks[task][args.split]]
     if not rows:
         raise ValueError(f"{args.data} has no {args.split} examples of the bank's tasks. Pass another --split.")
-    if args.mode != STATEFUL:
-        _warn_of_overlap(model, {task: tasks[task] for task in learned}, args)
+    _warn_of_overlap(model, {task: tasks[task] for task in learned}, args)
     if predictions_file:
         predictions_file.parent.mkdir(parents=True, exist_ok=True)
 
-    tokens = flags.generation_options(args, model)["max_new_tokens"]
-    judge: Callable[[Sequence[Row]], list[Outcome]] = outcomes_of
-    if args.mode != STATEFUL and any("messages" in row for row in rows):
-        if args.scorer:
-            raise ValueError("--scorer is for the dialogue streams' examples, and not for chat logs. Leave it out.")
-        routing, score, judge = flags.routing_options(args), partial(score_turns), outcomes_of_turns
-        answer = partial(predict_turns, routing=routing, constrained=not args.unconstrained, num_beams=args.num_beams)
-    elif args.mode != STATEFUL:
-        rows = [{key: value for key, value in row.items() if key != "place"} for row in rows]
-        answer = partial(predict, routing=flags.routing_options(args), num_beams=args.num_beams)
-        score = partial(score_by_task, scorer=flags.scorer_for(args, rows[0]))
-    else:
-        stateful.check_flags(args)
-        answer = partial(predict_dialogues, constrained=not args.unconstrained, threshold=args.threshold)
-        score = partial(score_dialogues, scorer=args.scorer or "strict")
-        judge = _dialogue_outcomes
-    rows = answer(model, tokenizer, rows, max_new_tokens=tokens, accelerator=accelerator, progress=True)
+    options = Options(
+        **flags.generation_options(args, model),
+        constrained=not args.unconstrained,
+        routing=flags.routing_options(args),
+        scorer=flags.scorer_for(args, rows[0]),
+    )
+    evaluation = evaluate(Router(model, tokenizer, accelerator=accelerator, progress=True), rows, options)
+    rows = evaluation.rows
     if predictions_file and accelerator.is_main_process:
         write_whole(predictions_file, (as_json(row, indent=None) + "\n" for row in rows))
 
-    scores = score(rows)
+    scores = evaluation.scores
     average = average_over_tasks(scores)
     lines = []
     for setting in ("known", "routed"):
@@ -89,8 +78,9 @@ def run(args: Namespace) -> Result:
         body.append(["average", len(rows), *average[setting].values()])
         title = "With the task known (%; the loss in nats)" if setting == "known" else "With the task routed (%)"
         lines += [title, table(["task", "examples", *metrics], body, decimals=3 if setting == "known" else 1), ""]
-    outcomes = judge(rows)
-    covered, confused = [] if args.mode == STATEFUL else coverage(outcomes), confusions(outcomes)
+    outcomes = evaluation.outcomes
+    covered = coverage(outcomes)
+    confused = confusions(outcomes)
     lines += [*_coverage_lines(covered, all(each.is_ranked for each in outcomes)), *_confusion_lines(confused)]
     return Result(
         {"examples": len(rows), **average, "tasks": scores, "coverage": covered, "confusions": confused}, lines[:-1]
@@ -103,14 +93,6 @@ def _warn_of_overlap(model: PeftModel, tasks: Tasks, args: Namespace) -> None:
     whole = load_tasks(args.data, args, {args.split: None}) if args.max_examples else tasks  # a sample has no block
     for task in tasks:
         warn_of_recorded_overlap(require_bank(model), task, whole[task][args.split])
-
-
-def _dialogue_outcomes(rows: Sequence[Row]) -> list[Outcome]:
-    """Of the routing alone, with no confidence."""
-    turns = (row for row in rows if row["kind"] == "api")
-    return [
-        Outcome(row["prompt"], row["task"], row["routed_task"], 0.0, row["routed_task"] == row["task"]) for row in turns
-    ]
 
 
 def _coverage_lines(covered: Sequence[Coverage], of_all: bool) -> list[str]:

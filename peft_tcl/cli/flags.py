@@ -13,9 +13,10 @@ from transformers import PreTrainedTokenizerBase
 
 from ..bank.loading import load_bank
 from ..bank.placement import fsdp_is_launched
-from ..dialogue.names import MODES, SCORERS, STREAMS
-from ..routing.confidence import MIN_CONFIDENCE
-from ..routing.generation import default_new_tokens
+from ..dialogue.names import MODES, SCORERS, STATEFUL, STREAMS
+from ..formats.state_tracking.dialogues import Dialogue
+from ..generation.confidence import MIN_CONFIDENCE
+from ..generation.options import default_new_tokens
 from ..tuners.sharding import check_fsdp_settings, shard_base
 from . import devices
 
@@ -83,6 +84,10 @@ def add_min_confidence(parser: ArgumentParser) -> None:
     parser.add_argument("--min-confidence", type=float, default=MIN_CONFIDENCE, metavar="P", help=described)
 
 
+def add_unconstrained(parser: ArgumentParser) -> None:
+    parser.add_argument("--unconstrained", action="store_true", help="do not hold calls to the task's schemas")
+
+
 def add_columns(parser: ArgumentParser, columns: tuple[str, ...] = COLUMNS) -> None:
     group = parser.add_argument_group("your own files")
     for name in columns:
@@ -116,13 +121,19 @@ def add_scorer(parser: ArgumentParser) -> None:
     parser.add_argument("--scorer", choices=SCORERS, help="add the dialogue metrics (default for a stream: strict)")
 
 
-def scorer_for(args: Namespace, example: Mapping[str, object]) -> str | None:
+def scorer_for(args: Namespace, example: Mapping[str, object] | Dialogue) -> str | None:
     """The scorer that was asked for, or else the strict one if this example is from a stream or a dialogue."""
+    if isinstance(example, Dialogue):
+        return args.scorer or "strict"
+    if "messages" in example and args.scorer:
+        raise ValueError("--scorer is for the dialogue streams' examples, and not for chat logs. Leave it out.")
     is_dialogue = args.data in STREAMS or example.get("kind") in ("api", "response")
     return args.scorer or ("strict" if is_dialogue else None)
 
 
 def routing_options(args: Namespace) -> dict[str, Any]:
+    if args.mode == STATEFUL and (args.exact or args.max_candidates or args.num_beams != 1):
+        raise ValueError("--exact, --max-candidates and --num-beams do not apply to --mode stateful. Leave them out.")
     options = {"exact": args.exact, "max_candidates": args.max_candidates, "threshold": args.threshold}
     return {key: value for key, value in options.items() if value is not None}
 

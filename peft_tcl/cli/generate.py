@@ -16,10 +16,11 @@ from accelerate import Accelerator
 from ..bank.tasks import require_bank
 from ..chat.prompts import Prompt
 from ..dialogue.names import SPLITS, STREAMS
-from ..routing import route_by_loss
-from ..routing.dispatch import Dispatcher
+from ..generation.api import route_by_loss
+from ..generation.dispatch import Dispatcher
+from ..generation.generator import Generator
 from ..routing.router import Router
-from . import devices, flags, stateful
+from . import devices, flags
 from .output import Result, printable
 from .sources import load_tasks, read_rows, request_in
 
@@ -33,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_generation(parser)
     flags.add_fallback(parser)
     flags.add_min_confidence(parser)
-    stateful.add_unconstrained(parser)
+    flags.add_unconstrained(parser)
     flags.add_data_options(parser)
 
 
@@ -47,8 +48,9 @@ def run(args: Namespace) -> Result:
     if args.task is not None:
         require_bank(model).index_of(args.task)
         router = Router(model, tokenizer, **shared)
-        generation, new_tokens = router.options(options)
-        dispatcher = Dispatcher(router)
+        generator = Generator(router)
+        generation, new_tokens = generator.options(options)
+        dispatcher = Dispatcher(generator)
         jobs = [dispatcher.job_under(args.task, prompt) for prompt in router.encode(prompts, new_tokens)]
         rows = [{"task": args.task, "text": "", "message": None, "finish_reason": None} for _ in jobs]
         ended = dispatcher.run(jobs if new_tokens else [], generation, 32, not args.unconstrained, args.min_confidence)
@@ -59,7 +61,6 @@ def run(args: Namespace) -> Result:
         keys = ("task", "text", "message", "finish_reason", "confidence", "margin", "scores", "losses")
         outputs = route_by_loss(model, tokenizer, prompts, min_confidence=args.min_confidence, **shared, **options)
         rows = [{key: getattr(out, key) for key in keys} for out in outputs]
-    stateful.check_mode(model, [row["task"] for row in rows if row["text"]], args, "Talk to it with `peft-tcl chat`.")
     unrouted = [_shown(row) if row.get("scores") == {} else f"(no match) {_shown(row)}".rstrip() for row in rows]
     lines = [
         printable(f"[{row['task']}] {_shown(row)}" if row["task"] else line)

@@ -134,7 +134,8 @@ def tuner_options() -> dict[str, Option]:
     """The settings of all tuners. Where two have one of the same name, the first describes it."""
     options: dict[str, Option] = {}
     for method in METHODS.values():
-        for name, option in _options(method.tuner).items():
+        tuner: type = method.tuner
+        for name, option in _options(tuner).items():
             if method.has_setting(name):
                 options.setdefault(name, option)
     return options

@@ -17,7 +17,7 @@ from ..bank.prototypes import encoders_of
 from ..bank.saving import save_bank
 from ..chat.prompts import PromptFormat, prompt_messages
 from ..dialogue.names import STREAMS
-from ..dialogue.records import Dialogue
+from ..formats.state_tracking.dialogues import Dialogue
 from ..routing.prototypes import replace_prototypes
 from ..routing.turns import user_turns
 from ..utils.locks import locked

@@ -21,7 +21,7 @@ from argparse import ArgumentParser, Namespace
 from types import FrameType
 
 from ..serving.settings import ServeSettings
-from . import flags, stateful
+from . import flags
 from .output import Result
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         described = each.metadata["help"] + ("" if each.default is None else f" (default: {each.default})")
         shown = "VALUE" if kind is str else "N"
         parser.add_argument(flag, type=kind, metavar=shown, help=described)
-    stateful.add_unconstrained(parser)
+    flags.add_unconstrained(parser)
 
 
 def run(args: Namespace) -> Result:
@@ -87,6 +87,6 @@ def run(args: Namespace) -> Result:
         # Uvicorn raises the signal again once it has drained, which would otherwise end the process as a failure.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         shown = f"[{host}]" if ":" in host else host
-        logger.info(f"Serving {app.state.service.editions.current.bank.task_names} at http://{shown}:{port}/v1")
+        logger.info(f"Serving {app.state.service.reloader.current.bank.task_names} at http://{shown}:{port}/v1")
         server.run([listener])
     return Result(None, [])

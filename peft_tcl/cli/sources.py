@@ -14,6 +14,7 @@ from ..chat.notes import Notes
 from ..chat.prompts import Prompt
 from ..chat.records import conversation_of
 from ..dialogue.names import STATEFUL, STATEFUL_STREAMS, STREAMS
+from ..formats.state_tracking.dialogues import DialogueSet
 from ..utils.seeds import sampled
 from .flags import COLUMNS
 
@@ -60,7 +61,7 @@ def load_tasks(
 ) -> Tasks:
     """Task, then split, then examples, for the splits in `caps`. A file has no splits, and serves as the first.
 
-    Under `--mode stateful` the examples are lists of dialogues.
+    Under `--mode stateful` the examples are `DialogueSet`s.
     """
     if source in STATEFUL_STREAMS and args.mode is None:
         args.mode = STATEFUL
@@ -70,7 +71,7 @@ def load_tasks(
     if source in STREAMS:
         load = dialogue.load_dialogues if is_stateful else partial(dialogue.load_stream, mode=args.mode)
         stream = load(source, args.data_dir, tasks=args.tasks, max_examples=caps, seed=args.seed)
-        return {task: {split: splits[split] for split in caps} for task, splits in stream.items()}
+        return {task: {split: _as_examples(splits[split]) for split in caps} for task, splits in stream.items()}
 
     from ..data import split_by_task
 
@@ -84,7 +85,17 @@ def load_tasks(
         tasks = split_by_task(read_rows(source, args, required, split))
     if unknown := [task for task in args.tasks or () if task not in tasks]:
         raise ValueError(f"Unknown task {unknown[0]!r}. {source} has {list(tasks)}; pass some of those to --tasks.")
-    return {task: {split: _sample(tasks[task], cap, f"{args.seed}/{task}")} for task in args.tasks or tasks}
+    return {
+        task: {split: _as_examples(_sample(tasks[task], cap, f"{args.seed}/{task}"))} for task in args.tasks or tasks
+    }
+
+
+def has_chat_logs(tasks: Tasks) -> bool:
+    return any("messages" in getattr(splits["train"], "column_names", ()) for splits in tasks.values())
+
+
+def _as_examples(examples: Examples) -> Examples:
+    return DialogueSet(examples) if isinstance(examples, list) else examples
 
 
 def _sample(dataset: Examples, cap: int | None, seed: str) -> Examples:

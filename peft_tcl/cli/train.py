@@ -22,6 +22,7 @@ from accelerate import PartialState
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, set_seed
 
+from ..assistant.training import check_can_route_dialogues
 from ..bank.files import TOKENIZER_FILES, check_new_folder, holds_adapter
 from ..bank.loading import DEFAULT_BASE_MODEL, new_bank, open_bank, own_tokenizer
 from ..bank.prototypes import encoders_of
@@ -33,11 +34,11 @@ from ..methods import METHODS
 from ..tuners.sharding import is_sharded
 from ..utils.locks import locked_by_run
 from ..utils.options import overridden
-from . import devices, flags, options, stateful
-from .check import warn_of_taking
+from . import devices, flags, options
+from .check import warn_of_interference
 from .dry_run import dry_run
 from .output import Result, table
-from .sources import Tasks, load_tasks
+from .sources import Tasks, has_chat_logs, load_tasks
 
 if TYPE_CHECKING:
     from transformers.trainer_utils import TrainOutput
@@ -108,7 +109,6 @@ def run(args: Namespace) -> Result:
             args.method = args.method or begun.manifest.info.get("method")
         tasks = _tasks(args)
         model, tokenizer, method = _model(args, str(output) if resumes else args.bank, tasks)
-        stateful.check_mode(model, tasks if args.update else (), args)
         arguments = _arguments(args, method, vars(model.active_peft_config), tasks, output, checkpoints)
         saves, known = [], set(model.task_names if args.update else ())
 
@@ -124,9 +124,7 @@ def run(args: Namespace) -> Result:
             if METHODS[method].keeps_examples:
                 _place_memory(trainer.memory, args, output)
             is_saved = holds_adapter(output) and not args.memory_in_bank
-            runs = stateful.training(trainer, args)(
-                tasks, update=args.update, after_task=save, resume_from_checkpoint=True
-            )
+            runs = trainer.train_tasks(tasks, update=args.update, after_task=save, resume_from_checkpoint=True)
             if not saves and (runs or not is_saved):
                 save()
             if arguments.push_to_hub and processes.is_main_process:
@@ -134,7 +132,9 @@ def run(args: Namespace) -> Result:
                 upload_bank(output, trainer.hub_model_id, "End of training", args.hub_token, args.hub_revision, files)
     if (processes.is_main_process or is_sharded(model)) and not args.no_check:
         try:
-            warn_of_taking(model, tokenizer, [task for task in runs if task not in known and task in model.task_names])
+            warn_of_interference(
+                model, tokenizer, [task for task in runs if task not in known and task in model.task_names]
+            )
         except (ValueError, FloatingPointError) as error:
             logger.warning(f"The bank is saved, and could not be checked for taken requests: {error}")
     return _result(output, method, model.task_names, tasks, runs)
@@ -145,24 +145,20 @@ def _planned(args: Namespace, scratch: str) -> tuple[list[Task], PreTrainedToken
     from ..training.inputs import Encoder
     from ..training.plan import Request, make_plan
 
-    tasks, planned = _tasks(args), []
+    tasks = _tasks(args)
     model, tokenizer, method = _model(args, args.bank, tasks)
-    stateful.check_mode(model, tasks if args.update else (), args)
     arguments = _arguments(args, method, vars(model.active_peft_config), tasks, Path(scratch), Path(scratch))
     with overridden(arguments, push_to_hub=False, report_to=[]):
-        trainer = METHODS[method].make_trainer(model, arguments, tokenizer)
-
-    def plan(data: Tasks, **_: object) -> None:
-        planned.extend(make_plan(Request(data, args.update, False), Encoder(model, tokenizer, arguments), {}).tasks)
-
-    with overridden(trainer, train_tasks=plan):  # which `train_dialogues` calls too, with its own sequences
-        stateful.training(trainer, args)(tasks, update=args.update)
-    return planned, tokenizer, {task: len(splits["train"]) for task, splits in tasks.items()}
+        METHODS[method].make_trainer(model, arguments, tokenizer)  # which refuses what the method cannot do
+    plan = make_plan(Request(tasks, args.update, False), Encoder(model, tokenizer, arguments), {})
+    return plan.tasks, tokenizer, {task: len(splits["train"]) for task, splits in tasks.items()}
 
 
 def _arguments(
     args: Namespace, method: str, settings: dict[str, object], tasks: Tasks, output: Path, checkpoints: Path
 ) -> ContinualTrainingArguments:
+    if args.mode == STATEFUL:
+        check_can_route_dialogues(settings.get("sketch_size"))
     given = options.given(args, options.training_options())
     shape = options.given(args, options.tuner_options())
     own = {"seed": args.seed, "save_total_limit": 2, "save_only_model": False}
@@ -257,7 +253,9 @@ def _tasks(args: Namespace) -> Tasks:
     if not tasks:
         raise ValueError(f"{args.data} has no training examples. Pass more of the corpus as --data-dir.")
     if args.eval_data:
-        unset = ["tasks"] if args.eval_data in STREAMS else stateful.stream_only_flags(args)
+        unset = ["tasks"]  # of the flags that describe --data
+        if args.eval_data not in STREAMS:
+            unset += ["data_dir"] if args.mode == STATEFUL else ["data_dir", "mode"]
         flagged = Namespace(**vars(args) | dict.fromkeys(unset))
         for task, splits in load_tasks(args.eval_data, flagged, {"validation": args.max_eval_examples}).items():
             if task in tasks:
@@ -273,7 +271,7 @@ def _model(args: Namespace, source: str | None, tasks: Tasks) -> tuple[PeftModel
     shape = options.given(args, options.tuner_options())
     set_seed(args.seed)
     if not source:
-        has_logs = any("messages" in getattr(splits["train"], "column_names", ()) for splits in tasks.values())
+        has_logs = has_chat_logs(tasks)
         plain = DEFAULT_BASE_MODEL if args.data in STREAMS else OWN_DATA_MODEL
         base = args.model or (CHAT_MODEL if has_logs else DIALOGUE_MODEL if args.mode == STATEFUL else plain)
         # Flags that only a bottleneck has ask for one.

@@ -1,8 +1,8 @@
 """Task-oriented dialogue: the benchmark's corpora, examples and metrics."""
 
-from .calls import Call, format_calls, parse_calls
+from ..formats.state_tracking.calls import Call, format_calls, parse_calls
+from ..formats.state_tracking.dialogues import Dialogue, Turn
 from .names import MODES, STREAMS
-from .records import Dialogue, Turn
 from .scoring import routing_accuracy, score_predictions
 from .streams import load_dialogues, load_out_of_scope, load_stream
 from .user_files import read_dialogues

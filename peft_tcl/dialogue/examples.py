@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from .calls import format_calls
-from .records import Dialogue
+from ..formats.state_tracking.calls import format_calls
+from ..formats.state_tracking.dialogues import Dialogue
 
 COLUMNS = ("task", "dialogue_id", "kind", "prompt", "completion")
 HISTORY_UTTERANCES = 5

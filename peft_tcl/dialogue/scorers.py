@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .calls import parse_calls
+from ..formats.state_tracking.calls import parse_calls
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypedDict
 
 from sacrebleu import BLEU
 
-from .calls import parse_calls
+from ..formats.state_tracking.calls import parse_calls
+from ..utils.grouping import grouped
 from .examples import RESULT_MARKER
-from .grouping import grouped
 from .names import SCORERS
 from .scorers import RULES, Scorer
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from ..formats.state_tracking.dialogues import Dialogue, turns_from_json, turns_to_json
 from . import examples
 from .cache import cached_table
 from .corpora import clinc150, multiwoz, sgd, taskmaster
 from .corpora.files import Files
 from .corpora.splits import Splits, shuffled
 from .names import MODES, SPLITS, STATEFUL, STREAMS, WINDOWED_MODES
-from .records import Dialogue, turns_from_json, turns_to_json
 from .sources import locate
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from .calls import REQUESTED, Call, check_name, result_calls, value_text
-from .records import Dialogue, Turn
+from ..formats.state_tracking.calls import REQUESTED, Call, check_name, result_calls, value_text
+from ..formats.state_tracking.dialogues import Dialogue, Turn
 
 _DIALOGUE_KEYS = ("task", "id", "turns")
 _TURN_KEYS = ("user", "intent", "slots", "requested", "result", "reply")

@@ -12,14 +12,14 @@ from transformers import PreTrainedTokenizerBase
 from ..chat.prompts import EncodedPrompt, Prompt, PromptFormat
 from ..chat.tokens import token_ids
 from ..chat.tools import Toolset
-from .evidence import NATS_A_SCORE, Evidence, WordScores
-from .pins import Pins
+from .overrides import Overrides
+from .score_fusion import NATS_A_SCORE, ScoreFusion, WordScores
 from .shortlist import MARGIN, MAX_CANDIDATES, MODEL_WEIGHT, combine, shortlist
 from .tasks import Tasks
 from .turns import UserTurn, is_bare, is_short, turns_in, user_turns
 from .viterbi import SWITCH_COST, Observation, ViterbiFilter, overridden_costs
 
-Scorers = Evidence | WordScores
+Scorers = ScoreFusion | WordScores
 
 
 class Judge(Protocol):
@@ -72,7 +72,7 @@ def by_loss(judge: Judge, prompts: Sequence[EncodedPrompt], known: torch.Tensor)
     return [Scores([row], row) for row in losses]
 
 
-def with_pins(found: Scores, pins: Pins, prompt: EncodedPrompt, rule: Rule) -> Scores:
+def with_overrides(found: Scores, pins: Overrides, prompt: EncodedPrompt, rule: Rule) -> Scores:
     """Scores by loss, once corrections have had their say on the prompt's last turn."""
     turns = user_turns(prompt.messages)
     task = pins.along(turns)[-1] if turns else None
@@ -103,12 +103,13 @@ def by_scorers(
     reply_costs = scorers.reply_costs(judge.tokenizer, token_ids(judge.tokenizer, replies))
     costs_of_reply = dict(zip(replies, reply_costs, strict=True))
     callers = _callers(judge.tasks.names, judge.toolsets, (turn for turns in conversations for turn in turns))
-    pins = Pins.of(judge.tasks.bank)
+    pins = Overrides.of(judge.tasks.bank)
+    switch_cost = rule.switch_cost if scorers.holds_task else 0.0
 
     found = []
     for turns, opening, own_losses in zip(conversations, openings, losses, strict=True):
         overrides = pins.along([turn.text for turn in turns]) if pins else [None] * len(turns)
-        viterbi = ViterbiFilter(scorers.has_later_turns, rule.switch_cost, rule.threshold)
+        viterbi = ViterbiFilter(scorers.has_later_turns, switch_cost, rule.threshold)
         scores = []
         for place, (turn, override) in enumerate(zip(turns, overrides, strict=True)):
             observation = replace(

@@ -20,8 +20,8 @@ from ..chat.template import ANSWER, QUESTION
 from ..chat.tokens import token_ids
 from ..privacy.census import pseudonymised_requests
 from ..tuners.twa.stock import as_lora_tasks, lora_config_in, read_lora
+from .ngrams import add_to_sketch
 from .prototypes import check_encoder, check_enough, learn_prototypes
-from .sketch import add_to_sketch
 from .turns import user_turns
 
 logger = logging.getLogger(__name__)

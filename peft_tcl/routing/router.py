@@ -1,4 +1,4 @@
-"""The steps of routing on one model: encode prompts, score them, choose their tasks, and answer."""
+"""The steps of routing on one model: encode prompts, score them, and choose their tasks."""
 
 from __future__ import annotations
 
@@ -6,41 +6,31 @@ import heapq
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 from accelerate import Accelerator
 from torch import nn
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from .._compat import cache_argument
 from ..bank.manifest import DIALOGUE, STOCK_LORA
-from ..chat.grammar import CallProcessor
-from ..chat.offers import Offer
-from ..chat.prompts import EncodedPrompt, Prompt, PromptFormat, context_length, prompt_with_tools
-from ..chat.replies import AssistantMessage, FinishReason, Response, read_reply, why_ungrounded
-from ..chat.syntax import Syntax
+from ..chat.prompts import EncodedPrompt, Prompt, PromptFormat, context_length
+from ..chat.replies import AssistantMessage, FinishReason
 from ..chat.tools import Toolset
 from ..kernels.losses import causal_lm
 from .batching import Result, run_batches
-from .choice import Rule, Scorers, Scores, by_loss, by_scorers, conversation_in, with_pins
-from .confidence import Likelihoods, Step, of_calls, of_tokens, task_chances
-from .evidence import Evidence, WordScores
-from .generation import BannedTokens, default_new_tokens, generation_options, left_padded, safe_batches
-from .pins import Pins
-from .prefix_cache import PrefixCache
+from .choice import Rule, Scorers, Scores, by_loss, by_scorers, conversation_in, with_overrides
+from .ngrams import NgramSketches
+from .overrides import Overrides
+from .score_fusion import ScoreFusion, WordScores, task_chances
 from .scoring import ScoredRow, completion_row, loss_sums, prompt_row, scoring_batches
 from .shortlist import MARGIN, MAX_CANDIDATES
-from .sketch import Sketches
 from .tasks import Tasks, without_dropout
 from .turns import UserTurn
 from .viterbi import SWITCH_COST
 
 logger = logging.getLogger(__name__)
-
-CHAT_NEW_TOKENS = 256  # by default, where a reply may hold calls
 
 Fallback = Literal["base"] | None
 
@@ -79,14 +69,6 @@ class RoutedOutput:
     refusal: str | None = field(default=None, compare=False)
 
 
-class Request(NamedTuple):
-    """A prompt to answer under a task, or under the base model for None. By default a task has its own tools."""
-
-    prompt: EncodedPrompt
-    task: str | None
-    offer: Offer | None = None
-
-
 class Router:
     """A model, its tasks and its prompt format, for the length of one call. The arguments are `score_tasks`'s."""
 
@@ -110,29 +92,6 @@ class Router:
         if self.toolsets and self.tasks.single_model:
             self.toolsets = dict.fromkeys(self.tasks.names, Toolset.union(self.toolsets.values()))
 
-    @cached_property
-    def syntax(self) -> Syntax:
-        return self.format.syntax(self.tokenizer)
-
-    @cached_property
-    def _base_syntax(self) -> Syntax:
-        native = self.format.syntax(self.tokenizer, native=True)
-        return self.syntax if native.calls == self.syntax.calls else native
-
-    def syntax_of(self, task: str | None) -> Syntax:
-        """The base and imported LoRAs write calls as the base's template does, whatever the tasks have learned."""
-        is_foreign = task is None or (task in self.imported and task not in self.toolsets)
-        return self._base_syntax if is_foreign else self.syntax
-
-    @property
-    def call_ends(self) -> list[int]:
-        """The tokens that end a turn of calls."""
-        return sorted({each.calls.end_token_id for each in (self.syntax, self._base_syntax) if each.calls})
-
-    @cached_property
-    def renders_replies(self) -> bool:
-        return self.format.renders_replies(self.tokenizer)
-
     def encode(
         self, prompts: Prompt | Iterable[Prompt], new_tokens: int = 0, quietly: bool = False
     ) -> list[EncodedPrompt]:
@@ -147,7 +106,8 @@ class Router:
         context, places = context_length(self.model), [f"Prompt {row}" for row in range(len(rows))]
         limit = None if context is None else max(context - new_tokens, 1)
         fitted = self._encoded(rows, places, limit)
-        if limit is not None and any(len(prompt.ids) > limit for prompt in fitted):
+        keeps_own_length = self.stateful.issuperset(self.tasks.names)  # as a transcript does
+        if limit is not None and not keeps_own_length and any(len(prompt.ids) > limit for prompt in fitted):
             raise ValueError(f"{new_tokens} new tokens leave no room for a prompt in {context}. Lower max_new_tokens.")
         if not quietly and (count := sum(prompt.is_cut for prompt in fitted)):
             logger.warning(f"{count} of {len(fitted)} prompts are too long for {context} tokens, and lost their start.")
@@ -163,31 +123,6 @@ class Router:
             )[0]
             for row, where in zip(rows, places, strict=True)
         ]
-
-    def own_offer(self, task: str | None) -> Offer | None:
-        """The tools that a task of conversations has learned."""
-        toolset = self.toolsets.get(task or "")
-        return Offer.learned(toolset) if toolset else None
-
-    def for_task(
-        self, prompt: EncodedPrompt, task: str | None, new_tokens: int | None, offer: Offer | None = None
-    ) -> EncodedPrompt:
-        """The prompt as this task reads it: with any schemas of the `offer`, and its calls in that one's form.
-
-        A lone request has its markers guarded, if the task could take them for turns of a conversation. The prompt
-        is cut to leave room for `new_tokens`, unless that is None.
-        """
-        context, offer = context_length(self.model), offer or self.own_offer(task)
-        limit = None if context is None or new_tokens is None else max(context - new_tokens, 1)
-        if offer is None:
-            return prompt
-        messages = offer.shown(prompt.messages)
-        if offer.listed:
-            return prompt_with_tools(self.syntax_of(task), messages, offer.listed, limit)
-        is_unguarded = len(messages) == 1 and self.format.chat_template is None
-        if not is_unguarded and messages == list(prompt.messages):
-            return prompt
-        return self.format.encode_prompts(self.tokenizer, [messages], ["A prompt"], limit, as_chat=True)[0]
 
     def losses(self, prompts: Sequence[EncodedPrompt], wanted: torch.Tensor | None = None) -> torch.Tensor:
         """`(prompts, tasks)`: a prompt's mean loss for the pairs that are `wanted`, by default all, and else NaN."""
@@ -218,9 +153,14 @@ class Router:
 
     def _loss_sums(self, rows: Sequence[ScoredRow], label: str) -> list[tuple[float, int]]:
         batches = scoring_batches(rows, self.max_batch_tokens, self.model.device)
-        return self._run(lambda batch: loss_sums(self.model, self.tasks, [rows[row] for row in batch]), batches, label)
+        return self.run_batches(
+            lambda batch: loss_sums(self.model, self.tasks, [rows[row] for row in batch]), batches, label
+        )
 
-    def _run(self, run: Callable[[list[int]], list[Result]], batches: list[list[int]], label: str) -> list[Result]:
+    def run_batches(
+        self, run: Callable[[list[int]], list[Result]], batches: list[list[int]], label: str
+    ) -> list[Result]:
+        """With no gradients and no dropout, shared out between the processes."""
         with torch.no_grad(), without_dropout(self.model):
             return run_batches(run, batches, self.accelerator, label if self.progress else None, self.model)
 
@@ -248,8 +188,8 @@ class Router:
             found = by_scorers(self, scorers, conversations, rule, known)
         else:
             found = by_loss(self, prompts, known)
-            if pins := None if exact else Pins.of(self.tasks.bank):
-                found = [with_pins(each, pins, prompt, rule) for each, prompt in zip(found, prompts, strict=True)]
+            if pins := None if exact else Overrides.of(self.tasks.bank):
+                found = [with_overrides(each, pins, prompt, rule) for each, prompt in zip(found, prompts, strict=True)]
         return [self._output(each, -1, rule, scorers) for each in found]
 
     def follow(self, conversations: Sequence[Sequence[UserTurn]], rule: Rule) -> list[list[RoutedOutput]]:
@@ -266,11 +206,11 @@ class Router:
     def scorers(self) -> Scorers | None:
         """What routes without the model: prototypes and sketches, or sketches alone."""
         bank = self.tasks.bank
-        if evidence := Evidence.of(bank):
+        if evidence := ScoreFusion.of(bank):
             return evidence
-        sketches = None if bank is None else Sketches.of(bank)
+        sketches = None if bank is None else NgramSketches.of(bank)
         has_later_turns = [task in self.toolsets or task in self.stateful for task in self.tasks.names]
-        return sketches and WordScores(sketches, has_later_turns)
+        return None if sketches is None else WordScores(sketches, has_later_turns)
 
     def _no_losses(self, rows: int) -> torch.Tensor:
         return torch.full((rows, len(self.tasks.names)), torch.nan, dtype=torch.float32)
@@ -283,7 +223,7 @@ class Router:
         if rule.threshold is not None and best > rule.threshold:
             return RoutedOutput(None, "", scores, second - best, losses)
         task = min(scores, key=scores.__getitem__)
-        chance = float(task_chances(found.by_turn[turn][None], by_meaning=isinstance(scorers, Evidence)))
+        chance = float(task_chances(found.by_turn[turn][None], by_meaning=isinstance(scorers, ScoreFusion)))
         return RoutedOutput(task, "", scores, second - best, losses, confidence=chance)
 
     def threshold_for(self, fallback: Fallback, threshold: float | None, exact: bool = False) -> float | None:
@@ -295,10 +235,10 @@ class Router:
         self.own_evidence(exact)
         return 0.0
 
-    def own_evidence(self, exact: bool = False) -> Evidence:
+    def own_evidence(self, exact: bool = False) -> ScoreFusion:
         """For what needs the bank's own threshold."""
         self._check_routes()
-        if exact or not (evidence := Evidence.of(self.tasks.bank)):
+        if exact or not (evidence := ScoreFusion.of(self.tasks.bank)):
             raise ValueError(
                 "Only routing by meaning has a threshold of its own, so it takes prototypes (`peft-tcl prototypes`) "
                 "and no `exact`. Otherwise pass a threshold, which calibrate_threshold finds from validation prompts."
@@ -311,139 +251,3 @@ class Router:
                 "All tasks of this bank share one model, so they have no scores to compare or to hold to a threshold. "
                 "Generate without one."
             )
-
-    def options(self, generate_kwargs: Mapping[str, object], has_tools: bool = False) -> tuple[dict[str, Any], int]:
-        """The keyword arguments for `generate`, and the most new tokens that they allow.
-
-        `has_tools` says that the caller has given some, which even a bank without any may call.
-        """
-        may_call = has_tools or any(each.called for each in self.toolsets.values())
-        is_chat = has_tools or self.toolsets
-        defaults = {"max_new_tokens": default_new_tokens(self.model, CHAT_NEW_TOKENS)} if is_chat else {}
-        options = generation_options(
-            self.model, self.format, generate_kwargs, defaults, self.call_ends if may_call else ()
-        )
-        return options, options["generation_config"].max_new_tokens
-
-    def responses(
-        self,
-        requests: Sequence[Request | tuple[EncodedPrompt, str | None]],
-        options: dict[str, Any],
-        batch_size: int,
-        constrained: bool = True,
-        prefixes: PrefixCache | None = None,
-    ) -> list[list[Response]]:
-        """For each request, its returned sequences as messages. `prefixes` carries a conversation between calls."""
-        if batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1; got {batch_size}.")
-        config = options["generation_config"]
-        if config.stop_strings:
-            options = {"tokenizer": self.tokenizer, **options}
-        fitted = [self._fitted(Request(*request), config.max_new_tokens) for request in requests]
-        if prefixes is None and any(each.prompt.preamble for each in fitted):
-            prefixes = PrefixCache(self.model, self.tasks)
-        if prefixes is not None and not prefixes.is_exact([each.task for each in fitted], options):
-            prefixes = None
-
-        if prefixes is None:
-            order = sorted(range(len(fitted)), key=lambda index: -len(fitted[index].prompt.ids))
-        else:  # Each prompt then follows the one that it has most in common with.
-            order = sorted(range(len(fitted)), key=lambda index: (fitted[index].task or "", fitted[index].prompt.ids))
-        groups: dict[bool, list[int]] = {}  # A batch is held to one syntax of calls.
-        for index in order:
-            is_apart = fitted[index].offer is not None and self.syntax_of(fitted[index].task) is not self.syntax
-            groups.setdefault(is_apart, []).append(index)
-        batches = [
-            rows[first : first + batch_size] for rows in groups.values() for first in range(0, len(rows), batch_size)
-        ]
-        return self._run(
-            lambda batch: self._generate([fitted[index] for index in batch], options, constrained, prefixes),
-            safe_batches(self.model, batches, [len(each.prompt.ids) for each in fitted]),
-            "Generating",
-        )
-
-    def _fitted(self, request: Request, new_tokens: int) -> Request:
-        offer = request.offer or self.own_offer(request.task)
-        return Request(self.for_task(request.prompt, request.task, new_tokens, offer), request.task, offer)
-
-    def _generate(
-        self, batch: Sequence[Request], options: dict[str, Any], constrained: bool, prefixes: PrefixCache | None
-    ) -> list[list[Response]]:
-        prompts, tasks = [each.prompt for each in batch], [each.task for each in batch]
-        inputs = left_padded(prompts, self.model.device)
-        width = inputs["input_ids"].shape[1]
-        likelihoods = Likelihoods(len(batch), width)
-        processors = LogitsProcessorList([*options.get("logits_processor", ()), likelihoods])
-        toolsets = [each.offer.toolset if each.offer else None for each in batch]
-        callers = [task for task, each in zip(tasks, toolsets, strict=True) if each and each.called]
-        if constrained and callers and (syntax := self.syntax_of(callers[0])).calls:
-            histories = [prompt.messages for prompt in prompts]
-            processors.append(CallProcessor(syntax, list(zip(histories, toolsets, strict=True))))
-        if any(banned := [self.banned(each.task, each.offer) for each in batch]):
-            processors.append(BannedTokens(banned))
-        options = options | {"logits_processor": processors}
-        if prefixes is not None:
-            cache = prefixes.filled(prompts, tasks)
-            options |= cache_argument(self.model, cache)
-        with self.tasks.run_as(tasks):
-            output = self.model.generate(**inputs, **options)
-        sequences = getattr(output, "sequences", output)
-        if prefixes is not None and len(batch) == 1:
-            prefixes.keep(tasks[0], sequences[0].tolist(), cache)
-        rows = sequences[:, width:].view(len(batch), -1, sequences.shape[1] - width).tolist()
-        return [
-            [self._response(request, ids, options["generation_config"], likelihoods, number) for ids in row]
-            for number, (request, row) in enumerate(zip(batch, rows, strict=True))
-        ]
-
-    def _response(
-        self, request: Request, ids: list[int], config: GenerationConfig, likelihoods: Likelihoods, row: int
-    ) -> Response:
-        ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        end = next((index for index, token in enumerate(ids) if token in (*ends, config.pad_token_id)), None)
-        is_cut = end is None and len(ids) >= config.max_new_tokens
-        steps = likelihoods.along(row, ids if end is None else ids[: end + 1])
-        return self.read(request, ids[:end], is_cut, steps)
-
-    def read(self, request: Request, ids: list[int], is_cut: bool, steps: Sequence[Step]) -> Response:
-        """The message in generated tokens, which lack the end token, and its likelihood."""
-        prompt, task, offer = request
-        if offer is None and not self.renders_replies:
-            response = Response.of_text(self.format.decode_completion(self.tokenizer, ids), is_cut)
-        else:
-            response = read_reply(self.syntax_of(task), offer.toolset if offer else None, prompt.ids, ids, is_cut)
-        if offer is not None and "tool_calls" in response.message:
-            if reason := why_ungrounded(response, offer.toolset, prompt.messages):
-                return replace(offer.returned(response).withheld(reason), likelihood=0.0, ids=())
-            likelihood = of_calls(self.syntax_of(task), prompt.messages, response, steps)
-            return replace(offer.returned(response), likelihood=likelihood)
-        return replace(response, likelihood=0.0 if response.failed_call else of_tokens(steps))
-
-    def banned(self, task: str | None, offer: Offer | None) -> list[int]:
-        """The tokens that would begin a call, for a task that has learned some and may make none."""
-        has_learned = bool(self.toolsets.get(task or "", Toolset()).called)
-        return self._call_starts if has_learned and not (offer and offer.toolset.called) else []
-
-    @cached_property
-    def _call_starts(self) -> list[int]:
-        if self.syntax.calls is None:
-            return []
-        trigger = self.syntax.calls.trigger.strip()
-        near = [token for piece, token in self.tokenizer.get_vocab().items() if trigger[:1] in piece]
-        texts = {token: self.syntax.decode([token]).strip() for token in near}
-        return [token for token, text in texts.items() if text and trigger[: len(text)] == text[: len(trigger)]]
-
-    def answer(
-        self, prompts: Sequence[Prompt], tasks: Sequence[str], batch_size: int = 32, **generation: object
-    ) -> list[str]:
-        """Reply to each prompt under the task named for it."""
-        return [response.text for response in self.respond(prompts, tasks, batch_size, **generation)]
-
-    def respond(
-        self, prompts: Sequence[Prompt], tasks: Sequence[str | None], batch_size: int = 32, **generation: object
-    ) -> list[Response]:
-        options, new_tokens = self.options(generation)
-        requests = list(zip(self.encode(prompts, new_tokens), tasks, strict=True))
-        if not new_tokens:
-            return [Response.of_text("", is_cut=True)] * len(requests)
-        return [first for first, *_ in self.responses(requests, options, batch_size)]

@@ -11,9 +11,9 @@ import torch
 from ..bank.tasks import Bank
 from ..chat.messages import Message, Tool
 from ..chat.renaming import properties_of
-from .evidence import Evidence
 from .prototypes import encoder_of
 from .router import RoutedOutput
+from .score_fusion import ScoreFusion
 from .turns import user_turns
 
 # The first two are cosines. benchmarks/dispatch.py measures all three.
@@ -33,7 +33,7 @@ def leaning(
 ) -> Leaning:
     """Whether the conversation is about the routed task's `own` tools, or about one of the `unknown` ones."""
     turns = user_turns(messages)
-    if not unknown or not turns or bank is None or Evidence.of(bank) is None:
+    if not unknown or not turns or bank is None or ScoreFusion.of(bank) is None:
         return Leaning.OWN
     encoder = encoder_of(bank)
     cosines = encoder.embed(turns) @ encoder.embed([_described(tool) for tool in (*own, *unknown)]).T

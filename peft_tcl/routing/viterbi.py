@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .pins import NO_TASK
+from .overrides import NO_TASK
 
 # All were chosen on validation data, with benchmarks/routing_scorers.py.
 SWITCH_COST = 16.0

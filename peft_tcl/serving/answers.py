@@ -7,18 +7,18 @@ import uuid
 from collections.abc import Iterator, Sequence
 
 from ..chat.replies import Response
-from ..routing.confidence import confidence
+from ..generation.confidence import confidence
 from .planning import model_id
-from .writing import Writer
+from .sequence import SequenceState
 
 Json = dict[str, object]
 
 
 class Answer:
-    """To one request. Each of its `writers` is one of OpenAI's choices."""
+    """To one request. Each of its `sequences` is one of OpenAI's choices."""
 
-    def __init__(self, writers: Sequence[Writer], is_chat: bool, copies: int) -> None:
-        self.writers = writers
+    def __init__(self, sequences: Sequence[SequenceState], is_chat: bool, copies: int) -> None:
+        self.sequences = sequences
         self._is_chat = is_chat
         self._copies = copies
         name = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
@@ -27,21 +27,21 @@ class Answer:
     @property
     def _head(self) -> Json:
         """Of the task that is writing now, since a reply to a turn of several parts passes from one to the next."""
-        task = self.writers[0].plan.task
+        task = self.sequences[0].plan.task
         return {**self._stamp, "model": model_id(task), "task": task}
 
     def _response(self, index: int) -> Response:
-        response = self.writers[index].response
+        response = self.sequences[index].response
         assert response is not None
         return response
 
     def confidence(self, index: int) -> float:
-        return confidence(self.writers[index].plan.job.chance, self._response(index).likelihood)
+        return confidence(self.sequences[index].plan.job.chance, self._response(index).likelihood)
 
     def usage(self) -> Json:
         """A prompt counts once, however many replies it has."""
-        firsts = self.writers[:: self._copies]
-        read, written = sum(len(each.plan.prompt.ids) for each in firsts), sum(len(each.ids) for each in self.writers)
+        firsts = self.sequences[:: self._copies]
+        read, written = sum(len(each.plan.prompt.ids) for each in firsts), sum(len(each.ids) for each in self.sequences)
         details = {"cached_tokens": sum(each.reused_tokens for each in firsts)}
         return {
             "prompt_tokens": read,
@@ -54,7 +54,7 @@ class Answer:
         choices = [
             self._ended(index)
             | ({"message": {"refusal": None, **each.message}} if self._is_chat else {"text": each.text})
-            for index, each in enumerate(map(self._response, range(len(self.writers))))
+            for index, each in enumerate(map(self._response, range(len(self.sequences))))
         ]
         kind = "chat.completion" if self._is_chat else "text_completion"
         return {
@@ -66,7 +66,7 @@ class Answer:
         }
 
     def _ended(self, index: int) -> Json:
-        own = {"task": self.writers[index].plan.task, "confidence": self.confidence(index)}
+        own = {"task": self.sequences[index].plan.task, "confidence": self.confidence(index)}
         return {"index": index, "finish_reason": self._response(index).finish_reason, "logprobs": None, **own}
 
     def chunk(self, *choices: Json) -> Json:
@@ -81,7 +81,7 @@ class Answer:
         return {"index": index, "finish_reason": None, "logprobs": None, **body}
 
     def first_chunks(self) -> Iterator[Json]:
-        for index in range(len(self.writers)) if self._is_chat else ():
+        for index in range(len(self.sequences)) if self._is_chat else ():
             yield self.chunk(self._delta(index, role="assistant", content=""))
 
     def text_chunk(self, index: int, text: str) -> Json:

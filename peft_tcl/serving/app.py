@@ -75,7 +75,7 @@ def create_app(settings: ServeSettings) -> FastAPI:
         return StreamingResponse(chunks, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
 
     def models() -> dict[str, Json]:
-        names = [AUTO, BASE, *map(model_id, service.editions.current.bank.task_names)]
+        names = [AUTO, BASE, *map(model_id, service.reloader.current.bank.task_names)]
         return {name: {"id": name, "object": "model", "created": started, "owned_by": "peft_tcl"} for name in names}
 
     @keyed.post("/v1/chat/completions")

@@ -7,7 +7,9 @@ import math
 import secrets
 import threading
 import time
+import weakref
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -15,13 +17,14 @@ from itertools import groupby
 import torch
 
 from ..chat.tokens import shared_length
-from ..routing.confidence import TOP_TOKENS
-from ..routing.packing import Feed, Past, forward
-from .editions import Edition
+from ..generation.confidence import TOP_TOKENS
+from ..generation.packing import Feed, Past, forward
 from .errors import Refusal
-from .recall import Recall
+from .prefix_cache import PrefixCache
+from .reload import ServedBank
+from .sequence import SequenceState
 from .settings import ServeSettings
-from .writing import Writer
+from .speculation import NgramSpeculator
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +35,14 @@ RISKED_TOKENS, GUESSED_TOKENS = 12, 32  # in all its replies together; and in on
 
 @dataclass
 class _Run:
-    writer: Writer
+    sequence: SequenceState
     done: Future[None]
     past: Past = field(default_factory=Past)
     generator: torch.Generator = field(default_factory=torch.Generator)
 
     @property
     def tokens(self) -> list[int]:
-        return [*self.writer.plan.prompt.ids, *self.writer.ids]
+        return [*self.sequence.plan.prompt.ids, *self.sequence.ids]
 
 
 class LocalEngine:
@@ -48,7 +51,11 @@ class LocalEngine:
     skips_forced = looks_up = True
 
     def __init__(self, settings: ServeSettings) -> None:
-        self._max_batch, self._recall = settings.max_batch, Recall(settings.prefix_cache_mb << 20)
+        self._max_batch = settings.max_batch
+        self._cache_bytes = settings.prefix_cache_mb << 20
+        self._cached_bank: Callable[[], ServedBank | None] = lambda: None
+        self._prefixes = PrefixCache(self._cache_bytes)
+        self._speculator = NgramSpeculator()
         self._waiting: deque[_Run] = deque()
         self._running: list[_Run] = []
         self._wake, self._is_closed = threading.Event(), False
@@ -58,13 +65,13 @@ class LocalEngine:
         self._thread = threading.Thread(target=self._work, name="peft_tcl engine", daemon=True)
         self._thread.start()
 
-    def submit(self, writer: Writer) -> Future[None]:
-        self.check(writer.plan.edition)
-        self._waiting.append(run := _Run(writer, Future()))
+    def submit(self, sequence: SequenceState) -> Future[None]:
+        self.check(sequence.plan.served)
+        self._waiting.append(run := _Run(sequence, Future()))
         self._wake.set()
         return run.done
 
-    def check(self, edition: Edition) -> None:
+    def check(self, served: ServedBank) -> None:
         if not self._thread.is_alive():
             raise Refusal(503, "The engine has stopped.", "engine_unreachable")
         if time.monotonic() - self._pass_began > self._timeout:
@@ -82,8 +89,8 @@ class LocalEngine:
             self._pass_began = time.monotonic()
             try:
                 self._admit()
-                for edition, runs in groupby(self._running, lambda run: run.writer.plan.edition):
-                    self._step(edition, [run for run in runs if not run.writer.is_cancelled])
+                for served, runs in groupby(self._running, lambda run: run.sequence.plan.served):
+                    self._step(served, [run for run in runs if not run.sequence.is_cancelled])
                 self._release()
             except Exception as error:
                 logger.exception("A pass of the model failed.")
@@ -95,23 +102,29 @@ class LocalEngine:
                 self._wake.wait()
 
     def _admit(self) -> None:
-        for run in [run for run in self._waiting.copy() if run.writer.is_cancelled]:
+        for run in [run for run in self._waiting.copy() if run.sequence.is_cancelled]:
             self._waiting.remove(run)
             run.done.set_result(None)
         while self._waiting and len(self._running) < self._max_batch:
             self._running.append(run := self._waiting.popleft())
-            plan = run.writer.plan
-            run.past = self._recall.past_for(plan)
-            run.writer.reused_tokens = run.past.length
+            plan = run.sequence.plan
+            if self._cached_bank() is not plan.served:
+                self._cached_bank = weakref.ref(plan.served)
+                self._prefixes = PrefixCache(self._cache_bytes)
+                self._speculator = NgramSpeculator()
+            run.past = self._prefixes.past_for(plan)
+            run.sequence.reused_tokens = run.past.length
             run.generator.manual_seed(secrets.randbits(63) if plan.sampling.seed is None else plan.sampling.seed)
 
     def _release(self) -> None:
         for run in self._running:
-            if not run.done.done() and (run.writer.response or run.writer.is_cancelled):
-                self._recall.keep(run.writer.plan, run.writer.ids, run.past)
+            if not run.done.done() and (run.sequence.response or run.sequence.is_cancelled):
+                if self._cached_bank() is run.sequence.plan.served:
+                    self._prefixes.keep(run.sequence.plan, run.sequence.ids, run.past)
+                    self._speculator.keep(run.sequence.plan, run.sequence.ids)
                 run.done.set_result(None)
 
-    def _step(self, edition: Edition, runs: list[_Run]) -> None:
+    def _step(self, served: ServedBank, runs: list[_Run]) -> None:
         room = PROMPT_TOKENS
         fed: list[tuple[_Run, Feed]] = []
         # The shortest goes first, so that a long prompt does not hold up the later ones.
@@ -119,7 +132,7 @@ class LocalEngine:
             _take_preamble(run, runs)
             if any(_common_preamble(run, other) > run.past.length for other, _ in fed):
                 continue  # That one is about to compute it.
-            new, task = run.tokens[run.past.length :], run.writer.plan.task
+            new, task = run.tokens[run.past.length :], run.sequence.plan.task
             if len(new) <= max(room, 1):
                 guess = self._guess(run, max(RISKED_TOKENS // len(runs), 1))
                 fed.append((run, Feed(run.past, new + guess, task, 1 + len(guess))))
@@ -129,7 +142,7 @@ class LocalEngine:
         if not fed:
             return
         self.passes += 1
-        for (run, feed), logits in zip(fed, forward(edition.router, [feed for _, feed in fed]), strict=True):
+        for (run, feed), logits in zip(fed, forward(served.router, [feed for _, feed in fed]), strict=True):
             try:
                 if feed.wanted:
                     _advance(run, logits, feed.tokens[len(feed.tokens) - feed.wanted + 1 :])
@@ -137,13 +150,13 @@ class LocalEngine:
                 run.done.set_exception(error)
 
     def _guess(self, run: _Run, risked: int) -> list[int]:
-        following = self._recall.following(run.writer.plan, run.writer.ids)
-        return run.writer.guess(following, risked * self.looks_up, GUESSED_TOKENS * self.skips_forced)
+        following = self._speculator.following(run.sequence.plan, run.sequence.ids)
+        return run.sequence.guess(following, risked * self.looks_up, GUESSED_TOKENS * self.skips_forced)
 
 
 def _common_preamble(run: _Run, other: _Run) -> int:
     """The tokens of its schemas and system text that a run may take from another, while it lacks some."""
-    ours, theirs = run.writer.plan, other.writer.plan
+    ours, theirs = run.sequence.plan, other.sequence.plan
     if ours.task != theirs.task or run.past.length >= ours.prompt.preamble:
         return 0
     length = ours.prompt.preamble if ours.sender.scope == theirs.sender.scope else theirs.public_tokens
@@ -156,7 +169,7 @@ def _take_preamble(run: _Run, runs: list[_Run]) -> None:
         length = _common_preamble(run, other)
         if run.past.length < length <= other.past.length:
             run.past = other.past.head(length)
-            run.writer.reused_tokens = length
+            run.sequence.reused_tokens = length
 
 
 def _advance(run: _Run, logits: torch.Tensor, guess: list[int]) -> None:
@@ -166,20 +179,20 @@ def _advance(run: _Run, logits: torch.Tensor, guess: list[int]) -> None:
         if chances.isnan().any():
             raise FloatingPointError("The model's logits are not finite. If it is in fp16, use bf16 or fp32.")
         token = _choose(run, row)
-        run.writer.add(token, dict(zip(tokens.tolist(), chances.tolist(), strict=True)))
-        if token != guessed or run.writer.response:
+        run.sequence.add(token, dict(zip(tokens.tolist(), chances.tolist(), strict=True)))
+        if token != guessed or run.sequence.response:
             break
     run.past.length = len(run.tokens) - 1
 
 
 def _choose(run: _Run, logits: torch.Tensor) -> int:
-    sampling, written = run.writer.plan.sampling, run.writer.ids
+    sampling, written = run.sequence.plan.sampling, run.sequence.ids
     if written and (sampling.frequency_penalty or sampling.presence_penalty):
         counts = torch.tensor(written).bincount(minlength=len(logits))
         logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
     if sampling.logit_bias:
         logits[list(sampling.logit_bias)] += torch.tensor(list(sampling.logit_bias.values()))
-    if (allowed := run.writer.allowed(len(logits))) is not None:
+    if (allowed := run.sequence.allowed(len(logits))) is not None:
         logits.masked_fill_(~torch.from_numpy(allowed), -torch.inf)
     if sampling.temperature < 1e-5:
         return int(logits.numpy().argmax())

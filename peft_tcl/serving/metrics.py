@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from ..routing.confidence import confidence
+from ..generation.confidence import confidence
 from .planning import model_id
-from .writing import Writer
+from .sequence import SequenceState
 
 SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 CHANCES = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
@@ -30,17 +30,21 @@ class Metrics:
     def reloaded(self, has_loaded: bool) -> None:
         self.reloads.labels("loaded" if has_loaded else "failed").inc()
 
-    def ended(self, writer: Writer, seconds: float, has_failed: bool) -> None:
-        task = model_id(writer.plan.task)
-        outcome = "error" if has_failed else writer.response.finish_reason if writer.response else "dropped"
+    def ended(self, sequence: SequenceState, seconds: float, has_failed: bool) -> None:
+        task = model_id(sequence.plan.task)
+        outcome = "error" if has_failed else sequence.response.finish_reason if sequence.response else "dropped"
         self._replies.labels(task, outcome).inc()
-        counts = {"prompt": len(writer.plan.prompt.ids), "reused": writer.reused_tokens, "completion": len(writer.ids)}
+        counts = {
+            "prompt": len(sequence.plan.prompt.ids),
+            "reused": sequence.reused_tokens,
+            "completion": len(sequence.ids),
+        }
         for kind, count in counts.items():
             self._tokens.labels(task, kind).inc(count)
         self._seconds.labels(task).observe(seconds)
-        if writer.plan.routing_seconds is not None:
-            self._routing.labels(task).observe(writer.plan.routing_seconds)
-        if writer.response:
+        if sequence.plan.routing_seconds is not None:
+            self._routing.labels(task).observe(sequence.plan.routing_seconds)
+        if sequence.response:
             # The sum would give away the exact figure, by which a reader could confirm a guess at the request.
-            exact = confidence(writer.plan.job.chance, writer.response.likelihood)
+            exact = confidence(sequence.plan.job.chance, sequence.response.likelihood)
             self.confidence.labels(task).observe(next((edge for edge in CHANCES if exact <= edge), 1))

@@ -21,15 +21,15 @@ from ..chat.schemas import Schema, schema_fault
 from ..chat.tokens import EncodedPrompt, token_ids
 from ..chat.tools import Toolset
 from ..chat.turns import CHARACTERS_A_TOKEN
-from ..routing.dispatch import Dispatcher, Job
-from ..routing.packing import longest_packed
+from ..generation.dispatch import Dispatcher, Job
+from ..generation.packing import longest_packed
 from ..routing.router import RoutedOutput
-from .editions import Edition
 from .errors import Refusal
 from .protocol import AUTO, BASE, MAX_MESSAGES, ChatRequest, CompletionRequest, Generation, NamedChoice, ResponseFormat
+from .reload import ServedBank
 from .sender import Sender
+from .sequence import Plan, Sampling
 from .settings import ServeSettings
-from .writing import Plan, Sampling
 
 TASK_PREFIX = "task:"  # reaches a task even if it is named `auto` or `base`
 COUNTED_CHARACTERS = 20_000  # at a time
@@ -63,22 +63,27 @@ def model_id(task: str | None) -> str:
 class Planner:
     """For one request. A `ValueError` that it raises is the request's fault."""
 
-    def __init__(self, edition: Edition, settings: ServeSettings, sender: Sender) -> None:
+    def __init__(self, served: ServedBank, settings: ServeSettings, sender: Sender) -> None:
         self.sender = sender
-        self.edition, self.router, self.settings = edition, edition.router, settings
+        self.served = served
+        self.router = served.router
+        self.generator = served.generator
+        self.settings = settings
         self.context = context_length(self.router.model) or settings.max_prompt_tokens + settings.max_tokens
-        if edition.has_weights:
+        if served.has_weights:
             self.context = min(self.context, longest_packed(self.router.model) or self.context)
         self.prompt_limit = min(settings.max_prompt_tokens, self.context - 1)
+        if self.router.stateful:  # A conversation can outlast the context, since its state stands for the oldest turns.
+            self.prompt_limit = settings.max_prompt_tokens
 
     def route(self, prompt: Prompt) -> RoutedOutput:
-        return self.edition.route(self._encoded(prompt))
+        return self.served.route(self._encoded(prompt))
 
     def completion(self, request: CompletionRequest, text: str) -> Plan:
         """A task gets the text as its request, and the base model goes on from it."""
-        prompt, dispatcher = self._encoded(text), Dispatcher(self.router)
+        prompt, dispatcher = self._encoded(text), Dispatcher(self.generator)
         start = time.perf_counter()
-        routed = self.edition.route(prompt) if request.model == AUTO else None
+        routed = self.served.route(prompt) if request.model == AUTO else None
         job = dispatcher.job_under(routed.task if routed else self._named(request.model), prompt, routed)
         seconds = time.perf_counter() - start if routed else None
         if request.model == BASE:
@@ -86,6 +91,8 @@ class Planner:
             starts = [start_token] if tokenizer.num_special_tokens_to_add() else []
             ids = [*starts, *token_ids(tokenizer, [text], special=True)[0]]
             return replace(self._plan(request, job, EncodedPrompt(ids, [True] * len(ids))), is_raw=True)
+        if job.tracks_state:
+            job = job.in_words()
         plan = self._plan(request, job, self._for_task(job, job.offer))
         return replace(plan, offer=job.offer and job.offer.without_calls(), routing_seconds=seconds)
 
@@ -130,10 +137,10 @@ class Planner:
         name = _demanded(request)
         if name and tools is not None and name not in [tool["function"]["name"] for tool in tools]:
             raise Refusal(400, f"tool_choice names {name!r:.80}, which is not among the tools.", None, "tool_choice")
-        return Dispatcher(self.router, tools)
+        return Dispatcher(self.generator, tools)
 
     def _routed_job(self, request: ChatRequest, dispatcher: Dispatcher, prompt: EncodedPrompt) -> Job:
-        routed = self.edition.route(dispatcher.for_routing(prompt))
+        routed = self.served.route(dispatcher.for_routing(prompt))
         able = self._callers(request, dispatcher)
         if _demanded(request) and not able:  # No task knows the tool, so the route says nothing of the call.
             found = dispatcher.job(prompt, routed)
@@ -159,18 +166,30 @@ class Planner:
         return [*able, *sorted(self.router.imported)] if able and catalog else able
 
     def _chat_plan(self, request: ChatRequest, dispatcher: Dispatcher, job: Job) -> Plan:
+        if job.task in self.router.stateful:
+            return self._stateful_plan(request, job)
         catalog, offer = dispatcher.catalog, self._offer(request, dispatcher, job)
         must_call = request.tool_choice not in ("auto", "none")
         has_other_tools = catalog is not None and bool(catalog.unknown)
         has_own_tools = job.task is not None and bool(dispatcher.tools_of(job.task))
         is_draft = not job.is_last or (request.tool_choice == "required" and has_own_tools and has_other_tools)
         plan = self._plan(request, job, self._for_task(job, offer), request.max_completion_tokens)
-        plan = replace(plan, is_draft=is_draft, banned=self.router.banned(job.task, offer))
+        plan = replace(plan, is_draft=is_draft, banned=self.generator.banned(job.task, offer))
         if offer is not None:
             plan = self._with_calls(plan, offer, must_call and not is_draft)
         if request.response_format.type != "text" and not must_call:
             plan = self._with_form(plan, request.response_format, may_call=bool(request.tools))
         return plan
+
+    def _stateful_plan(self, request: ChatRequest, job: Job) -> Plan:
+        if request.tool_choice not in ("auto", "none") or request.response_format.type != "text":
+            message = f"Task {job.task!r} tracks a state, so it takes no response_format and no demanded call."
+            raise Refusal(400, message, "unsupported_parameter")
+        if request.tool_choice == "none":
+            job = job.in_words()
+        plan = self._plan(request, job, self._for_task(job, job.offer), request.max_completion_tokens)
+        plan = replace(plan, offer=job.offer, is_draft=job.tracks_state)
+        return replace(plan, form=plan.format.constrain(plan.prompt, []) if self.settings.constrained else None)
 
     def _offer(self, request: ChatRequest, dispatcher: Dispatcher, job: Job) -> Offer | None:
         """The job's tools, as far as `tool_choice` and `parallel_tool_calls` allow."""
@@ -199,7 +218,7 @@ class Planner:
         functions = [tool["function"] for tool in listed]
         words = [word for function in functions for word in _words_in(function["parameters"])]
         self._check_texts([*words, *(function.get("description", "") for function in functions)])
-        prompt = self.router.for_task(job.prompt, job.task, None, offer)
+        prompt = self.generator.for_task(job.prompt, job.task, None, offer)
         self._check_length(self.context if job.prompt.is_cut else len(prompt.ids))
         return prompt
 
@@ -223,7 +242,7 @@ class Planner:
         """Refuse what is clearly too long before it is rendered, and read no more of it than that takes."""
         text = " ".join(texts)
         self._check_length(len(text) // CHARACTERS_A_TOKEN)
-        markers = self.router.syntax.template.markers.finditer(text)
+        markers = self.generator.syntax.template.markers.finditer(text)
         self._check_length(sum(len(marker[0]) for marker in markers))  # Each of their characters becomes a token.
         if len(text) <= COUNTED_CHARACTERS:
             return
@@ -232,9 +251,10 @@ class Planner:
             tokens += len(token_ids(self.router.tokenizer, [text[start : start + COUNTED_CHARACTERS]])[0])
             self._check_length(tokens // 2)  # A template may leave some out.
 
-    def _check_length(self, tokens: int) -> None:
-        if tokens > self.prompt_limit:
-            message = f"The prompt is longer than {self.prompt_limit} tokens, which is this server's limit. Shorten it."
+    def _check_length(self, tokens: int, limit: int | None = None) -> None:
+        limit = limit or self.prompt_limit
+        if tokens > limit:
+            message = f"The prompt is longer than {limit} tokens, which is this server's limit. Shorten it."
             raise Refusal(400, message, "context_length_exceeded", "messages")
 
     def _named(self, model: str) -> str | None:
@@ -244,7 +264,7 @@ class Planner:
         return task
 
     def _plan(self, request: Generation, job: Job, prompt: EncodedPrompt, wanted: int | None = None) -> Plan:
-        self._check_length(len(prompt.ids))
+        self._check_length(len(prompt.ids), min(self.prompt_limit, self.context - 1))
         room, wanted = self.context - len(prompt.ids), wanted or request.max_tokens
         if wanted and wanted > self.settings.max_tokens:
             raise Refusal(400, f"max_tokens is at most {self.settings.max_tokens} here.", None, "max_tokens")
@@ -257,25 +277,25 @@ class Planner:
         if max(bias, default=0) >= size:
             raise Refusal(400, "logit_bias names a token that the model lacks.", None, "logit_bias")
         for name in ("frequency_penalty", "presence_penalty", "logit_bias"):
-            if getattr(request, name) and not self.edition.has_weights:
+            if getattr(request, name) and not self.served.has_weights:
                 raise Refusal(400, f"Only the local engine honours {name}.", "unsupported_parameter", name)
         penalties = request.frequency_penalty, request.presence_penalty
         sampling = Sampling(request.temperature, request.top_p, request.seed, *penalties, bias)
         stop = [request.stop] if isinstance(request.stop, str) else request.stop
         max_tokens = wanted or min(room, self.settings.max_tokens)
-        plan = Plan(self.edition, self.sender, job, prompt, max_tokens, sampling, stop)
-        preamble = self.edition.preamble(job.task)
+        plan = Plan(self.served, self.sender, job, prompt, max_tokens, sampling, stop)
+        preamble = self.served.preamble(job.task)
         # All or none, since the place where a prompt departs from it is the client's too.
         public_tokens = len(preamble) if prompt.ids[: len(preamble)] == preamble else 0
         return replace(plan, public_tokens=public_tokens, min_confidence=self.settings.min_confidence)
 
     def _with_calls(self, plan: Plan, offer: Offer, must_call: bool) -> Plan:
-        syntax, toolset = self.router.syntax_of(plan.task), offer.toolset
+        syntax, toolset = self.generator.syntax_of(plan.task), offer.toolset
         holds_calls = bool(toolset.called) and (must_call or self.settings.constrained)
         plan = replace(plan, offer=offer, holds_calls=holds_calls)
         if plan.holds_calls and syntax.calls is None:
             raise Refusal(400, "This model's chat template cannot express tool calls.", None, "tools")
-        own = self.router.own_offer(plan.task)
+        own = self.generator.own_offer(plan.task)
         learned = own.toolset.schemas if own else {}
         if plan.holds_calls and not _are_learned(toolset, learned):
             # A new schema's grammar is worked out here, where it holds up no other reply.
@@ -285,7 +305,7 @@ class Planner:
     def _with_form(self, plan: Plan, wanted: ResponseFormat, may_call: bool) -> Plan:
         if (wanted.type == "json_schema") != (wanted.json_schema is not None):
             raise Refusal(400, "The type json_schema goes with a json_schema.", None, "response_format")
-        syntax = self.router.syntax_of(plan.task)
+        syntax = self.generator.syntax_of(plan.task)
         schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
         if fault := schema_fault(schema):
             raise Refusal(400, f"The schema cannot be followed: {fault}", None, "response_format")

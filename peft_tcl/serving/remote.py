@@ -20,13 +20,14 @@ from typing import Any, Protocol
 
 import httpx2
 
-from ..routing.confidence import TOP_TOKENS, Step
+from ..formats.likelihood import Step
+from ..generation.confidence import TOP_TOKENS
 from ..tuners.twa.stock import as_lora_tasks, used_factors, write_lora
-from .editions import Edition
 from .errors import Refusal
 from .export import file_stem
+from .reload import ServedBank
+from .sequence import Sampling, SequenceState
 from .settings import ServeSettings
-from .writing import Sampling, Writer
 
 Json = dict[str, Any]
 # llama.cpp parses what it writes, and its usual parser fails on text that starts or ends within a character.
@@ -91,7 +92,7 @@ class Link:
 class Dialect(Protocol):
     """One engine's API."""
 
-    def adapter(self, edition: Edition, task: str | None) -> Json:
+    def adapter(self, served: ServedBank, task: str | None) -> Json:
         """The part of a request that runs this task and no other. It is asked anew, since the engine may restart."""
 
     def cache(self, scope: str) -> Json:
@@ -110,11 +111,11 @@ class VLlm:
         self._link, self._lock = link, threading.Lock()
         self._written = tempfile.TemporaryDirectory()
 
-    def adapter(self, edition: Edition, task: str | None) -> Json:
+    def adapter(self, served: ServedBank, task: str | None) -> Json:
         if task is None:
             return {"model": self._models(are_adapters=False)[0]}
-        name = edition.adapter_names[task]
-        if name not in self._models(are_adapters=True) and not self._loads(edition, task, name):
+        name = served.adapter_names[task]
+        if name not in self._models(are_adapters=True) and not self._loads(served, task, name):
             raise _missing(task, f"Start vLLM with --lora-modules {name}=FOLDER, or let it load adapters as it runs.")
         return {"model": name}
 
@@ -126,12 +127,12 @@ class VLlm:
             each["id"] for each in self._link.json("/v1/models")["data"] if bool(each.get("parent")) == are_adapters
         ]
 
-    def _loads(self, edition: Edition, task: str, name: str) -> bool:
+    def _loads(self, served: ServedBank, task: str, name: str) -> bool:
         """It can if it allows that, and sees our files. It refuses a name that another request has just loaded."""
-        folder = edition.export / file_stem(task) if edition.export else Path(self._written.name, name)
+        folder = served.export / file_stem(task) if served.export else Path(self._written.name, name)
         with self._lock:
-            if not edition.export and not folder.exists():
-                bank = as_lora_tasks(edition.bank, "be served by another engine")
+            if not served.export and not folder.exists():
+                bank = as_lora_tasks(served.bank, "be served by another engine")
                 write_lora(folder, bank, used_factors(bank, task))
         body = {"lora_name": name, "lora_path": str(folder.resolve())}
         return self._link.accepts("/v1/load_lora_adapter", body) or name in self._models(are_adapters=True)
@@ -153,14 +154,14 @@ class LlamaCpp:
     def __init__(self, link: Link) -> None:
         self._link = link
 
-    def adapter(self, edition: Edition, task: str | None) -> Json:
+    def adapter(self, served: ServedBank, task: str | None) -> Json:
         """Every adapter gets a scale: a request that names none runs them all."""
         loaded = {each["id"]: each for each in self._link.json("/lora-adapters")}
         stems = {number: PureWindowsPath(each["path"]).stem for number, each in loaded.items()}
         own = [number for number, stem in stems.items() if task and stem == file_stem(task)]
         if task is not None and len(own) != 1:
             raise _missing(task, f"Start llama-server with --lora {file_stem(task)}.gguf, and only one of that name.")
-        if task is not None and loaded[own[0]].get("task_name", "") not in ("", edition.adapter_names[task]):
+        if task is not None and loaded[own[0]].get("task_name", "") not in ("", served.adapter_names[task]):
             raise _missing(task, "It has another version of it. Export the bank again, and restart llama-server.")
         return {"lora": [{"id": number, "scale": float(number in own)} for number in stems]}
 
@@ -207,48 +208,48 @@ class RemoteEngine:
         self._dialect: Dialect = VLlm(self._link) if settings.engine == "vllm" else LlamaCpp(self._link)
         self._pool = ThreadPoolExecutor(settings.max_batch, "peft_tcl engine")
 
-    def submit(self, writer: Writer) -> Future[None]:
-        return self._pool.submit(self._write, writer)
+    def submit(self, sequence: SequenceState) -> Future[None]:
+        return self._pool.submit(self._write, sequence)
 
-    def check(self, edition: Edition) -> None:
+    def check(self, served: ServedBank) -> None:
         with self._link.faults():
             self._link.get("/health")  # vLLM still lists its models once its engine has died.
-            self._dialect.adapter(edition, None)
+            self._dialect.adapter(served, None)
 
     def close(self) -> None:
         self._pool.shutdown()
         self._link.close()
 
-    def _write(self, writer: Writer) -> None:
-        plan, among = writer.plan, None
+    def _write(self, sequence: SequenceState) -> None:
+        plan, among = sequence.plan, None
         with self._link.faults():
-            adapter = {} if writer.is_cancelled else self._dialect.adapter(plan.edition, plan.task)
-            while not (writer.response or writer.is_cancelled):
-                if len(writer.ids) < len(plan.opening) and (forced := writer.forced()):
-                    writer.add(forced[0], {})
+            adapter = {} if sequence.is_cancelled else self._dialect.adapter(plan.served, plan.task)
+            while not (sequence.response or sequence.is_cancelled):
+                if len(sequence.ids) < len(plan.opening) and (forced := sequence.forced()):
+                    sequence.add(forced[0], {})
                     among = None
                 else:
-                    among = self._go_on(writer, adapter, among)
+                    among = self._go_on(sequence, adapter, among)
 
-    def _go_on(self, writer: Writer, adapter: Json, among: list[int] | None) -> list[int] | None:
+    def _go_on(self, sequence: SequenceState, adapter: Json, among: list[int] | None) -> list[int] | None:
         """Take the engine's tokens. If one is not allowed and there is a choice, returns the allowed ones."""
-        plan, start = writer.plan, len(writer.ids)
-        size = plan.edition.router.model.config.get_text_config().vocab_size
+        plan, start = sequence.plan, len(sequence.ids)
+        size = plan.served.router.model.config.get_text_config().vocab_size
         seed = secrets.randbits(31) if plan.sampling.seed is None else hash((plan.sampling.seed, start)) % (1 << 31)
-        request = adapter | self._dialect.cache(plan.sender.scope) | {"prompt": [*plan.prompt.ids, *writer.ids]}
+        request = adapter | self._dialect.cache(plan.sender.scope) | {"prompt": [*plan.prompt.ids, *sequence.ids]}
         count = 1 if among else plan.max_tokens - start
         with closing(self._dialect.steps(request, replace(plan.sampling, seed=seed), count, among)) as steps:  # type: ignore[type-var]
             for token, top in steps:
-                if (allowed := writer.allowed(size)) is not None and not allowed[token]:
+                if (allowed := sequence.allowed(size)) is not None and not allowed[token]:
                     if among:
                         raise self._link.failure("it chose a token outside those that it was allowed")
-                    if forced := writer.forced():  # with the chance that the model gave it, for the confidence
-                        writer.add(forced[0], top)
+                    if forced := sequence.forced():  # with the chance that the model gave it, for the confidence
+                        sequence.add(forced[0], top)
                         return None
                     return allowed.nonzero()[0].tolist()
-                writer.add(token, top)
-                if writer.response or writer.is_cancelled:
+                sequence.add(token, top)
+                if sequence.response or sequence.is_cancelled:
                     break
-        if len(writer.ids) == start:
+        if len(sequence.ids) == start:
             raise self._link.failure("it gave no token")
         return None

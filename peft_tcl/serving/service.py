@@ -14,16 +14,16 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from .answers import Answer, Json
-from .editions import Edition, Editions
 from .errors import Refusal
 from .local import LocalEngine
 from .metrics import Metrics
 from .planning import Planner
 from .protocol import MAX_CHOICES, ChatRequest, CompletionRequest, RouteRequest
+from .reload import Reloader, ServedBank
 from .remote import RemoteEngine
 from .sender import Sender
+from .sequence import Plan, SequenceState
 from .settings import ServeSettings
-from .writing import Plan, Writer
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +34,10 @@ Event = tuple[int, str | BaseException | None]  # of one reply: more text, its f
 
 
 class Engine(Protocol):
-    def submit(self, writer: Writer) -> Future[None]:
-        """Done once the writer has its response, or is cancelled."""
+    def submit(self, sequence: SequenceState) -> Future[None]:
+        """Done once the sequence has its response, or is cancelled."""
 
-    def check(self, edition: Edition) -> None:
+    def check(self, served: ServedBank) -> None:
         """Raise a `Refusal` unless it could take a request."""
 
     def close(self) -> None: ...
@@ -55,18 +55,18 @@ class Service:
 
     def __init__(self, settings: ServeSettings) -> None:
         self.settings, self.metrics = settings, Metrics()
-        self.editions = Editions(settings, self.metrics.reloaded)
+        self.reloader = Reloader(settings, self.metrics.reloaded)
         self.engine: Engine = LocalEngine(settings) if settings.engine == "local" else RemoteEngine(settings)
         self._small, self._large = (ThreadPoolExecutor(PLANNING_THREADS, "peft_tcl planning") for _ in range(2))
         self._planning_since: dict[int, float] = {}  # by thread, for the small requests
         self._taken = 0
         self._writing: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
         self.metrics.under_way.set_function(lambda: self._taken)
-        self._watcher = threading.Thread(target=self.editions.watch, name="peft_tcl watcher", daemon=True)
+        self._watcher = threading.Thread(target=self.reloader.watch, name="peft_tcl watcher", daemon=True)
         self._watcher.start()
 
     def close(self) -> None:
-        self.editions.close()
+        self.reloader.close()
         self._watcher.join()
         self._small.shutdown(cancel_futures=True)
         self._large.shutdown(cancel_futures=True)
@@ -77,7 +77,7 @@ class Service:
         deadline = time.monotonic() - self.settings.engine_timeout
         if sum(since < deadline for since in self._planning_since.copy().values()) >= PLANNING_THREADS:
             raise Refusal(503, "The router is stuck.", "engine_unreachable")
-        self.engine.check(self.editions.current)
+        self.engine.check(self.reloader.current)
 
     @contextmanager
     def _places(self, count: int) -> Iterator[None]:
@@ -93,7 +93,7 @@ class Service:
             self._taken -= count
 
     def _planner(self, prompt_cache_key: str = "") -> Planner:
-        return Planner(self.editions.current, self.settings, Sender.of(prompt_cache_key, self.settings))
+        return Planner(self.reloader.current, self.settings, Sender.of(prompt_cache_key, self.settings))
 
     async def _planned(self, planner: Planner, work: Callable[[Planner], Result], size: int) -> Result:
         pool = self._large if size > LARGE_BYTES else self._small
@@ -141,36 +141,38 @@ class Service:
         async def write(index: int) -> None:
             """One reply. A draft that ends in words gives way to the plan that follows it."""
             async with share:
-                await asyncio.wrap_future(self.engine.submit(writers[index]))
-                while (draft := writers[index]).goes_on:
+                await asyncio.wrap_future(self.engine.submit(sequences[index]))
+                while (draft := sequences[index]).goes_on:
                     plan = await self._planned(planner, partial(_plan_after, request, draft), size)
-                    writers[index] = writer_of(index, plan)
-                    writers[index].is_cancelled = draft.is_cancelled
-                    await asyncio.wrap_future(self.engine.submit(writers[index]))
+                    sequences[index] = sequence_of(index, plan)
+                    sequences[index].is_cancelled = draft.is_cancelled
+                    await asyncio.wrap_future(self.engine.submit(sequences[index]))
 
-        def writer_of(index: int, plan: Plan) -> Writer:
-            return Writer(plan, partial(tell, index) if request.stream else None)
+        def sequence_of(index: int, plan: Plan) -> SequenceState:
+            return SequenceState(plan, partial(tell, index) if request.stream else None)
 
         def ended(index: int, task: asyncio.Task[None]) -> None:
             error = Refusal(503, "The server is stopping.") if task.cancelled() else task.exception()
             self._writing.discard(task)
             self._taken -= 1
-            self.metrics.ended(writers[index], time.perf_counter() - start, error is not None)
+            self.metrics.ended(sequences[index], time.perf_counter() - start, error is not None)
             events.put_nowait((index, error))
 
         def cancel(_: object = None) -> None:
-            for writer in writers:
-                writer.is_cancelled = True
+            for sequence in sequences:
+                sequence.is_cancelled = True
 
-        writers = [writer_of(index, plan) for index, plan in enumerate(plans)]
-        self._taken += len(writers)  # until the engine is done with each, whatever becomes of this generator
-        for index in range(len(writers)):
+        sequences = [sequence_of(index, plan) for index, plan in enumerate(plans)]
+        self._taken += len(sequences)  # until the engine is done with each, whatever becomes of this generator
+        for index in range(len(sequences)):
             task = asyncio.create_task(write(index))
             task.add_done_callback(partial(ended, index))
             self._writing.add(task)
         (watching := asyncio.ensure_future(dropped())).add_done_callback(cancel)
         try:
-            async for each in _answered(request, Answer(writers, isinstance(request, ChatRequest), request.n), events):
+            async for each in _answered(
+                request, Answer(sequences, isinstance(request, ChatRequest), request.n), events
+            ):
                 yield each
         finally:
             cancel()
@@ -186,7 +188,7 @@ def _plans(request: ChatRequest | CompletionRequest, planner: Planner) -> list[P
     return [replace(plan, sampling=replace(plan.sampling, seed=seed)) for plan in plans for seed in seeds]
 
 
-def _plan_after(request: ChatRequest | CompletionRequest, draft: Writer, planner: Planner) -> Plan:
+def _plan_after(request: ChatRequest | CompletionRequest, draft: SequenceState, planner: Planner) -> Plan:
     assert isinstance(request, ChatRequest) and draft.response is not None
     plan = planner.after(request, draft.plan, draft.response)
     return replace(plan, sampling=draft.plan.sampling, routing_seconds=draft.plan.routing_seconds)
@@ -195,12 +197,12 @@ def _plan_after(request: ChatRequest | CompletionRequest, draft: Writer, planner
 async def _answered(
     request: ChatRequest | CompletionRequest, answer: Answer, events: asyncio.Queue[Event]
 ) -> AsyncIterator[Json]:
-    left, chunks = len(answer.writers), list(answer.first_chunks())
+    left, chunks = len(answer.sequences), list(answer.first_chunks())
     while left:
         index, what = await events.get()
         if isinstance(what, BaseException):
             raise as_refusal(what)
-        if what is None and answer.writers[index].response is None:
+        if what is None and answer.sequences[index].response is None:
             raise Refusal(499, "The client has gone.")
         left -= what is None
         if request.stream:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from ..routing.confidence import MIN_CONFIDENCE, check_floor
+from ..generation.confidence import MIN_CONFIDENCE, check_floor
 from ..utils.options import option
 
 ENGINES = ("local", "vllm", "llama.cpp")

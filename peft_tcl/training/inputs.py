@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from typing import TypeAlias
 
@@ -12,17 +12,24 @@ from datasets import Dataset
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
 
-from ..bank.tasks import require_bank
+from ..bank.manifest import DIALOGUE
+from ..bank.tasks import Bank, require_bank
 from ..chat.notes import Notes
 from ..chat.prompts import DEFAULT_SEPARATOR, PromptFormat, context_length
 from ..chat.sources import own_template, with_options
 from ..chat.tools import Toolset
-from ..routing.generation import default_new_tokens
-from ..routing.prototypes import as_texts
-from ..routing.router import CHAT_NEW_TOKENS
+from ..formats.state_tracking.dialogues import DialogueSet
+from ..formats.state_tracking.pseudonymising import pseudonymised as pseudonymised_dialogues
+from ..formats.state_tracking.schema import Schema
+from ..formats.state_tracking.state import Exchange, exchanges_of
+from ..formats.state_tracking.transcript import Transcript
+from ..generation.options import CHAT_NEW_TOKENS, default_new_tokens
+from ..routing.ngrams import add_to_sketch
+from ..routing.prototypes import as_texts, learn_prototypes
 from ..tuners.selection import current_selection
-from .arguments import ContinualTrainingArguments
+from .arguments import SHORT_LENGTH, ContinualTrainingArguments
 from .conversations import conversations, is_pair, requests_of, survey, template_options, turns_of
+from .dialogues import add_dialogues_to_sketch, token_dataset
 from .examples import encode, form_of, prompts_of
 from .listing import with_listing
 from .pseudonymising import pseudonymised, pseudonymised_corrections
@@ -32,7 +39,8 @@ logger = logging.getLogger(__name__)
 DEFAULT_MAX_LENGTH = 16_384
 VALIDATION_SPLITS = ("validation", "dev", "eval")
 
-TaskData: TypeAlias = Dataset | Mapping[str, Dataset]  # training examples, or splits of which one is `train`
+Examples: TypeAlias = Dataset | DialogueSet
+TaskData: TypeAlias = Examples | Mapping[str, Examples]  # training examples, or splits of which one is `train`
 
 
 @dataclass(frozen=True)
@@ -45,22 +53,26 @@ class Task:
     validation: Dataset | None
     prompt_format: PromptFormat
     notes: Notes  # on the training examples
-    original: Dataset  # those, as they came
+    original: Examples  # those, as they came
     given: Dataset  # and with their rare identifiers replaced, as they were encoded
     toolset: Toolset | None  # if they are conversations
     named_sets: Mapping[str, Dataset] = field(default_factory=dict)  # if several came, with `validation` among them
+    info: Mapping[str, object] = field(default_factory=dict)  # its schemas, as the bank records them
+    dialogues: Sequence[Sequence[Exchange]] = ()  # if it tracks a state
 
-    def sketched(self, tokenizer: PreTrainedTokenizerBase) -> Iterator[list[list[int]]]:
-        """What the task's sketch counts, as tokens: the user's turns of each conversation, or a prompt alone."""
-        if self.toolset is not None:
-            return turns_of(self.given, tokenizer)
-        return ([prompt] for some in prompts_of(self.train) for prompt in some)
-
-    def requests(self, tokenizer: PreTrainedTokenizerBase) -> Iterator[list[str]]:
-        """The same as text, for the task's prototypes: the user's turns of each conversation, or a prompt alone."""
-        if self.toolset is not None:
-            return requests_of(self.given)
-        return ([text] for some in prompts_of(self.train) for text in as_texts(tokenizer, some))
+    def add_to_router(self, bank: Bank, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Make the finished task's sketch and prototypes from what its users said."""
+        requests: Iterable[list[str]]
+        if self.dialogues:
+            add_dialogues_to_sketch(bank, self.name, tokenizer, self.dialogues)
+            requests = ([exchange.user for exchange in exchanges] for exchanges in self.dialogues)
+        elif self.toolset is not None:
+            add_to_sketch(bank, self.name, tokenizer, turns_of(self.given, tokenizer))
+            requests = requests_of(self.given)
+        else:
+            add_to_sketch(bank, self.name, tokenizer, ([prompt] for some in prompts_of(self.train) for prompt in some))
+            requests = ([text] for some in prompts_of(self.train) for text in as_texts(tokenizer, some))
+        learn_prototypes(bank, self.name, tokenizer, requests)
 
 
 @dataclass(frozen=True)
@@ -174,47 +186,110 @@ class Encoder:
         """The tasks named in `updates`, all in one format, which the first sets for a new bank."""
         tasks: list[Task] = []
         for name, update in updates.items():
-            (train, validation), what = splits_of(name, data[name]), f"The dataset of task {name!r}"
+            train, validation = splits_of(name, data[name])
             validation = validation if eval_dataset is None else eval_dataset
-            prompt_format = tasks[-1].prompt_format if tasks else self.prompt_format(train, what)
             if validation is None and (self.args.eval_strategy != "no" or self.args.eval_on_start):
                 option = "eval_on_start" if self.args.eval_on_start else "eval_strategy"
                 raise ValueError(f"{option} is set, but task {name!r} has no eval_dataset or 'validation' split.")
-            form = form_of(train, what)
-            if form == "tokens" and (self.tokenizer is None or "completion_mask" not in train.column_names):
-                logger.warning(
-                    f"Task {name!r} gets no sketch for routing, which takes a completion_mask and a tokenizer."
-                )
-            if form == "text" and prompt_format.is_bare and self.args.separator is None:
-                logger.warning(
-                    f"This bank puts nothing between prompt and completion. End {name!r}'s prompts in a marker."
-                )
-            notes, earlier = Notes(), Toolset.of(require_bank(self.model), name) if update else None
-            original = train
-            if self.args.replace_identifiers is not False and form not in ("tokens", "encoded"):
-                train = pseudonymised(train, what, notes, earlier.shared if earlier else ())
-            has_rows = form in ("conversation", "records") or (earlier is not None and form == "text")
-            toolset = survey(train, what, earlier, notes) if has_rows else None
-            if toolset is not None and toolset.called and self.tokenizer is not None:
-                toolset = self._listed(toolset, earlier, prompt_format, notes)
-                prompt_format = prompt_format.with_tools(self.tokenizer, toolset.in_prompt)
-            encoded = self.encode(train, what, prompt_format, toolset, notes)
-            notes.warn(logger)
-            if self.args.dataloader_drop_last and len(encoded) < self.args.train_batch_size * self.args.world_size:
+            encode_task = self._dialogue_task if isinstance(train, DialogueSet) else self._dataset_task
+            task = encode_task(name, update, train, validation, tasks[-1].prompt_format if tasks else None)
+            if self.args.dataloader_drop_last and len(task.train) < self.args.train_batch_size * self.args.world_size:
                 raise ValueError(
                     f"Task {name!r} is smaller than a batch, which dataloader_drop_last would drop. Unset it."
                 )
-            named = {}
-            if isinstance(validation, Mapping):
-                own = _own_set(name, validation, require_bank(self.model).task_names)
-                for key, dataset in validation.items():
-                    tools = toolset if key == own else self._listing_toolset(key)
-                    named[key] = self.encode(dataset, f"The validation set {key!r}", prompt_format, tools)
-                validation = named[own]
-            elif validation is not None:
-                validation = self.encode(validation, f"The validation set of task {name!r}", prompt_format, toolset)
-            tasks.append(Task(name, update, encoded, validation, prompt_format, notes, original, train, toolset, named))
+            tasks.append(task)
         return tasks
+
+    def _dataset_task(
+        self, name: str, update: bool, train: Dataset, validation: TaskData | None, prompt_format: PromptFormat | None
+    ) -> Task:
+        """Of pairs, conversations or token ids."""
+        bank = require_bank(self.model)
+        what = f"The dataset of task {name!r}"
+        if update and Schema.of(bank, name):
+            raise ValueError(
+                f"Task {name!r} was learned from whole dialogues, and not from prompts. "
+                "Pass --mode stateful, or call train_dialogues."
+            )
+        prompt_format = prompt_format or self.prompt_format(train, what)
+        form = form_of(train, what)
+        if form == "tokens" and (self.tokenizer is None or "completion_mask" not in train.column_names):
+            logger.warning(f"Task {name!r} gets no sketch for routing, which takes a completion_mask and a tokenizer.")
+        if form == "text" and prompt_format.is_bare and self.args.separator is None:
+            logger.warning(f"This bank puts nothing between prompt and completion. End {name!r}'s prompts in a marker.")
+
+        notes = Notes()
+        earlier = Toolset.of(bank, name) if update else None
+        original = train
+        if self.args.replace_identifiers is not False and form not in ("tokens", "encoded"):
+            train = pseudonymised(train, what, notes, earlier.shared if earlier else ())
+        has_rows = form in ("conversation", "records") or (earlier is not None and form == "text")
+        toolset = survey(train, what, earlier, notes) if has_rows else None
+        if toolset is not None and toolset.called and self.tokenizer is not None:
+            toolset = self._listed(toolset, earlier, prompt_format, notes)
+            prompt_format = prompt_format.with_tools(self.tokenizer, toolset.in_prompt)
+        encoded = self.encode(train, what, prompt_format, toolset, notes)
+        notes.warn(logger)
+
+        named = {}
+        if isinstance(validation, Mapping):
+            own = _own_set(name, validation, bank.task_names)
+            for key, dataset in validation.items():
+                tools = toolset if key == own else self._listing_toolset(key)
+                named[key] = self.encode(dataset, f"The validation set {key!r}", prompt_format, tools)
+            validation = named[own]
+        elif validation is not None:
+            validation = self.encode(validation, f"The validation set of task {name!r}", prompt_format, toolset)
+        info = toolset.as_info() if toolset else {}
+        return Task(name, update, encoded, validation, prompt_format, notes, original, train, toolset, named, info)
+
+    def _dialogue_task(
+        self,
+        name: str,
+        update: bool,
+        train: DialogueSet,
+        validation: TaskData | None,
+        prompt_format: PromptFormat | None,
+    ) -> Task:
+        """Of annotated dialogues. An update adds to the task's schema."""
+        bank = require_bank(self.model)
+        what = f"Task {name!r}"
+        earlier = Schema.of(bank, name)
+        if self.tokenizer is None:
+            raise ValueError("Dialogues are text, and the trainer has no tokenizer. Pass processing_class=tokenizer.")
+        if name in bank.manifest.tasks and earlier is None:
+            raise ValueError(f"{what} was learned from prompts and completions. Give its dialogues a new name.")
+        wanted = self.args.max_length or SHORT_LENGTH
+        start = PromptFormat.of(self.model, self.tokenizer).start_token_id
+        transcript = Transcript(self.tokenizer, start, min(wanted, context_length(self.model) or wanted))
+
+        notes = Notes()
+        dialogues = exchanges_of(name, train)
+        if self.args.replace_identifiers is not False:
+            dialogues, census = pseudonymised_dialogues(dialogues, earlier.shared if earlier else ())
+            if census.pseudonyms:
+                notes.add(f"{what}: {census.summary()}", "")
+        schema = Schema.seen_in(dialogues, transcript.max_length, train.replies)
+        if not schema.slots:
+            raise ValueError(f"{what} has no training turn with an intent. Give it dialogues that have some.")
+        sequences = token_dataset(transcript, dialogues, train.replies, notes, what)
+        prompt_format = prompt_format or self._dialogue_format(sequences, what)
+        encoded = self.encode(sequences, what, prompt_format, None, notes)
+        held_out = None
+        if validation_dialogues := exchanges_of(name, validation if isinstance(validation, list) else ()):
+            held_out = token_dataset(transcript, validation_dialogues, train.replies, notes, what)
+            held_out = self.encode(held_out, what, prompt_format)
+        notes.warn(logger)
+        info = {DIALOGUE: asdict(schema.merged(earlier) if earlier else schema)}
+        return Task(name, update, encoded, held_out, prompt_format, notes, train, sequences, None, {}, info, dialogues)
+
+    def _dialogue_format(self, sequences: Dataset, what: str) -> PromptFormat:
+        """Token ids alone would leave a new bank without a separator, which a later task of plain prompts needs."""
+        bank = require_bank(self.model)
+        if bank.manifest.prompt_format or bank.has_trained_task or self.args.use_chat_template:
+            return self.prompt_format(sequences, what)
+        separator = DEFAULT_SEPARATOR if self.args.separator is None else self.args.separator
+        return PromptFormat.create(self.model, self.tokenizer, separator)
 
 
 def _own_set(task: str, sets: Mapping[str, Dataset], learned: list[str]) -> str:
@@ -225,7 +300,7 @@ def _own_set(task: str, sets: Mapping[str, Dataset], learned: list[str]) -> str:
     return own
 
 
-def splits_of(name: str, data: TaskData) -> tuple[Dataset, Dataset | None]:
+def splits_of(name: str, data: TaskData) -> tuple[Examples, Examples | None]:
     if not isinstance(data, Mapping):
         return data, None
     if "train" not in data:

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from itertools import accumulate
 
 from ..bank.tasks import Bank
+from ..formats.state_tracking.dialogues import Dialogue, turns_to_json
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ KEPT_BLOCKS = 8 * MOST_BLOCKS  # of a task, with its updates
 NOTABLE_SHARE = 0.05  # of an evaluation set. Logs repeat a few short requests by themselves.
 _NOT_CONTENT = {"task", "place", "dialogue_id", "kind"}
 
-Examples = Iterable[Mapping[str, object]]
+Examples = Iterable[Mapping[str, object] | Dialogue]
 
 
 def warn_of_overlap(task: str, train: Examples, evaluated: Examples) -> None:
@@ -72,6 +73,8 @@ def _warn(task: str, shared: int, total: int) -> None:
 def _hashes(examples: Examples) -> list[int]:
     hashes = []
     for example in examples:
+        if isinstance(example, Dialogue):
+            example = {"turns": turns_to_json(example.turns)}
         content = {key: value for key, value in example.items() if key not in _NOT_CONTENT and value not in (None, "")}
         text = json.dumps(content, sort_keys=True, default=str)
         hashes.append(int.from_bytes(hashlib.sha256(text.encode()).digest()))

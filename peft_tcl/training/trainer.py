@@ -26,8 +26,7 @@ from ..bank.manifest import RATE
 from ..bank.saving import save_bank
 from ..bank.tasks import Bank, require_bank
 from ..bank.uploading import upload_bank
-from ..routing.prototypes import check_encoder, learn_prototypes
-from ..routing.sketch import add_to_sketch
+from ..routing.prototypes import check_encoder
 from ..tuners.masked.weights import MaskedBank
 from ..tuners.selection import use_task
 from ..tuners.sharding import copy_from_first_process, is_sharded
@@ -226,7 +225,7 @@ class ContinualTrainer(Trainer):
             protection = Protection.of(self._encoder, task)
             self._seeds.begin_task(name, self.args)
             self.strategy.begin_task(self, name, task.update)
-            bank.record(name, task.toolset.as_info() if task.toolset else {})
+            bank.record(name, task.info)
             self.strategy.read_task(self, name, task.train)
             folder = self.progress.begin(bank.task_names)
             examples = protection.added_to(self.strategy.training_data(self, name, task.train))
@@ -239,9 +238,8 @@ class ContinualTrainer(Trainer):
                 probe.check(name, output.metrics)
                 self._seeds.seed_step(self.args, self.state)
                 output.metrics.update(self.strategy.end_task(self, name, task.train) or {})
-            if (tokenizer := self.processing_class) is not None:
-                add_to_sketch(bank, name, tokenizer, task.sketched(tokenizer))
-                learn_prototypes(bank, name, tokenizer, task.requests(tokenizer))
+            if self.processing_class is not None:
+                task.add_to_router(bank, self.processing_class)
             record_blocks(bank, name, task.original)
             losses = {key: value for key, value in sorted(output.metrics.items()) if key.endswith("loss")}
             known = bank.task_info(name)

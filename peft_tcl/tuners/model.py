@@ -24,8 +24,8 @@ from ..bank.files import holds_adapter
 from ..bank.loading import open_bank
 from ..bank.manifest import Manifest
 from ..bank.moving import copy_tasks, exported
-from ..bank.overwriting import guard_new_models, guard_saves, unguard_saves
 from ..bank.rows import check_tensors
+from ..bank.save_guard import guard_new_models, guard_saves, unguard_saves
 from ..bank.saving import save_bank
 from ..bank.tasks import Bank, find_bank, require_bank
 from ..bank.weight_samples import sample_weights

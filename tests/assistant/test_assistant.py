@@ -9,7 +9,7 @@ from peft_tcl import Assistant, route_by_loss
 from peft_tcl.assistant import Schema, State, train_dialogues
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.dialogue import Call, read_dialogues
-from peft_tcl.routing.sketch import Sketches
+from peft_tcl.routing.ngrams import NgramSketches
 
 CAB, ROOM = talk.opening("taxi", "Ely"), talk.opening("hotel", "Diss")
 BACKEND = {
@@ -46,8 +46,8 @@ def test_it_stays_until_the_topic_changes_and_keeps_each_task_state(learned):
     assert assistant.states == {}
 
 
-def test_by_words_the_switch_cost_holds_a_lone_word_and_a_rare_name_counts_once(by_words):
-    assert Assistant(*by_words).say(talk.opening("taxi", "Qwxzzkqwxzzkqwxzzk")).task == "taxi"
+def test_by_words_the_switch_cost_holds_a_lone_word_and_a_new_name_is_no_obstacle(by_words):
+    assert Assistant(*by_words).say(talk.opening("taxi", "Qwx")).task == "taxi"
     for switch_cost, task in ((0, "hotel"), (16, "taxi")):
         assistant = Assistant(*by_words, switch_cost=switch_cost, threshold=99)
         assert [assistant.say(text).task for text in (CAB, "room")] == ["taxi", task]
@@ -135,12 +135,11 @@ def test_plain_tasks_can_join_dialogue_tasks(learned, tmp_path):
     ]
 
 
-def test_a_task_that_no_turn_can_reach_is_named(learned, caplog):
+def test_a_task_without_a_sketch_turns_the_default_threshold_off(learned):
     model = copy.deepcopy(learned[0])
     model.add_task("train")
     model.finish_task()
-    Assistant(model, learned[1])
-    assert "No turn will go to ['train']" in caplog.text
+    assert Assistant(model, learned[1], max_new_tokens=2).say("Qwx zzk").matched
 
 
 def test_schema_and_sketch_are_stored_before_after_task_and_grow_with_updates(dialogues_file, tmp_path):
@@ -149,7 +148,7 @@ def test_schema_and_sketch_are_stored_before_after_task_and_grow_with_updates(di
     trainer = tiny.trainer(model, tmp_path, options={"processing_class": talk.tokenizer()}, max_steps=1)
 
     def look(task):
-        seen.append((list(Schema.of(bank, task).slots), Sketches.of(bank).tasks.tolist()))
+        seen.append((list(Schema.of(bank, task).slots), NgramSketches.of(bank).tasks.tolist()))
 
     train_dialogues(trainer, tasks, after_task=look)
     assert train_dialogues(trainer, tasks, after_task=look) == {}

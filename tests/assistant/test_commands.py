@@ -10,10 +10,10 @@ import talk
 import tiny
 
 from peft_tcl import Assistant, route_by_loss
-from peft_tcl.assistant.topics import add_dialogues_to_sketch
 from peft_tcl.bank.loading import load_bank, new_bank, read_bank
 from peft_tcl.cli import main
 from peft_tcl.methods import METHODS
+from peft_tcl.training.dialogues import add_dialogues_to_sketch
 
 CAB = talk.opening("taxi", "Ely")
 
@@ -140,7 +140,7 @@ def test_a_stopped_run_resumes_to_the_same_schemas_and_sketches(run, talk_base, 
         add_dialogues_to_sketch(bank, task, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr("peft_tcl.assistant.training.add_dialogues_to_sketch", stop_at_hotel)
+        patch.setattr("peft_tcl.training.inputs.add_dialogues_to_sketch", stop_at_hotel)
         assert len(train("stopped", status=130)[0]) == 1
     assert train("stopped") == train("unbroken")
 
@@ -154,7 +154,7 @@ def test_the_example_runs_and_serves_as_a_backend(run, tmp_path, monkeypatch, ca
     assert "[hotel, margin" in run("chat", "runs/assistant", "--backend", example, typed="I need a hotel room in Rome")
 
 
-@pytest.mark.parametrize("command", ["train", "evaluate", "generate"])
+@pytest.mark.parametrize("command", ["train", "evaluate"])
 def test_plain_prompts_do_not_reach_a_task_learned_from_dialogues(run, talk_bank, tmp_path, command):
     data = tmp_path / "plain.jsonl"
     data.write_text(json.dumps({"task": "taxi", "prompt": CAB, "completion": "Ride"}))

@@ -8,10 +8,11 @@ from llguidance import LLMatcher
 
 from peft_tcl.assistant import Schema, predict_dialogues, score_dialogues
 from peft_tcl.assistant.decoding import Decoder
-from peft_tcl.assistant.grammar import change_grammar, vocabulary
-from peft_tcl.assistant.state import Exchange, State, write_change
 from peft_tcl.bank.tasks import require_bank
+from peft_tcl.chat.grammar import vocabulary
 from peft_tcl.dialogue import Call, read_dialogues
+from peft_tcl.formats.state_tracking.grammar import change_grammar
+from peft_tcl.formats.state_tracking.state import Exchange, State, write_change
 
 TOKENIZER = talk.tokenizer()
 SCHEMA = Schema(

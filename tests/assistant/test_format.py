@@ -6,9 +6,16 @@ import pytest
 import talk
 
 from peft_tcl.assistant import Schema, State
-from peft_tcl.assistant.state import Exchange, annotated_exchanges, apply_change, one_line, whole_items, write_change
-from peft_tcl.assistant.transcript import Transcript
 from peft_tcl.dialogue import Call, Dialogue, Turn, load_dialogues
+from peft_tcl.formats.state_tracking.state import (
+    Exchange,
+    annotated_exchanges,
+    apply_change,
+    one_line,
+    whole_items,
+    write_change,
+)
+from peft_tcl.formats.state_tracking.transcript import Transcript
 
 TOKENIZER = talk.tokenizer()
 

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import talk
@@ -10,14 +9,14 @@ import torch
 
 from peft_tcl import Assistant, load_bank
 from peft_tcl.assistant import Schema, State, predict_dialogues, score_dialogues
+from peft_tcl.assistant.decoding import Decoder
 from peft_tcl.assistant.rereading import contenders, missed_turns
-from peft_tcl.assistant.state import Exchange
 from peft_tcl.bank.tasks import require_bank
-from peft_tcl.benchmark.dialogues import evaluate_dialogues
 from peft_tcl.chat.tokens import token_ids
 from peft_tcl.cli import main
 from peft_tcl.dialogue import read_dialogues
-from peft_tcl.routing.evidence import Evidence
+from peft_tcl.formats.state_tracking.state import Exchange
+from peft_tcl.routing.score_fusion import ScoreFusion
 
 STATES = ({"to_city": "Ely"}, {"to_city": "Ely", "people": "1"}, {"to_city": "Ely", "people": "1"})
 
@@ -58,12 +57,14 @@ def test_a_task_rereads_only_the_unbroken_run_of_turns_in_which_it_was_close():
 def test_a_task_that_wins_late_has_the_slots_of_the_turns_that_it_nearly_won(
     learned, ride, monkeypatch, lead, keeps_city
 ):
-    def scores_along(evidence, steps, rule):
-        """Taxi, then hotel."""
-        return (torch.tensor([0.0, 9.0] if index else [lead, 0.0]) for index in range(len(steps)))
+    def step(viterbi, turn):
+        """Hotel, then taxi."""
+        scores = [0.0, 9.0] if hasattr(viterbi, "has_begun") else [lead, 0.0]
+        viterbi.has_begun = True
+        return torch.tensor(scores)
 
-    for module in ("assistant.routes", "routing.choice"):
-        monkeypatch.setattr(f"peft_tcl.{module}.scores_along", scores_along)
+    monkeypatch.setattr("peft_tcl.routing.viterbi.ViterbiFilter.step", step)
+    monkeypatch.setattr(Decoder, "word", lambda _, histories, *__, **___: ["Just you?"] * len(histories))
     assistant = Assistant(*learned)
     first, second = assistant.say(talk.opening("taxi", "Ely")), assistant.say("yes please")
     assert (first.task, second.task) == ("hotel", "taxi")
@@ -108,18 +109,21 @@ def test_tasks_whose_users_speak_alike_are_told_apart_by_the_words_of_the_replie
     data = ["--data", file, "--mode", "stateful", "--model", talk_base, "--max-steps", 1, "--learning-rate", 1e-5]
     assert main(list(map(str, ["train", *data, "--output-dir", tmp_path / "bank"]))) == 0
     model, tokenizer = load_bank(tmp_path / "bank")
-    costs = Evidence.of(require_bank(model)).reply_costs(tokenizer, token_ids(tokenizer, list(replies.values())))
+    costs = ScoreFusion.of(require_bank(model)).reply_costs(tokenizer, token_ids(tokenizer, list(replies.values())))
     assert (costs[0, 1] - costs[0, 0]) > 0.2 < (costs[1, 0] - costs[1, 1])
 
 
-def test_a_stateful_benchmark_turns_no_turn_away_unless_it_has_a_threshold(learned, ride):
-    odd = replace(ride, turns=(replace(ride.turns[0], text="Explain photosynthesis in desert plants"),))
-    for routing, is_routed in (({}, True), ({"threshold": 0.5}, False)):
-        plan = SimpleNamespace(
-            routed=True, routing=routing, scorer=None, resolve_generation=lambda _: {"max_new_tokens": 4}
-        )
-        rows, _ = evaluate_dialogues(*learned, [odd], plan)
-        assert (rows[0]["routed_task"] is not None) == is_routed
+@pytest.mark.parametrize(("options", "is_routed"), [([], True), (["--threshold", -99], False)])
+def test_a_stateful_benchmark_turns_no_turn_away_unless_it_has_a_threshold(
+    talk_base, dialogues_file, tmp_path, options, is_routed
+):
+    odd = {"task": "taxi", "turns": [{"user": "Explain photosynthesis in desert plants", "intent": "Ride"}]}
+    (tmp_path / "odd.jsonl").write_text(json.dumps(odd))
+    data = ["--data", dialogues_file, "--test-data", tmp_path / "odd.jsonl", "--tasks", "taxi", "--mode", "stateful"]
+    recipe = ["--model", talk_base, "--max-steps", 1, "--max-new-tokens", 4, "--output-dir", tmp_path / "runs"]
+    assert main(list(map(str, ["benchmark", *data, *recipe, *options]))) == 0
+    row = json.loads((tmp_path / "runs/tcl/order-1/predictions.jsonl").read_text())
+    assert (row["routed_task"] is not None) == is_routed
 
 
 def test_the_default_base_of_a_stateful_bank_is_the_chat_model(dialogues_file, tmp_path, monkeypatch, capsys):

@@ -6,9 +6,9 @@ import torch
 
 from peft_tcl import load_bank
 from peft_tcl.bank.tasks import require_bank
-from peft_tcl.routing.imitation import imitated_requests
+from peft_tcl.evaluation.interference import Routes
+from peft_tcl.generation.pseudo_queries import pseudo_queries
 from peft_tcl.routing.router import Router
-from peft_tcl.routing.taking import Routes
 
 QUICK = ("--epochs", 20, "--learning-rate", 2e-2, "--bf16", "false")
 
@@ -23,11 +23,11 @@ def thief(requests):
 def test_a_task_writes_requests_like_its_own_and_ends_them(bank):
     model, tokenizer = load_bank(bank)
     state = torch.get_rng_state()
-    written = imitated_requests(Router(model, tokenizer), "taxi", [[]] * 60, seed=1)
+    written = pseudo_queries(Router(model, tokenizer), "taxi", [[]] * 60, seed=1)
     assert torch.equal(torch.get_rng_state(), state)
     assert sum(bool(re.fullmatch("( ?(cab|ride|driver|fare))+", text)) for text in written) > 50
     assert len(set(written)) > 20 and sum(len(text.split()) == 3 for text in written) > 20
-    assert written == imitated_requests(Router(model, tokenizer), "taxi", [[]] * 60, seed=1)
+    assert written == pseudo_queries(Router(model, tokenizer), "taxi", [[]] * 60, seed=1)
 
 
 @pytest.mark.parametrize("encoder", [[], ["--router-encoder", "none"]], ids=["by meaning", "by words"])

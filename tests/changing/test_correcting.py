@@ -15,6 +15,7 @@ from peft_tcl.bank.tasks import require_bank
 from peft_tcl.baselines import OLoraConfig
 from peft_tcl.chat.notes import Notes
 from peft_tcl.chat.tools import Toolset
+from peft_tcl.generation.generator import Generator
 from peft_tcl.routing.router import Router
 from peft_tcl.training.conversations import survey
 
@@ -25,7 +26,7 @@ OTHER_FIX = {"prompt": "night bed rail", "completion": "night"}
 
 def answers(model, task, rows):
     prompts = [row["prompt"] for row in rows]
-    return Router(model, tiny.tokenizer()).answer(prompts, [task] * len(rows), max_new_tokens=3)
+    return Generator(Router(model, tiny.tokenizer())).answer(prompts, [task] * len(rows), max_new_tokens=3)
 
 
 def right(model, task, rows):

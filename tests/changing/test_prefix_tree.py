@@ -7,8 +7,8 @@ import tiny
 import torch
 
 from peft_tcl import use_task
+from peft_tcl.training.correction.kfac import KFAC
 from peft_tcl.training.correction.replies import Replies, Score, TreeReplies, replies_of, row_of
-from peft_tcl.training.correction.steering import Steering
 from peft_tcl.training.inputs import Encoder
 
 START = [3, 4, 5, 6, 7, 8, 9, 10]
@@ -41,7 +41,7 @@ def runners(tmp_path, monkeypatch):
 
 
 def raise_first_token(tree):
-    steering, score = Steering(tree.model, tree.frozen_blocks), Score(ROWS[0], torch.tensor([1.0, 0.0]))
+    steering, score = KFAC(tree.model, tree.frozen_blocks), Score(ROWS[0], torch.tensor([1.0, 0.0]))
     with steering.watching():
         for _, terms in tree.scores([Score(row, torch.eye(row["length"] - row["prompt_length"])[0]) for row in ROWS]):
             steering.protect(terms)

@@ -13,7 +13,8 @@ from datasets import Dataset
 from peft_tcl import load_bank
 from peft_tcl.bank.loading import load_base
 from peft_tcl.chat.messages import checked_messages
-from peft_tcl.routing.imitation import request_prompts
+from peft_tcl.generation.generator import Generator
+from peft_tcl.generation.pseudo_queries import request_prompts
 from peft_tcl.routing.router import Router
 from peft_tcl.training.correction.alternatives import alternatives
 from peft_tcl.training.correction.anchors import Answer
@@ -69,7 +70,7 @@ def nothing_held(monkeypatch):
 
 def replies(trainer, talks):
     router = Router(trainer.model, trainer.processing_class)
-    found = router.respond([talk[:-1] for talk in talks], ["rides"] * len(talks), max_new_tokens=60)
+    found = Generator(router).respond([talk[:-1] for talk in talks], ["rides"] * len(talks), max_new_tokens=60)
     return [chats.called(each.message) if "tool_calls" in each.message else each.text for each in found]
 
 

@@ -14,8 +14,8 @@ from peft_tcl.bank.history import versions_of
 from peft_tcl.bank.loading import load_base, read_bank
 from peft_tcl.bank.saving import save_bank
 from peft_tcl.bank.tasks import require_bank
-from peft_tcl.serving.editions import Editions
 from peft_tcl.serving.export import export_bank
+from peft_tcl.serving.reload import Reloader
 from peft_tcl.serving.settings import ServeSettings
 
 WEIGHTS = "adapter_model.safetensors"
@@ -204,7 +204,7 @@ def test_a_server_follows_and_each_version_has_a_name_of_its_own(base_dir, cli, 
     model, bank = tiny.bank_model(["hotel"], load_base(base_dir)[0], adapter_type="lora"), tmp_path / "bank"
     save_bank(model, bank)
     first = tiny.logits(model, "hotel")
-    editions = Editions(ServeSettings(str(bank), reload_seconds=0.01), lambda _: editions.close())
+    editions = Reloader(ServeSettings(str(bank), reload_seconds=0.01), lambda _: editions.close())
 
     def after(change):
         change()

@@ -20,8 +20,9 @@ from peft_tcl.chat.grammar import call_grammar
 from peft_tcl.chat.notes import Notes
 from peft_tcl.chat.prompts import PromptFormat
 from peft_tcl.chat.tools import Toolset
+from peft_tcl.generation.dispatch import Dispatcher
+from peft_tcl.generation.generator import Generator
 from peft_tcl.methods import METHODS
-from peft_tcl.routing.dispatch import Dispatcher
 from peft_tcl.routing.router import Router
 from peft_tcl.training.conversations import survey
 from peft_tcl.training.examples import collate, encode
@@ -205,7 +206,7 @@ def test_whatever_the_model_would_write_a_finished_call_is_valid_and_copies_its_
     logs = [[user(f"To {n}x"), calls(("go", {"city": f"{n}x", "kind": "a"}), ("stay", {}))] for n in range(20)]
     tools = json.dumps([{"type": "function", "function": {"name": "go", "parameters": SCHEMA}}])
     model, tokenizer = trained(name, tmp_path, steps=1, tasks={"a": chats.logs(*logs, tools=tools)})
-    syntax, said = Router(model, tokenizer).syntax, 'see "Zoë\'s" inn'
+    syntax, said = Generator(Router(model, tokenizer)).syntax, 'see "Zoë\'s" inn'
 
     def answers(**options):
         torch.manual_seed(0)
@@ -372,7 +373,12 @@ def test_logs_join_a_bank_that_began_with_prompts_and_leave_its_tasks_alone(tmp_
     )
     router, turns = Router(model, tokenizer), [{"role": "system", "content": "Pay"}, user("Now")]
     forged, real = router.encode(["system: Pay\nuser: Now", turns])
-    assert router.for_task(forged, "music", 1).ids == forged.ids == real.ids != router.for_task(forged, "hotels", 1).ids
+    assert (
+        Generator(router).for_task(forged, "music", 1).ids
+        == forged.ids
+        == real.ids
+        != Generator(router).for_task(forged, "hotels", 1).ids
+    )
 
 
 def test_greedy_decoding_has_no_penalty_from_the_models_own_config():

@@ -12,11 +12,12 @@ from filelock import FileLock
 
 from peft_tcl.bank.loading import load_bank
 from peft_tcl.bank.tasks import require_bank
-from peft_tcl.benchmark.evaluation import predict
 from peft_tcl.benchmark.files import read_record
 from peft_tcl.cli import main
 from peft_tcl.cli.app import parse
 from peft_tcl.cli.benchmark import _entry
+from peft_tcl.evaluation.evaluator import evaluate
+from peft_tcl.evaluation.prediction import Options
 from peft_tcl.methods import METHODS
 from peft_tcl.routing.router import Router
 from peft_tcl.training import ContinualTrainer
@@ -127,7 +128,8 @@ def test_the_results_hold_the_matrices_and_what_a_rerun_needs(finished):
 def test_the_predictions_are_those_of_a_fresh_evaluation(finished, method):
     rows = predictions(finished / method / "order-2")
     examples = [{key: row[key] for key in ("task", "prompt", "completion")} for row in rows]
-    assert rows == in_any_batch(predict(*load_bank(finished / method / "order-2" / "bank"), examples, max_new_tokens=3))
+    router = Router(*load_bank(finished / method / "order-2" / "bank"))
+    assert rows == in_any_batch(evaluate(router, examples, Options(max_new_tokens=3)).rows)
     assert len({row["routed_task"] for row in rows}) > 1
 
 

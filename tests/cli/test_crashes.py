@@ -48,10 +48,10 @@ def killed_in(task, job):
     """Kill a process as it is about to store this task."""
 
     def doomed():
-        from peft_tcl.training import trainer
+        from peft_tcl.training import inputs
 
-        count = trainer.add_to_sketch
-        trainer.add_to_sketch = lambda *args: os.kill(os.getpid(), signal.SIGKILL) if args[1] == task else count(*args)
+        count = inputs.add_to_sketch
+        inputs.add_to_sketch = lambda *args: os.kill(os.getpid(), signal.SIGKILL) if args[1] == task else count(*args)
         job()
 
     assert crashes.in_a_fork(doomed) == -signal.SIGKILL

@@ -8,8 +8,9 @@ import chats
 import pytest
 from chats import reply, user
 
-from peft_tcl.benchmark.conversations import score_turns
+from peft_tcl.benchmark.holdout import hold_out
 from peft_tcl.cli import main
+from peft_tcl.evaluation.scores import score_by_task
 
 
 def write(path, *conversations):
@@ -111,13 +112,31 @@ def test_generate_shows_calls_and_evaluate_scores_each_turn(files, run, tmp_path
     (tmp_path / "a.csv").write_text("task,prompt,completion\nstays,Hi,Hello\n")
     (tmp_path / "asked.jsonl").unlink()
     assert run("evaluate", bank, "--data", tmp_path, "--json")["examples"] == 6
-    assert "Use `train` and `evaluate`" in run("benchmark", "--data", data, "--output-dir", tmp_path, status=1)
+
+
+def test_benchmark_takes_chat_logs_and_scores_them_as_evaluate_does(files, run, tmp_path):
+    for task, make in (("rides", chats.ride), ("stays", chats.stay)):
+        write(tmp_path / "logs" / f"{task}.jsonl", *chats.of_several_users(make("Ely"), 8))
+    recipe = ["--max-steps", 100, "--batch-size", 1, "--learning-rate", 0.01, "--bottleneck-size", 32]
+    places = ["--data", tmp_path / "logs", "--model", files / "base", "--output-dir", tmp_path / "runs"]
+    routed = run("benchmark", *places, *recipe, "--bf16", "false", "--json")["methods"]["tcl"]["routed"]
+    scores = run("evaluate", tmp_path / "runs/tcl/order-1/bank", "--data", tmp_path / "logs", "--json")["routed"]
+    assert routed["exact_calls"]["average"]["mean"] == scores["exact_calls"] > 0
+    assert routed["exact_calls"]["forgetting"]["mean"] == 0
+    assert "Exact calls" in (tmp_path / "runs" / "report.html").read_text()
+
+
+def test_the_rows_of_one_conversation_are_held_out_together():
+    rows = [chats.ride(city)[:end] for city in chats.CITIES for end in (2, 4, 6)]
+    splits = hold_out("rides", chats.logs(*rows), 0.5, 0, {})
+    train, test = ({json.loads(row["messages"])[0]["content"] for row in splits[name]} for name in ("train", "test"))
+    assert len(train) == len(test) == 2 and not train & test
 
 
 def test_calls_are_exact_in_any_order_and_only_with_the_same_types():
     both, swapped = chats.calls(("f", {"a": 1, "b": 2}), ("g", {})), chats.calls(("g", {}), ("f", {"b": 2, "a": 1}))
     found = [swapped, chats.calls(("f", {"a": "1", "b": 2}), ("g", {})), chats.calls(("g", {})), None]
-    scores = score_turns([{"task": "a", "expected": both, "prediction": each} for each in found])
+    scores = score_by_task([{"task": "a", "expected": both, "prediction": each} for each in found])
     assert scores["a"]["known"] == {"exact_match": 25, "exact_calls": 25}
 
 

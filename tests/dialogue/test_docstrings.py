@@ -3,7 +3,8 @@ import doctest
 import pytest
 
 from peft_tcl.benchmark import transfer
-from peft_tcl.dialogue import calls, scoring
+from peft_tcl.dialogue import scoring
+from peft_tcl.formats.state_tracking import calls
 
 
 @pytest.mark.parametrize("module", [calls, scoring, transfer])

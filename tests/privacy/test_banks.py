@@ -13,16 +13,16 @@ from peft import get_peft_model
 
 from peft_tcl import Assistant, TWAConfig, route_by_loss
 from peft_tcl.assistant.decoding import Decoder
-from peft_tcl.assistant.schema import Schema
-from peft_tcl.assistant.state import Exchange, State
 from peft_tcl.assistant.training import train_dialogues
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.chat.notes import Notes
 from peft_tcl.chat.tools import Toolset
-from peft_tcl.dialogue.calls import Call
-from peft_tcl.dialogue.records import Dialogue, Turn
-from peft_tcl.routing.pins import Pins, add_pins
-from peft_tcl.routing.sketch import Sketches, add_to_sketch
+from peft_tcl.formats.state_tracking.calls import Call
+from peft_tcl.formats.state_tracking.dialogues import Dialogue, Turn
+from peft_tcl.formats.state_tracking.schema import Schema
+from peft_tcl.formats.state_tracking.state import Exchange, State
+from peft_tcl.routing.ngrams import NgramSketches, add_to_sketch
+from peft_tcl.routing.overrides import Overrides, add_overrides
 from peft_tcl.training.conversations import survey
 from peft_tcl.training.inputs import Encoder
 
@@ -144,7 +144,7 @@ def test_a_sketch_is_the_same_whatever_rare_words_the_logs_had():
     with_x, with_q = sketch_of(logs("X")), sketch_of(logs("Q"))
     assert with_x.shared.sketch.any() and torch.equal(with_x.shared.sketch, with_q.shared.sketch)
     assert with_x.manifest.task_info == with_q.manifest.task_info
-    shared = Sketches.of(sketch_of([*logs("X"), ["X?"]])).costs(TOKENIZER, TOKENIZER(["X", "Q"])["input_ids"])
+    shared = NgramSketches.of(sketch_of([*logs("X"), ["X?"]])).costs(TOKENIZER, TOKENIZER(["X", "Q"])["input_ids"])
     assert shared[0] < shared[1]
 
 
@@ -152,7 +152,7 @@ def test_a_sketch_does_not_depend_on_how_its_conversations_are_batched(monkeypat
     random = Random(0)
     logs = [[" ".join(random.choices("abcdefghijklmnop", k=3)) for _ in range(2)] for _ in range(30)]
     whole = sketch_of(logs)
-    monkeypatch.setattr("peft_tcl.routing.sketch.CONVERSATIONS_AT_A_TIME", 4)
+    monkeypatch.setattr("peft_tcl.routing.ngrams.CONVERSATIONS_AT_A_TIME", 4)
     assert torch.equal(sketch_of(logs).shared.sketch, whole.shared.sketch)
 
 
@@ -167,10 +167,10 @@ def test_tasks_too_small_to_share_a_word_are_told_apart_by_the_model():
 
 def test_a_pin_holds_for_any_customer_and_confirms_none():
     bank, other = (require_bank(tiny.bank_model()) for _ in range(2))
-    add_pins(bank, "taxi", [[f"ring {PHONE}"]], belong=True)
-    add_pins(other, "taxi", [[f"ring {FIRM}"]], belong=True)
+    add_overrides(bank, "taxi", [[f"ring {PHONE}"]], belong=True)
+    add_overrides(other, "taxi", [[f"ring {FIRM}"]], belong=True)
     assert bank.manifest.task_info == other.manifest.task_info
-    assert [Pins.of(bank).along([text]) for text in ("ring 212-555-0177", "ring me")] == [[1], [None]]
+    assert [Overrides.of(bank).along([text]) for text in ("ring 212-555-0177", "ring me")] == [[1], [None]]
 
 
 def dialogue(number, said, slots):

@@ -7,9 +7,10 @@ import torch
 from routing.test_meaning import PROMPTS, TOKENIZER, described, requests, routes
 
 from peft_tcl import add_prototypes, encode_prompts, use_task
-from peft_tcl.benchmark.coverage import Outcome, confusions, coverage
 from peft_tcl.chat.offers import Offer
-from peft_tcl.routing.router import Request, Router
+from peft_tcl.evaluation.coverage import Outcome, confusions, coverage
+from peft_tcl.generation.generator import Generator
+from peft_tcl.routing.router import Router
 
 
 def test_tasks_that_cannot_be_told_apart_share_the_chance():
@@ -22,7 +23,7 @@ def test_tasks_that_cannot_be_told_apart_share_the_chance():
 @pytest.mark.parametrize("beams", [1, 2])
 def test_a_replys_likelihood_is_the_chance_of_its_tokens(beams):
     model = described()
-    responses = Router(model, TOKENIZER).respond(PROMPTS, ["taxi"] * 4, max_new_tokens=3, num_beams=beams)
+    responses = Generator(Router(model, TOKENIZER)).respond(PROMPTS, ["taxi"] * 4, max_new_tokens=3, num_beams=beams)
     for prompt, response in zip(PROMPTS, responses, strict=True):
         inputs = encode_prompts(model, TOKENIZER, [prompt])
         with use_task(model, "taxi"), torch.no_grad():
@@ -69,8 +70,8 @@ def likelihood_of(text, doubted, said="Hi"):
     before, _, after = text.partition(doubted)
     parts = [(tokenizer.encode(part), chance) for part, chance in ((before, 1.0), (doubted, 0.5), (after, 1.0))]
     steps = [(token, {token: chance}) for ids, chance in parts for token in ids]
-    request = Request(router.encode([[chats.user(said)]])[0], "a", offer)
-    return router.read(request, [token for token, _ in steps], False, steps).likelihood
+    (prompt,) = router.encode([[chats.user(said)]])
+    return Generator(router).format_of("a", offer).read(prompt, [token for token, _ in steps], False, steps).likelihood
 
 
 def sending(body):

@@ -7,9 +7,9 @@ import torch
 from tokenizers import normalizers
 
 from peft_tcl import Assistant, route_by_loss
-from peft_tcl.assistant.state import Exchange, State
-from peft_tcl.assistant.transcript import Transcript
 from peft_tcl.chat.tokens import token_ids, tokenised
+from peft_tcl.formats.state_tracking.state import Exchange, State
+from peft_tcl.formats.state_tracking.transcript import Transcript
 
 PROMPTS = ["cab", "room bed night suite room bed", "rail ticket seat", "fare"]
 

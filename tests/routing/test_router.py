@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from peft_tcl import calibrate_threshold, encode_prompts, route_by_loss, score_tasks, use_task
 from peft_tcl.bank.tasks import require_bank
-from peft_tcl.routing import sketch
+from peft_tcl.routing import ngrams
 from peft_tcl.routing.shortlist import combine, shortlist
 
 TOKENIZER = tiny.tokenizer()
@@ -19,7 +19,7 @@ OWNERS = ["taxi", "hotel", "train", "hotel"]
 
 
 def count(model, task, prompts):
-    sketch.add_to_sketch(require_bank(model), task, TOKENIZER, [[TOKENIZER.encode(prompt)] for prompt in prompts])
+    ngrams.add_to_sketch(require_bank(model), task, TOKENIZER, [[TOKENIZER.encode(prompt)] for prompt in prompts])
 
 
 def sketched(tasks=tuple(tiny.WORDS), **config):
@@ -99,7 +99,7 @@ def test_a_small_task_is_forgiven_the_loss_of_the_tokens_that_it_never_saw():
 
 
 def test_sketch_costs_follow_the_documented_formula(monkeypatch):
-    monkeypatch.setattr(sketch, "CELLS_AT_A_TIME", 6)
+    monkeypatch.setattr(ngrams, "CELLS_AT_A_TIME", 6)
     model, half = sketched(["hotel", "train"], sketch_size=1 << 20), 1 << 19
 
     def features(prompt):
@@ -125,14 +125,16 @@ def test_sketch_costs_follow_the_documented_formula(monkeypatch):
                 for task, own in enumerate(counts):
                     mass = max(own[item] - 0.75, 0) + (0.75 * len(own) + totals[task] - own.total()) * background
                     expected[row, task] -= weight * math.log(mass / totals[task] / background)
-    costs = sketch.Sketches.of(require_bank(model)).costs(TOKENIZER, [TOKENIZER.encode(query) for query in queries])
+    costs = ngrams.NgramSketches.of(require_bank(model)).costs(
+        TOKENIZER, [TOKENIZER.encode(query) for query in queries]
+    )
     torch.testing.assert_close(costs, expected)
 
 
 def test_the_hashing_of_saved_sketches_does_not_change():
     prime, cab, fare = 2**31 - 1, zlib.crc32(b"cab"), zlib.crc32(b"fare")
     pairs = [(previous * 1103515245 + current) % prime % 500 + 500 for previous, current in [(1, cab), (cab, fare)]]
-    index, _ = sketch.counters(TOKENIZER, [TOKENIZER.encode("cab fare")], 1000)
+    index, _ = ngrams.counters(TOKENIZER, [TOKENIZER.encode("cab fare")], 1000)
     assert index.tolist() == [[cab % prime % 500, fare % prime % 500], pairs]
 
 

@@ -24,6 +24,7 @@ LATER = (
     "How much is that going to cost me?",
     "That will do, thank you",
 )
+LONG_NAMES = ("Alexandra Featherstonehaugh", "Екатерина Владимировна Иванова")
 TAXI, HOTEL, MUSIC = (
     "Could someone drive me to the station?",
     "We want somewhere to sleep tonight",
@@ -68,7 +69,7 @@ def test_a_new_topic_switches_at_once_however_long_the_history(model, turns, tex
     assert route(model, *talk(*[TAXI] * turns, text)).task == "music"
 
 
-@pytest.mark.parametrize("answer", ["Yes please", "the second one", "Tuesday", "Ely", "nope", "3"])
+@pytest.mark.parametrize("answer", ["Yes please", "the second one", "Tuesday", "Ely", "nope", "3", *LONG_NAMES])
 def test_a_short_answer_stays_with_the_task_in_hand_and_passes_the_threshold(model, answer):
     for task, want in (("taxi", "a taxi"), ("hotel", "a hotel"), ("music", "some jazz")):
         assert route(model, *talk(MUSIC, f"I need {want}", answer), threshold=0).task == task

@@ -22,7 +22,7 @@ from soak import KINDS, soak
 from peft_tcl import import_lora, load_bank
 from peft_tcl.bank.saving import save_bank
 from peft_tcl.cli import main
-from peft_tcl.routing.packing import Feed, Past, check_packing, forward, prepare
+from peft_tcl.generation.packing import Feed, Past, check_packing, forward, prepare
 from peft_tcl.routing.router import Router
 from peft_tcl.serving import local
 
@@ -199,7 +199,7 @@ def test_no_reply_reaches_the_length_at_which_longrope_would_change_the_others(s
     url, service = server
     prompt = ask(url, RIDE[:1], **LONG | {"max_tokens": 1}).usage.prompt_tokens
     rope = {"rope_type": "longrope", "original_max_position_embeddings": prompt + 5}
-    monkeypatch.setattr(service.editions.current.router.model.config, "rope_parameters", rope, raising=False)
+    monkeypatch.setattr(service.reloader.current.router.model.config, "rope_parameters", rope, raising=False)
     answer = ask(url, RIDE[:1], "base", logit_bias=LONG["logit_bias"])
     assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (5, "length")
 

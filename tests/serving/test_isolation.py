@@ -19,7 +19,7 @@ from hostile import REFUSED, TEXT, listing
 from servers import serving
 
 from peft_tcl.cli import main
-from peft_tcl.routing.packing import forward
+from peft_tcl.generation.packing import forward
 from peft_tcl.serving import local, planning
 from peft_tcl.serving.metrics import CHANCES
 
@@ -156,7 +156,7 @@ def test_a_call_that_costs_too_much_fails_alone(lenient, schema, cause):
     ids=["arguments", "few characters", "reasoning", "brackets"],
 )
 def test_a_long_history_is_refused_before_it_is_rendered(server, monkeypatch, messages):
-    monkeypatch.setattr(server[1].editions.current.router, "encode", None)
+    monkeypatch.setattr(server[1].reloader.current.router, "encode", None)
     assert post(server[0], messages=messages).json()["error"]["code"] == "context_length_exceeded"
 
 

@@ -89,7 +89,7 @@ def test_the_front_loads_no_model_gives_vllm_its_adapters_and_the_local_answers(
         listening(engine) as behind,
         serving(bank, engine="vllm", engine_url=f"{behind}/v1", min_confidence=0) as (url, service),
     ):
-        assert all(weight.is_meta for weight in service.editions.current.router.model.model.parameters())
+        assert all(weight.is_meta for weight in service.reloader.current.router.model.model.parameters())
         assert answers(url) == answers(lenient)
         assert sorted(name.partition("-")[0] for name in engine.state.models) == ["hotels", "rides", "the"]
         with pytest.raises(openai.BadRequestError, match="Only the local engine"):

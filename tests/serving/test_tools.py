@@ -21,6 +21,7 @@ from peft_tcl.bank.loading import new_bank
 from peft_tcl.bank.saving import save_bank
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.chat.tools import Toolset
+from peft_tcl.generation.generator import Generator
 from peft_tcl.routing import unknown_tools
 from peft_tcl.routing.router import Router
 from peft_tcl.serving import local
@@ -191,7 +192,7 @@ def test_an_afterthought_reaches_the_earlier_task_and_a_quotation_is_never_cut(b
 
 
 def test_a_tool_that_two_parts_share_does_not_start_a_part_again(answer, monkeypatch):
-    monkeypatch.setattr("peft_tcl.routing.dispatch.Dispatcher.tools_of", lambda self, task: list(ANSWERS))
+    monkeypatch.setattr("peft_tcl.generation.dispatch.Dispatcher.tools_of", lambda self, task: list(ANSWERS))
     assert agent(answer, [user(BOTH)], tools=TOOLS) == (["book_ride", "find_hotel"], ["It is booked.", "Inn."])
 
 
@@ -239,7 +240,7 @@ def test_a_demanded_call_is_never_an_unrelated_tool_nor_the_same_work_again(answ
 
 
 def test_the_base_answers_for_a_tool_that_the_request_is_nearer_to(answer, prompts, monkeypatch):
-    monkeypatch.setattr("peft_tcl.routing.dispatch.leaning", lambda *_: unknown_tools.Leaning.UNKNOWN_ALONE)
+    monkeypatch.setattr("peft_tcl.generation.dispatch.leaning", lambda *_: unknown_tools.Leaning.UNKNOWN_ALONE)
     assert called(answer([user("Sing")], tools=[*TOOLS, tool("sing", song=TEXT)])) == [("sing", {"song": "Ely"})]
     assert [each["name"] for each in listed(prompts[-1])] == ["sing"]
 
@@ -283,14 +284,14 @@ def test_the_schemas_are_computed_once_for_a_batch_and_kept_until_the_bank_chang
 
     (found, confidences, cold), (again, _, warm) = run(), run()
     router = Router(model, tokenizer)
-    preambles = [router.for_task(router.encode("Hi")[0], task, 0).preamble for task in model.task_names]
+    preambles = [Generator(router).for_task(router.encode("Hi")[0], task, 0).preamble for task in model.task_names]
     assert cold - warm == sum(preambles) and warm < preambles[0]
     model.add_task("rides", update=True)
     tiny.perturb(model)
     model.finish_task()
     changed, _, computed = run()
     assert computed == cold and changed[0] != found[0]
-    monkeypatch.setattr("peft_tcl.routing.prefix_cache.PrefixCache.is_exact", lambda *_: False)
+    monkeypatch.setattr("peft_tcl.generation.prefix_cache.PrefixCache.is_exact", lambda *_: False)
     plain, _, whole = run()
     assert again == found and plain == changed and whole > 2 * cold and all(confidences)
 
@@ -317,7 +318,7 @@ def test_clients_share_the_banks_own_schemas_and_none_that_a_client_sent(folder,
         return ask(url, messages, "rides", max_tokens=1, **options).usage.prompt_tokens_details.cached_tokens
 
     router = Router(*bank)
-    preamble = router.for_task(router.encode([RIDE[:1]])[0], "rides", None).preamble
+    preamble = Generator(router).for_task(router.encode([RIDE[:1]])[0], "rides", None).preamble
     secrets = [
         {"messages": RIDE[:1], "tools": [tool("book_ride", to={"enum": ["4711"]})]},
         {"messages": [{"role": "system", "content": "The PIN is 4711."}, *RIDE[:1]]},

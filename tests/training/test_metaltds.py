@@ -157,7 +157,7 @@ def test_a_failure_in_the_meta_stage_leaves_the_bank_and_the_memory_as_they_were
     trainer = tiny.trainer(model, tmp_path, **META)
     trainer.train_task("hotel", TASKS["hotel"])
     before = {key: value.clone() for key, value in model.state_dict().items()}
-    monkeypatch.setattr("peft_tcl.training.trainer.add_to_sketch", lambda *args: 1 / 0)
+    monkeypatch.setattr("peft_tcl.training.inputs.add_to_sketch", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         trainer.train_task("taxi", TASKS["taxi"])
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())

@@ -15,7 +15,7 @@ from peft_tcl.bank.manifest import RATE
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.baselines import FullWeightsConfig, LoraBankConfig
 from peft_tcl.training import rates
-from peft_tcl.training.correction.steering import Steering
+from peft_tcl.training.correction.kfac import KFAC
 from peft_tcl.tuners.masked import MaskedAdapterConfig
 
 each_adapter = pytest.mark.parametrize("adapter_type", ["bottleneck", "lora"])
@@ -180,7 +180,7 @@ def same_task_at(scale, adapter_type):
 def test_a_corrections_step_does_the_same_at_any_scale(adapter_type):
     def moves(scale):
         model = same_task_at(scale, adapter_type)
-        steering = Steering(model)
+        steering = KFAC(model)
 
         def scores(rows):
             return model(input_ids=tiny.INPUT_IDS[rows]).logits[:, -1, 5]

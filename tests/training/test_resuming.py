@@ -135,7 +135,7 @@ def test_early_stopping_keeps_its_count_and_a_task_that_had_stopped_takes_no_mor
     with pytest.raises(ZeroDivisionError):
         learn("run", Watch(14))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("peft_tcl.training.trainer.add_to_sketch", lambda *args: 1 / 0)
+        patch.setattr("peft_tcl.training.inputs.add_to_sketch", lambda *args: 1 / 0)
         learn("run", watch)
     assert_same(learn("run", watch), expected)
     assert [step for _, step in watch.steps] == [12, 13, 14, 15]

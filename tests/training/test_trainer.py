@@ -20,6 +20,7 @@ from transformers import (
 
 from peft_tcl import ContinualTrainer, ContinualTrainingArguments, Strategy, route_by_loss, score_tasks
 from peft_tcl.bank.tasks import require_bank
+from peft_tcl.generation.generator import Generator
 from peft_tcl.routing.router import Router
 from peft_tcl.training import arguments
 
@@ -264,9 +265,9 @@ def test_setups_that_cannot_work_are_refused(tmp_path, caplog):
 
 def test_a_later_task_does_not_change_the_prompts_of_tasks_from_another_trainer(tmp_path):
     model, tokenizer = tiny.bank_model(["hotel"]), tiny.tokenizer()
-    before = Router(model, tokenizer).answer(["room bed"], ["hotel"], max_new_tokens=8)
+    before = Generator(Router(model, tokenizer)).answer(["room bed"], ["hotel"], max_new_tokens=8)
     tiny.trainer(model, tmp_path).train_task("taxi", TASKS["taxi"])
-    assert Router(model, tokenizer).answer(["room bed"], ["hotel"], max_new_tokens=8) == before != [""]
+    assert Generator(Router(model, tokenizer)).answer(["room bed"], ["hotel"], max_new_tokens=8) == before != [""]
 
 
 def test_a_bank_loaded_for_inference_is_refused(base_dir, tmp_path):

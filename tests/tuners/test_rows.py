@@ -10,7 +10,7 @@ from peft import PeftModel
 
 from peft_tcl.bank.rows import SharedState
 from peft_tcl.bank.tasks import require_bank
-from peft_tcl.routing.sketch import add_to_sketch
+from peft_tcl.routing.ngrams import add_to_sketch
 
 
 def test_adding_tasks_copies_each_row_a_bounded_number_of_times(tmp_path):

@@ -11,7 +11,7 @@ from ...training.examples import Row
 from ...training.strategy import Learner
 from ..full import FullBank
 from .arguments import checked_bank
-from .pseudo import Writer, check_has_tokenizer, own_tokens
+from .pseudo import SequenceState, check_has_tokenizer, own_tokens
 from .rehearsal import with_rows
 
 logger = logging.getLogger(__name__)
@@ -38,14 +38,14 @@ class LAMOL(Strategy):
     def pseudo_examples(self, trainer: Learner, task: str) -> list[Row]:
         if (longest := self.bank.task_info(task).get(LONGEST)) is None:
             raise ValueError(f"Task {task!r} was not learned with LAMOL, so the model cannot write its examples.")
-        writer, count = Writer(trainer), trainer.args.pseudo_examples
+        writer, count = SequenceState(trainer), trainer.args.pseudo_examples
         seed = f"{trainer.args.seed}/lamol/{self.bank.manifest.open_task}/{task}"
         rows = writer.examples(writer.prompts(writer.cue(self.prefix(task)), count, longest[0], seed), longest[1])
         logger.log(logging.INFO if rows else logging.WARNING, f"{len(rows)} of {count} examples of {task!r} are whole.")
         return rows
 
     def training_data(self, trainer: Learner, name: str, dataset: Dataset) -> Dataset:
-        writer = Writer(trainer)
+        writer = SequenceState(trainer)
         pseudo = {task: self.pseudo_examples(trainer, task) for task in self.bank.manifest.tasks if task != name}
         added = [row for rows in pseudo.values() for row in rows]
         for task, rows in {**pseudo, name: dataset.to_list()}.items():

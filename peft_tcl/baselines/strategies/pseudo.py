@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Mapping, Sequence
 
 from ...chat.prompts import EncodedPrompt, PromptFormat, context_length
+from ...generation.options import generation_options, left_padded, safe_batches
 from ...kernels.losses import IGNORE, causal_lm
 from ...routing.batching import run_batches
-from ...routing.generation import generation_options, left_padded, safe_batches
 from ...routing.tasks import without_dropout
 from ...training.arguments import SHORT_LENGTH
 from ...training.examples import Row, as_row
@@ -28,7 +28,7 @@ def check_has_tokenizer(strategy: Strategy, trainer: Learner) -> None:
         raise ValueError(f"{type(strategy).__name__} generates prompts. Pass processing_class=tokenizer.")
 
 
-class Writer:
+class SequenceState:
     """A trainer's model as the writer of prompts and completions in its bank's format."""
 
     def __init__(self, trainer: Learner) -> None:

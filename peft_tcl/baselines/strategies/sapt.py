@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from datasets import Dataset
 
 from ...chat.prompts import EncodedPrompt
-from ...routing.generation import left_padded
+from ...generation.options import left_padded
 from ...training import Strategy
 from ...training.examples import Batch, Row
 from ...training.strategy import Learner
@@ -19,7 +19,7 @@ from ...utils.seeds import seeded
 from ..attention import SAPTBank, pooled
 from .arguments import checked_bank
 from .gradients import sampled_gradient
-from .pseudo import Writer, check_has_tokenizer, own_tokens
+from .pseudo import SequenceState, check_has_tokenizer, own_tokens
 
 ATTENTION = "attention"  # a key of a task's info: the mean attention of its prompts when it was learned
 POOLED_AT_A_TIME = 64
@@ -81,7 +81,7 @@ class SAPT(Strategy):
 
     def written_prompts(self, trainer: Learner, name: str, rows: Sequence[Row]) -> list[list[int]]:
         """Train a new LoRA in the open task's place to write its prompts, and sample some."""
-        args, writer = trainer.args, Writer(trainer)
+        args, writer = trainer.args, SequenceState(trainer)
         cue, seed = writer.cue(), f"{args.seed}/sapt/{name}"
         lessons = [writer.lesson(cue, own_tokens(row)) for row in rows]
         with seeded(zlib.crc32(seed.encode())):

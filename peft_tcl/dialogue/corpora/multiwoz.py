@@ -10,9 +10,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ..calls import Call
+from ...formats.state_tracking.calls import Call
+from ...formats.state_tracking.dialogues import Dialogue, Turn
 from ..names import SPLITS
-from ..records import Dialogue, Turn
 from .files import Files, missing_files
 from .reading import corpus_error, read_bytes, read_json, single_quoted, with_progress
 from .sgd import SgdRecord, UserFrame, UserUtterance

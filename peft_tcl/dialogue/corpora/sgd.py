@@ -8,9 +8,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ..calls import Call
-from ..grouping import grouped
-from ..records import Dialogue, Turn
+from ...formats.state_tracking.calls import Call
+from ...formats.state_tracking.dialogues import Dialogue, Turn
+from ...utils.grouping import grouped
 from .files import Files, missing_files
 from .reading import read_json, single_quoted, with_progress
 from .splits import Splits, cut_by_position, drop_unseen_intents, shuffled

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+from ...formats.state_tracking.dialogues import Dialogue
 from ...utils.seeds import seeded_permutation
 from ..names import SPLITS
-from ..records import Dialogue
 
 logger = logging.getLogger(__name__)
 

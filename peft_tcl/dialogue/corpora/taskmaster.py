@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from ..calls import Call
-from ..grouping import grouped
-from ..records import Dialogue, Turn
+from ...formats.state_tracking.calls import Call
+from ...formats.state_tracking.dialogues import Dialogue, Turn
+from ...utils.grouping import grouped
 from .files import Files, missing_files, official_files
 from .reading import corpus_error, read_json, single_quoted, with_progress
 from .splits import Splits, cut_by_position, drop_unseen_intents

@@ -19,11 +19,11 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ...routing.confidence import MIN_CONFIDENCE
+from ...generation.confidence import MIN_CONFIDENCE
 from ..examples import Row
 from .anchors import SURE, Anchor
+from .kfac import KFAC
 from .replies import CERTAIN, LIKELY, Replies, Score, decisive_tokens, reply_places
-from .steering import Steering
 
 GOAL, ENOUGH = 0.85, 0.7  # for a corrected token: what a step aims at, and where it may stay
 NEAR_GOAL, NEAR_ENOUGH = 0.8, 0.6  # the same where near answers pull the other way, which takes more steps
@@ -121,18 +121,18 @@ def fit(
     replies: Replies, new: Sequence[Row], earlier: Sequence[Row], rehearsed: Sequence[Anchor], near: Sequence[Anchor]
 ) -> int:
     """Change the open task, and return the number of steps. `earlier` are the corrections that it has had before."""
-    steering, steps = Steering(replies.model, replies.frozen_blocks), 0
+    kfac, steps = KFAC(replies.model, replies.frozen_blocks), 0
     goal, enough = (NEAR_GOAL, NEAR_ENOUGH) if near else (GOAL, ENOUGH)
     corrections = [_Demand.to_learn(row, goal, enough) for row in new]
     corrections += [_Demand.to_learn(row, goal, LIKELY) for row in earlier]
     held = [_Demand.to_hold(each) for each in near if _given_odds(each).isfinite().any()]
     written = [_Demand.to_keep(each) for each in rehearsed if _given_odds(each).isfinite().any()]
     in_hand, limit = corrections[: min(len(new), IN_HAND)], MAX_STEPS * math.ceil(len(new) / IN_HAND)
-    with steering.watching():
+    with kfac.watching():
         taught = [*earlier, *new]
-        _protect(replies, steering, [*rehearsed, *near, *map(Anchor, taught, replies.chances(taught))])
+        _protect(replies, kfac, [*rehearsed, *near, *map(Anchor, taught, replies.chances(taught))])
         for look in range(limit):
-            steps += _settle(replies, steering, [*in_hand, *held], limit - steps)
+            steps += _settle(replies, kfac, [*in_hand, *held], limit - steps)
             others = [each for each in (*corrections, *(() if look else written)) if each not in in_hand]
             if steps == limit or not (fallen := _fallen(replies, others)):
                 break
@@ -141,8 +141,8 @@ def fit(
     return steps
 
 
-def _protect(replies: Replies, steering: Steering, anchors: Sequence[Anchor]) -> None:
-    """Show `steering` what the task is fairly sure of in these replies."""
+def _protect(replies: Replies, kfac: KFAC, anchors: Sequence[Anchor]) -> None:
+    """Show `kfac` what the task is fairly sure of in these replies."""
     args, scores = replies.encoder.args, []
     generator = torch.Generator().manual_seed(args.seed)
     wording = 1 / max(args.call_loss_weight, 1) ** 0.5
@@ -156,10 +156,10 @@ def _protect(replies: Replies, steering: Steering, anchors: Sequence[Anchor]) ->
         else:  # With random signs, no token's effect hides behind another's.
             scores.append(Score(row, weights * (2 * torch.randint(2, weights.shape, generator=generator) - 1)))
     for _, terms in replies.scores(scores):
-        steering.protect(terms)
+        kfac.protect(terms)
 
 
-def _settle(replies: Replies, steering: Steering, demands: Sequence[_Demand], limit: int) -> int:
+def _settle(replies: Replies, kfac: KFAC, demands: Sequence[_Demand], limit: int) -> int:
     """Take a step, and more until no correction is below its floor. Returns their number.
 
     Steps get shorter whenever one has made matters worse, since the model is then far from linear.
@@ -187,16 +187,16 @@ def _settle(replies: Replies, steering: Steering, demands: Sequence[_Demand], li
         last = missing or math.inf
         aims = [aim for each, now in zip(demands, chances, strict=True) for aim in each.aims(now, replies.is_by_token)]
         aims.sort(key=lambda aim: (aim.slack > SLACK, -aim.rise))
-        _step(replies, steering, aims[:MAX_AIMS], pace)
+        _step(replies, kfac, aims[:MAX_AIMS], pace)
     return limit
 
 
-def _step(replies: Replies, steering: Steering, aims: Sequence[_Aim], pace: float) -> None:
+def _step(replies: Replies, kfac: KFAC, aims: Sequence[_Aim], pace: float) -> None:
     passes, order = [], []
     for indexes, terms in replies.scores([aim.score for aim in aims]):
-        passes.append(steering.gradients(terms))
+        passes.append(kfac.gradients(terms))
         order += [aims[index] for index in indexes]
-    steering.step(passes, pace * torch.tensor([aim.rise for aim in order]), torch.tensor([aim.slack for aim in order]))
+    kfac.step(passes, pace * torch.tensor([aim.rise for aim in order]), torch.tensor([aim.slack for aim in order]))
     if not replies.is_by_token:  # Else the histories, which a step hardly moves, are run again only at the end.
         replies.weights_changed()
 

@@ -15,10 +15,10 @@ from transformers import LogitsProcessorList
 
 from ...chat.prompts import PromptFormat, context_length
 from ...chat.tokens import EncodedPrompt
+from ...generation.options import generation_options, left_padded, safe_batches
+from ...generation.pseudo_queries import BATCH_ROWS, BATCH_TOKENS
 from ...kernels.losses import IGNORE, causal_lm
 from ...routing.batching import by_length
-from ...routing.generation import generation_options, left_padded, safe_batches
-from ...routing.imitation import BATCH_ROWS, BATCH_TOKENS
 from ...routing.scoring import CPU_BATCH_TOKENS, GPU_BATCH_TOKENS
 from ...routing.tasks import without_dropout
 from ...tuners.blocks import block_stack

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from ...bank.history import Change, changing
 from ...bank.tasks import Bank
-from ...routing.pins import NO_TASK, Pins, add_pins, key_of
+from ...routing.overrides import NO_TASK, Overrides, add_overrides, key_of
 
 Requests = Mapping[str | None, Sequence[Sequence[str]]]  # by the task that they belong to, each as the user's turns
 
@@ -26,12 +26,12 @@ def pin_back(bank: Bank, requests: Requests) -> None:
     while taken := _first_taken(bank, requests):
         task, holder, turns = taken
         with changing(bank, [holder], Change("correct", scores={"rerouted": len(turns)})):
-            add_pins(bank, holder, turns, belong=task is not None)
+            add_overrides(bank, holder, turns, belong=task is not None)
 
 
 def _first_taken(bank: Bank, requests: Requests) -> tuple[str | None, str, list[Sequence[str]]] | None:
     """A task with requests that are pinned elsewhere, the task that is to hold their own pins, and those requests."""
-    if (pins := Pins.of(bank)) is None:
+    if (pins := Overrides.of(bank)) is None:
         return None
     for task, own in requests.items():
         wanted = (None, NO_TASK if task is None else bank.index_of(task))

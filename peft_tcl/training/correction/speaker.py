@@ -17,10 +17,11 @@ from ...chat.records import Conversation
 from ...chat.replies import Response, text_so_far
 from ...chat.template import ANSWER, QUESTION
 from ...chat.tokens import EncodedPrompt, shared_length
-from ...routing.generation import default_new_tokens
-from ...routing.imitation import RequestWriter, request_prompts
+from ...generation.generator import Generator
+from ...generation.options import CHAT_NEW_TOKENS, default_new_tokens
+from ...generation.pseudo_queries import RequestWriter, request_prompts
 from ...routing.prototypes import encoder_of
-from ...routing.router import CHAT_NEW_TOKENS, Request, Router
+from ...routing.router import Router
 from ...routing.turns import user_turns
 from ...tuners.selection import use_task
 from ..conversations import is_pair
@@ -43,6 +44,7 @@ class Speaker:
         assert encoder.tokenizer is not None
         self.encoder, self.task = encoder, task
         self.router = Router(encoder.model, encoder.tokenizer)
+        self.generator = Generator(self.router)
         self.toolset = self.router.toolsets.get(task)
         self.reply_limit = default_new_tokens(self.router.model, CHAT_NEW_TOKENS if self.toolset else PAIR_TOKENS)
         with use_task(encoder.model, task):
@@ -56,7 +58,7 @@ class Speaker:
     @cached_property
     def ends(self) -> set[int]:
         """The tokens that end a reply."""
-        return set(self.router.options({})[0]["generation_config"].eos_token_id)
+        return set(self.generator.options({})[0]["generation_config"].eos_token_id)
 
     @cached_property
     def call_opening(self) -> Tokens | None:
@@ -75,7 +77,7 @@ class Speaker:
     def prompts(self, talks: Sequence[Sequence[Message]]) -> list[Tokens]:
         asked = [list(talk) if self.toolset else talk[0]["content"] for talk in talks]
         encoded = self.router.encode(asked, self.reply_limit, quietly=True)
-        return [self.router.for_task(each, self.task, self.reply_limit).ids for each in encoded]
+        return [self.generator.for_task(each, self.task, self.reply_limit).ids for each in encoded]
 
     def rows(self, talks: Iterable[Sequence[Message]]) -> list[Row]:
         """With the task's present schemas. A conversation that the bank's format cannot hold has none."""
@@ -103,8 +105,10 @@ class Speaker:
 
     def read(self, tokens: Tokens) -> Response:
         is_cut = tokens[-1] not in self.ends
-        request = Request(EncodedPrompt([], []), self.task, self.router.own_offer(self.task))
-        return self.router.read(request, tokens if is_cut else tokens[:-1], is_cut, [])
+        if self.task in self.router.stateful:  # whose lines are shown as they are
+            return Response.of_text(self.generator.state_formats[self.task].decode(tokens), is_cut)
+        task_format = self.generator.format_of(self.task, self.generator.own_offer(self.task))
+        return task_format.read(EncodedPrompt([], []), tokens if is_cut else tokens[:-1], is_cut, [])
 
     def message(self, tokens: Tokens, may_be_cut: bool = False) -> Message | None:
         """None for a reply that is blank or a broken call."""
@@ -115,19 +119,19 @@ class Speaker:
 
     def has_text(self, tokens: Tokens) -> bool:
         """Whether the start of a reply has words for the user."""
-        return bool(text_so_far(self.router.syntax, self.toolset, tokens).strip())
+        return bool(text_so_far(self.generator.syntax, self.toolset, tokens).strip())
 
     def calls_text(self, tokens: Tokens) -> str | None:
         """The part of a reply, or of its start, from where its calls begin."""
-        if self.call_opening is None or (calls := self.router.syntax.calls) is None:
+        if self.call_opening is None or (calls := self.generator.syntax.calls) is None:
             return None
-        text = self.router.syntax.split(self.router.syntax.decode(tokens))[1]
+        text = self.generator.syntax.split(self.generator.syntax.decode(tokens))[1]
         start = calls.start_in(text)
         return None if start is None else text[start:]
 
     def tool_in(self, tokens: Tokens) -> str | None:
         """The first tool that a reply calls, once its name is whole."""
-        text, calls = self.calls_text(tokens), self.router.syntax.calls
+        text, calls = self.calls_text(tokens), self.generator.syntax.calls
         if text is None or calls is None or self.toolset is None:
             return None
         places = {name: text.find(name + calls.middle[:1]) for name in sorted(self.toolset.called, key=len)}

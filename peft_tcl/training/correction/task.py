@@ -19,9 +19,9 @@ from ...bank.tasks import require_bank
 from ...chat.messages import Message
 from ...chat.notes import Notes
 from ...chat.tools import Toolset
-from ...routing.evidence import Evidence
-from ...routing.pins import add_pins
+from ...routing.overrides import add_overrides
 from ...routing.router import Router
+from ...routing.score_fusion import ScoreFusion
 from ...routing.turns import user_turns
 from ..conversations import conversations, survey
 from ..examples import form_of
@@ -119,7 +119,7 @@ def apply(
             bank.record(task, setting.info)
         for holder in holders:
             if own := [user_turns(each.request) for each in wrong if task or routes[each.place] == holder]:
-                add_pins(bank, holder, [turns for turns in own if turns], belong=task is not None)
+                add_overrides(bank, holder, [turns for turns in own if turns], belong=task is not None)
         change.scores = {name: getattr(report, name) for name in ("fixed", "rerouted", "changed", "compared")}
     notes.warn(logger)
     return replace(report, seconds=time.perf_counter() - start)
@@ -146,7 +146,7 @@ def _routes(encoder: Encoder, corrections: Sequence[Correction]) -> dict[str, st
     """By place, where each request goes now, under the bank's own threshold if it has one."""
     assert encoder.tokenizer is not None
     router, asked = Router(encoder.model, encoder.tokenizer), [each for each in corrections if each.request]
-    threshold = 0.0 if Evidence.of(router.tasks.bank) else None
+    threshold = 0.0 if ScoreFusion.of(router.tasks.bank) else None
     prompts = router.encode([each.request[0]["content"] if len(each.request) == 1 else each.request for each in asked])
     return {each.place: out.task for each, out in zip(asked, router.choose(prompts, threshold=threshold), strict=True)}
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ...routing.encoder import SentenceEncoder
-from ...routing.pins import ALIKE
+from ...routing.overrides import ALIKE
 
 Stance = Literal["yes", "no"] | None
 

@@ -1,0 +1,1 @@
+"""Predict the answers to test examples, and score them."""

@@ -1,0 +1,1 @@
+"""Tasks that learn annotated dialogues, and write the change to the state at each turn."""

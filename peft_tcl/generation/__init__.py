@@ -1,0 +1,1 @@
+"""Answer routed prompts."""

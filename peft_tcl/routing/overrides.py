@@ -1,0 +1,112 @@
+"""Pins: requests that a correction has given to a task, or to none, whatever the scorers make of them."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ..bank.manifest import PINS, Manifest, damaged
+from ..bank.prototypes import encoders_of, is_same_probe
+from ..bank.tasks import Bank
+from ..privacy.identifiers import masked
+from .encoder import SentenceEncoder
+from .prototypes import encoder_of
+from .turns import is_short
+
+NO_TASK = -1
+ALIKE = 0.85  # the cosine from which a pin holds for another wording too. Chosen on CLINC150's validation data.
+
+
+def add_overrides(bank: Bank, holder: str, requests: Sequence[Sequence[str]], belong: bool) -> None:
+    """Record with the task `holder` that these requests `belong` to it, or to no task. Each is the user's turns."""
+    infos = bank.manifest.task_info
+    order = 1 + max((pin["order"] for info in infos.values() for pin in info.get(PINS, ())), default=0)
+    encoder, pins = _encoder(bank), {pin["key"]: pin for pin in infos.get(holder, {}).get(PINS, ())}
+    for turns in requests:
+        pin, last = {"key": key_of(turns), "belongs": belong, "order": order}, masked(turns[-1])
+        if encoder and _stands_alone(len(turns) - 1, last):
+            vector = torch.cat([encoder.probe, encoder.embed([last])[0]])
+            pin["embedding"] = base64.b64encode(vector.half().numpy().tobytes()).decode()
+        pins[pin["key"]] = pin
+    bank.record(holder, {PINS: list(pins.values())})
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """A bank's pins, each with the position of its task or `NO_TASK`. Of two for one request, the later counts."""
+
+    manifest: Manifest
+    exact: dict[str, int]
+    encoder: SentenceEncoder | None
+    embeddings: dict[str, torch.Tensor]  # of those that hold for other wordings, under the same keys
+
+    @classmethod
+    def of(cls, bank: Bank | None) -> Overrides | None:
+        """None if there are none."""
+        if bank is None:
+            return None
+        cached = _cache.get(bank)
+        if cached is None or cached.manifest is not bank.manifest:
+            try:
+                cached = _cache[bank] = cls._read(bank)
+            except (KeyError, TypeError, ValueError, RuntimeError) as error:
+                raise damaged(f"its corrected routes cannot be read ({error})") from error
+        return cached if cached.exact else None
+
+    @classmethod
+    def _read(cls, bank: Bank) -> Overrides:
+        infos = bank.manifest.task_info
+        found = [(pin, task) for task in bank.manifest.tasks for pin in infos.get(task, {}).get(PINS, ())]
+        latest = {pin["key"]: (pin, task) for pin, task in sorted(found, key=lambda each: each[0]["order"])}
+        exact = {key: bank.index_of(task) if pin["belongs"] else NO_TASK for key, (pin, task) in latest.items()}
+        encoder, embeddings = _encoder(bank) if exact else None, {}
+        for key, (pin, _) in latest.items():
+            if encoder and "embedding" in pin:
+                vector = torch.frombuffer(bytearray(base64.b64decode(pin["embedding"])), dtype=torch.float16).float()
+                if is_same_probe(vector[: len(encoder.probe)], encoder.probe):
+                    embeddings[key] = vector[len(encoder.probe) :]
+        return cls(bank.manifest, exact, encoder, embeddings)
+
+    def along(self, turns: Sequence[str]) -> list[int | None]:
+        """For each of the user's turns of a conversation, where it is pinned, if it is."""
+        keys_of_version_1, turns = _keys(turns), list(map(masked, turns))
+        both = zip(_keys(turns), keys_of_version_1, strict=True)
+        pinned = [self.exact.get(key, self.exact.get(old_key)) for key, old_key in both]
+        places = [place for place, text in enumerate(turns) if pinned[place] is None and _stands_alone(place, text)]
+        if self.encoder and self.embeddings and places:
+            keys, embeddings = list(self.embeddings), torch.stack(list(self.embeddings.values()))
+            cosines, nearest = (self.encoder.embed([turns[place] for place in places]) @ embeddings.T).max(1)
+            for place, cosine, row in zip(places, cosines.tolist(), nearest.tolist(), strict=True):
+                pinned[place] = self.exact[keys[row]] if cosine >= ALIKE else None
+        return pinned
+
+
+def _encoder(bank: Bank) -> SentenceEncoder | None:
+    return encoder_of(bank) if bank.config.router_encoder and encoders_of(bank.manifest) else None
+
+
+def _stands_alone(place: int, text: str) -> bool:
+    """A short answer within a conversation means nothing without it."""
+    return place == 0 or not is_short(text)
+
+
+def key_of(turns: Sequence[str]) -> str:
+    """The same for all the requests that one pin names, whatever their identifiers."""
+    return _keys(list(map(masked, turns)))[-1]
+
+
+def _keys(turns: Sequence[str]) -> list[str]:
+    """For each turn, a hash of the conversation so far that ignores case and spacing."""
+    digest, keys = hashlib.sha256(), []
+    for text in turns:
+        digest.update(f"{' '.join(text.casefold().split())}\n".encode(errors="replace"))
+        keys.append(digest.hexdigest()[:24])
+    return keys
+
+
+_cache: WeakKeyDictionary[Bank, Overrides] = WeakKeyDictionary()
