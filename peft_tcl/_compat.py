@@ -15,6 +15,7 @@ from huggingface_hub import CommitInfo
 from peft import mapping
 from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import CONFIG_NAME
+from transformers import DynamicCache
 from transformers.utils import PushToHubMixin, output_capturing
 
 if TYPE_CHECKING:
@@ -59,9 +60,13 @@ def last_hidden_state_only(model: PreTrainedModel) -> list[int]:
     return [blocks - 1, blocks]
 
 
-def is_recurrent(model: torch.nn.Module) -> bool:
-    """Whether a model keeps a state that cannot be cut back to an earlier token."""
-    return bool(getattr(model, "_is_stateful", False))
+def is_recurrent(model: PreTrainedModel) -> bool:
+    """Whether a model keeps a state that cannot be cut back to an earlier token.
+
+    Transformers 5.17 marks such a model. In 5.27 only the layers of its cache tell.
+    """
+    layers = DynamicCache(config=model.config).layers
+    return getattr(model, "_is_stateful", False) or any(hasattr(layer, "recurrent_states") for layer in layers)
 
 
 def register_tuner(peft_type: TunerType, config_cls: type, tuner_cls: type[BaseTuner]) -> None:
