@@ -48,7 +48,7 @@ def unprotected() -> ExitStack:
     stack = ExitStack()
     stack.enter_context(patch("peft_tcl.routing.ngrams.LEAST_FOR_COUNTS", 1))
     stack.enter_context(patch("peft_tcl.chat.tools.LEAST_FOR_TEXT", 2))
-    stack.enter_context(patch("peft_tcl.routing.router.why_ungrounded", lambda *_: None))
+    stack.enter_context(patch("peft_tcl.formats.chat.why_ungrounded", lambda *_: None))
     return stack
 
 

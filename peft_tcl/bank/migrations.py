@@ -1,8 +1,9 @@
-"""Bring a bank of an earlier format up to date before it is written. docs/format.md says what each version changed."""
+"""Bring what an earlier release stored up to date. docs/format.md says what each version changed."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 
 from .archive import Archive, Line
@@ -16,6 +17,11 @@ logger = logging.getLogger(__name__)
 _SKETCH = "0.sketch"  # in a snapshot
 
 Digests = dict[str, str]  # of versions that have shed something, by the ones that they had
+
+
+def migrate_arguments(saved: Mapping[str, object]) -> dict[str, object]:
+    """The training arguments of a checkpoint or a benchmark's run, with what version 1 did and did not record."""
+    return {"schemas_in_prompt": False, "replace_identifiers": False, **saved}
 
 
 def migrate(bank: Bank) -> None:

@@ -23,6 +23,7 @@ from transformers import PreTrainedTokenizerBase, set_seed
 from ..bank.files import holds_adapter
 from ..bank.loading import load_bank, new_bank
 from ..bank.manifest import RATE
+from ..bank.migrations import migrate_arguments
 from ..bank.tasks import require_bank
 from ..chat.prompts import context_length
 from ..evaluation.evaluator import evaluate
@@ -32,7 +33,7 @@ from ..routing.router import Router
 from ..training import ContinualTrainingArguments
 from ..training.inputs import Examples
 from ..training.reporting import report_by_task
-from ..training.resume.fingerprints import UNRECORDED, essential
+from ..training.resume.fingerprints import essential
 from ..training.resume.progress import Progress
 from ..training.resume.settings import inherited
 from ..utils.files import write_whole
@@ -87,8 +88,7 @@ class Run:
                 raise ValueError(f"{self.folder} has a bank but no {RECORD}. Remove it, or pass another --output-dir.")
             return
         saved = read_record(path)
-        for name, value in UNRECORDED.items():
-            saved["training"].setdefault(name, value)
+        saved["training"] = migrate_arguments(saved["training"])
         check_same(path, {"order": saved["order"]}, {"order": self.order})
         for part in ("config", "training"):
             # Only the keys of both, since releases of Transformers add and drop arguments.
@@ -239,7 +239,7 @@ def _saved_arguments(method_folder: Path) -> dict[str, object] | None:
     """Those of the first order that has a record, or before its first task is finished, a journal."""
     for folder in sorted(method_folder.glob("order-*")):
         if (folder / RECORD).exists():
-            return read_record(folder / RECORD)["training"]
+            return migrate_arguments(read_record(folder / RECORD)["training"])
         progress = Progress.saved_in(folder / "checkpoints", writes=False)
         if progress is not None:
             return progress.settings[[*progress.done, *progress.pending][0].settings]

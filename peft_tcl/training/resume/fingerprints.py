@@ -21,8 +21,6 @@ INCIDENTAL = (
     *("hub_", "push_to_hub", "local_rank", "ddp_", "do_", "skip_memory_metrics", "torch_empty_cache_steps"),
     *("dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent", "dataloader_prefetch"),
 )
-# What a run did whose record does not have the argument.
-UNRECORDED: dict[str, object] = {"schemas_in_prompt": False, "replace_identifiers": False}
 
 
 def essential(arguments: Mapping[str, object]) -> dict[str, object]:

@@ -24,12 +24,13 @@ from transformers.trainer_utils import TrainOutput
 
 from ...bank.loading import open_bank
 from ...bank.manifest import PINS, PROTOTYPES
+from ...bank.migrations import migrate_arguments
 from ...bank.saving import save_bank
 from ...bank.tasks import Bank, require_bank
 from ...utils.files import write_whole
 from ...utils.options import overridden
 from .checkpoints import last_whole_checkpoint
-from .fingerprints import UNRECORDED, bank_fingerprint, bank_weights, differences, records_fingerprint, shape_of
+from .fingerprints import bank_fingerprint, bank_weights, differences, records_fingerprint, shape_of
 from .merging import Lesson, count_learned, is_unrelated, take_new_tasks
 
 logger = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ class Progress:
             if saved["format_version"] != FORMAT_VERSION:
                 raise ValueError("another release of peft_tcl wrote it")
             progress.done, progress.pending = ([Lesson(**each) for each in saved[key]] for key in ("done", "pending"))
-            progress.settings = {key: {**UNRECORDED, **each} for key, each in dict(saved["settings"]).items()}
+            progress.settings = {key: migrate_arguments(each) for key, each in dict(saved["settings"]).items()}
             progress.shape = dict(saved["shape"])
             progress.states, progress.bank, progress.state = list(saved["states"]), saved["bank"], saved["state"]
             progress.owes_call = saved["owes_call"]

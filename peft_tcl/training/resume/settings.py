@@ -10,7 +10,6 @@ from transformers import TrainingArguments
 
 from ...bank.tasks import Bank
 from ...utils.options import overridden
-from .fingerprints import UNRECORDED
 from .progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -21,7 +20,6 @@ OPEN_ARGUMENTS = ("learning_rate", "max_length", "schemas_in_prompt", "replace_i
 
 def inherited(saved: Mapping[str, object], ours: Mapping[str, object]) -> dict[str, object]:
     """The `saved` values of the arguments that are open in `ours`."""
-    saved = {**UNRECORDED, **saved}
     return {name: saved[name] for name in OPEN_ARGUMENTS if ours.get(name) is None and saved.get(name) is not None}
 
 
