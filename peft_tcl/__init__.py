@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .assistant import Assistant
     from .training import ContinualTrainer, ContinualTrainingArguments, Strategy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Assistant",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -13,6 +12,8 @@ from types import ModuleType
 
 from safetensors import SafetensorError
 from transformers.utils.logging import set_tqdm_hook
+
+from peft_tcl_launcher import with_hyphens
 
 from .. import __version__
 from ..methods import register_installed_methods
@@ -84,9 +85,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if not command or command[0] not in COMMANDS:
         return parser.parse_args(argv)
     subparser = subparsers[command[0]]
-    # `--learning_rate`, as Transformers' scripts spell it.
-    end = rest.index("--") if "--" in rest else len(rest)
-    rest[:end] = [re.sub(r"^--\w+(?==|$)", lambda flag: flag[0].replace("_", "-"), word) for word in rest[:end]]
+    rest = with_hyphens(rest)
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--config")
     config = finder.parse_known_args(rest)[0].config
