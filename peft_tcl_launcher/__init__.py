@@ -77,6 +77,8 @@ def _add_arguments(parser: argparse.ArgumentParser, arguments: list[dict[str, An
     groups = {title: parser.add_argument_group(title) for title in titles}
     for options in arguments:
         group = groups.get(options.pop("group", None), parser)
+        if options.get("help") == argparse.SUPPRESS:
+            options["help"] = argparse.SUPPRESS  # which argparse knows by its identity
         if options.pop("is_number", False):
             options["type"] = number
         group.add_argument(*options.pop("names"), **options)
