@@ -40,7 +40,8 @@ class Method:
         strategy: A `Strategy` subclass, or the name of one in `baselines.strategies`. By default, the tuner's own.
 
     Example:
-        Method("adapters with a weight penalty", config={"hypernetwork": "none"}, strategy=Decay)
+        >>> Method("small adapters that each start blank", config={"hypernetwork": "none", "bottleneck_size": 8}).routes
+        True
     """
 
     description: str
@@ -204,8 +205,9 @@ def register_method(name: str, method: Method) -> None:
         method: What to run.
 
     Example:
-        register_method("decay", Method("adapters with a weight penalty", strategy=Decay))
-        peft_tcl.cli.main(["benchmark", "--method", "tcl", "decay", "--data", "sgd", "--output-dir", "runs"])
+        >>> register_method("small", Method("tcl with small adapters", config={"bottleneck_size": 8}))
+        >>> METHODS["small"].make_config().bottleneck_size
+        8
     """
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
         raise ValueError(f"A method's name has only letters, digits, '-' and '_'; got {name!r}.")

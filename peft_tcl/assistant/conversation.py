@@ -53,6 +53,11 @@ class Reply:
         confidence: As `RoutedOutput.confidence`. For a dialogue task it covers the task alone. Each of the `calls` has
             its own.
         refusal: Why a call was withheld, if one was. `text` is then the `unsure_reply`.
+
+    Example:
+        >>> reply = Assistant(model, tokenizer, max_new_tokens=8).say("Will it rain in Rome?")
+        >>> reply.task, reply.matched
+        ('weather', True)
     """
 
     text: str
@@ -78,23 +83,27 @@ class Assistant:
         tokenizer: The base model's tokenizer.
         tools: Plain functions, or a dict from tools' names to functions. The model reads their signatures and
             docstrings. One runs only when the model calls it, and the model then reads its result, or what it raised.
+            What a signature leaves open comes from the logs' tool of that name. A parameter with a default is hidden
+            from the model if its name begins with `_`, or if JSON cannot give its type.
         min_confidence: A call with less confidence is not run, and the user gets the `unsure_reply`.
         max_rounds: The most rounds of calls in one turn, after which the user gets the `error_reply`.
         backend: For tasks learned with `train_dialogues`, a function for each intent. It gets the `State`, at every
             turn that has that intent, and returns a result such as `{"OFFER": {"fare": "$5"}}`, or None.
         constrained: Hold calls to the task's schema.
-        switch_cost: The evidence, in nats, that it takes to leave the current task.
+        switch_cost: How much better, in nats, another task must score for the conversation to move to it.
         threshold: A turn whose best score is above this starts no task. By default 0.5, or none in a bank with no
             dialogue task.
         fallback: With `"base"`, the base model answers such a turn, and the threshold is by default the bank's own.
         max_new_tokens: The longest call or reply.
         no_match_reply: The reply if no task matches.
-        error_reply: The reply if the backend raises.
+        error_reply: The reply if the backend raises, or a call is longer than `max_new_tokens`.
         unsure_reply: The reply if a call is withheld.
 
     Example:
-        assistant = Assistant(model, tokenizer, tools=[book_ride, find_hotel])
-        assistant.say("I need a cab to Ely").text
+        >>> def book_ride(city: str, seats: int):
+        ...     return {"fare": 12 * seats}
+        >>> Assistant(model, tokenizer, tools=[book_ride], max_new_tokens=32).say("Book a taxi for 2 in Paris").task
+        'rides'
     """
 
     def __init__(
@@ -182,9 +191,17 @@ class Assistant:
             return {task: copy.deepcopy(history[-1].state) for task, history in self._histories.items()}
 
     def say(self, text: str, on_text: OnText | None = None) -> Reply:
-        """Take the user's turn. `on_text` gets the reply in pieces, as they are generated.
+        """Take the user's turn. If this raises, the conversation is as it was, though a function may have run.
 
-        If this raises, as it does for a blank text, the conversation is as it was.
+        Args:
+            text: What the user said. It may not be blank.
+            on_text: A function that gets the reply in pieces, as they are generated.
+
+        Returns:
+            The reply, with its task and the calls that were made.
+
+        Example:
+            >>> reply = Assistant(model, tokenizer, max_new_tokens=8).say("Will it rain in Rome?", on_text=print)
         """
         if not isinstance(text, str) or not text.strip():
             raise ValueError(f"The user's turn is {text!r:.60}. Pass some text.")

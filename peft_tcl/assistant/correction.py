@@ -53,8 +53,21 @@ def correct_dialogues(
 ) -> CorrectionReport:
     """`trainer.correct_task` for a task that was learned with `train_dialogues`.
 
-    Of each dialogue, all states and the last reply are learned, and its last turn is routed to the task. Where `name`
-    is None, that turn belongs to no task, and has neither an intent nor a reply.
+    Args:
+        trainer: The trainer of the bank.
+        name: The task. With None, each dialogue's last turn belongs to no task, and has neither an intent nor a reply.
+        dialogues: The corrections. Of each, all states and the last reply are learned, and its last turn is routed to
+            the task.
+        eval_dialogues: Real dialogues on which to count changed answers, in place of ones that the task writes.
+        max_damage: The share of the task's other answers that may change.
+
+    Returns:
+        What was fixed and rerouted, and which other answers changed.
+
+    Example:
+        >>> dialogues = read_dialogues("dialogues.jsonl")
+        >>> outputs = train_dialogues(trainer, dialogues)
+        >>> report = correct_dialogues(trainer, "taxi", dialogues["taxi"][:1], max_damage=1.0)
     """
     encoder, notes = Encoder(trainer.model, trainer.processing_class, trainer.args), Notes()
     check_can_correct(encoder, name, max_damage)

@@ -50,14 +50,31 @@ def predict_dialogues(
     accelerator: Accelerator | None = None,
     progress: bool = False,
 ) -> list[dict[str, Any]]:
-    """A row for each turn that has a call (`kind="api"`), and with `replies` for each reply (`"response"`).
-
-    These are the turns of the windowed format. `completion` is the gold call or reply, and `prediction` the model's
-    with the task known; `routed` adds `routed_task` and `routed_prediction`. An `api` row also has the `change` that
-    the model wrote, whether it is `valid`, and whether it was `cut_short`. Where a stream lists its states, as `sgd15`
-    does, every turn also has a `state` row, whose `completion` and predictions map slots to values.
+    """Run annotated dialogues forward, and predict each turn's state and reply.
 
     The model reads the corpus's utterances, since those are what the user answered, and its own earlier states.
+
+    Args:
+        model: A model whose bank has learned the dialogues' tasks with `train_dialogues`.
+        tokenizer: The base model's tokenizer.
+        dialogues: The test dialogues.
+        routed: Also predict with the task routed, and not only with the task known.
+        replies: Also predict the replies.
+        constrained, switch_cost, threshold, max_new_tokens: As in `Assistant`.
+        batch_size: The turns that are generated at once.
+        accelerator, progress: As in `score_tasks`.
+
+    Returns:
+        A row for each turn that has a call (`kind="api"`), and for each reply (`"response"`). `completion` is the gold
+        call or reply, and `prediction` the model's; `routed` adds `routed_task` and `routed_prediction`. An `api` row
+        also has the `change` that the model wrote, whether it is `valid`, and whether it was `cut_short`. Where a
+        stream lists its states, as `sgd15` does, every turn also has a `state` row, which maps slots to values.
+
+    Example:
+        >>> dialogues = read_dialogues("dialogues.jsonl")
+        >>> outputs = train_dialogues(trainer, dialogues)
+        >>> predict_dialogues(model, tokenizer, dialogues["taxi"][:1], max_new_tokens=8)[0]["completion"]
+        'Ride(to_city="Ely")'
     """
     decoder = Decoder(model, tokenizer, constrained, max_new_tokens, batch_size, accelerator)
     if unknown := [dialogue.task for dialogue in dialogues if dialogue.task not in decoder.schemas]:
@@ -164,9 +181,20 @@ def _run_together(
 
 
 def score_dialogues(rows: Sequence[Mapping[str, Any]], scorer: str = "strict") -> dict[str, TaskScores]:
-    """For each task of `predict_dialogues`' rows: `examples`, and the percentages under `known` and `routed`.
+    """Score the rows of `predict_dialogues`.
 
-    `jga` is that of the `state` rows if there are any, and else that of the calls.
+    Args:
+        rows: Those rows.
+        scorer: `"strict"` or `"todcl"`, as in `score_predictions`.
+
+    Returns:
+        For each task, its number of `examples`, and the percentages under `known` and `routed`. `jga` is that of the
+        `state` rows if there are any, and else that of the calls.
+
+    Example:
+        >>> row = {"task": "taxi", "kind": "api", "prompt": "To Ely", "completion": 'Go(to="Ely")', "valid": True}
+        >>> score_dialogues([{**row, "prediction": 'Go(to="Ely")'}])["taxi"]["known"]["jga"]
+        100.0
     """
     scores = {}
     for task, own in grouped((row["task"], row) for row in rows).items():

@@ -19,7 +19,19 @@ Function = Callable[..., object]
 
 @dataclass(frozen=True)
 class CallMade:
-    """One call of a turn, with what its function returned or raised. `confidence` is as in `RoutedOutput`."""
+    """One tool call that an `Assistant` made.
+
+    Attributes:
+        name: The tool's name.
+        arguments: What the model passed to it.
+        result: What its function returned.
+        error: What its function raised, if anything.
+        confidence: The chance that the call is right, as in `RoutedOutput`.
+
+    Example:
+        >>> CallMade("book_ride", {"city": "Ely", "seats": 2}, result={"fare": 24}).content
+        '{"fare": 24}'
+    """
 
     name: str
     arguments: dict[str, object]

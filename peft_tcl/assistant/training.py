@@ -31,7 +31,7 @@ def train_dialogues(
         The output of each task that was trained.
 
     Example:
-        train_dialogues(trainer, read_dialogues("dialogues.jsonl"))
+        >>> outputs = train_dialogues(trainer, read_dialogues("dialogues.jsonl"))
     """
     check_can_route_dialogues(require_bank(trainer.model).config.sketch_size)
     sets = {}

@@ -1,4 +1,9 @@
-"""The record of a bank's versions, in memory and in its folder `versions/`. docs/format.md describes the files."""
+"""The record of a bank's versions, in memory and in its folder `versions/`.
+
+`history.json` has a `Line` for each of its `tasks`. `DIGEST.safetensors` has one task's rows, as `BLOCK.PART` with 0
+for the shared parts, and the manifest of a bank with that task alone. `HASH.json` has corrections, as token ids and
+labels. A save moves the history in after the weights, so after a kill in between it is read from `.saving/versions/`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,24 @@
-"""The files in a bank's folder, and the names of the tensors in its weights."""
+"""The files in a bank's folder, and the names of the tensors in its weights.
+
+A tensor is named `base_model.model.<module>.<kind>.<kind>_<part>`. Parts under `weights` are in every adapted module,
+and the others in the first only. Tensors are fp32 unless marked. T counts the finished tasks, h is the model's width,
+b the bottleneck, r the rank, d the size of a task's embedding, and P that of an adapter's flat vector.
+
+Every tuner has `bank._extra_state` (the manifest) and `shared.sketch` (T, sketch_size) int32, where a row of zeros is
+no sketch. If the base's embeddings were resized, the file has them too, and the config their `embedding_rows`.
+
+    twa      weights.rows (T, P) of the finished tasks; .start and .delta (P,) of the open one, or zeros
+             weights.hyper_bias (P,) and .hyper_weight (P, d), or for the linear hypernetwork shared.hyper_weight
+             shared.embedding (d,) and .task_embeddings (T, d)
+             A LoRA's vector is A (r, in) and then B transposed (r, out). In place of `rows`, weights.down_rows and
+             .up_rows hold each finished task's r rows in turn.
+    masked   weights.adapters (adapters, P), .start and .delta, .masks (T, b+h) bool, .gate_embedding (b+h,) of the
+             open task, and .claimed (b+h,) bool
+    lowrank  weights.down_rows (T, r, in) and .up_rows (T, out, r); .down and .up of the open task
+             SAPT adds shared.key_rows (T, h), .key, .query_down (100, h), .query_up (h, 100), .query_scale,
+             .query_shift, .centre, .spread (1,) and .pseudo_rows (T, pseudo_prompts, h)
+    full     every base parameter as `base_model.model.<name>`, a tied one once; shared.fisher, empty but under EWC
+"""
 
 from __future__ import annotations
 

@@ -94,17 +94,31 @@ def load_bank(
     device: Device = None,
     dtype: DType = None,
 ) -> tuple[PeftModel, PreTrainedTokenizerBase]:
-    """A saved bank on its base model, ready to route or to learn on, and its tokenizer.
+    """Load a saved bank onto its base model, ready to answer or to learn more tasks.
+
+    The base must be the one that the bank was trained on, in any dtype or quantisation. A fine-tuned copy, or one with
+    a LoRA merged in, is refused. In 4 bits a slight change can hide in the rounding, and under quantisers other than
+    bitsandbytes only the embeddings are compared.
 
     Args:
-        source: The bank's folder, or its Hub id as `user/bank[/sub/folder][@revision]`.
+        source: The bank's folder, or its Hub id as `user/bank[/sub/folder][@revision]`. A local folder wins.
         base_model: Where the base model is, if no longer where the bank has it.
         router_encoder: The same for the router's encoder. With None, the bank routes without its prototypes.
         device: Such as `"cpu"`, `"cuda:1"` or `"mps"`. By default the machine's accelerator, if it has one.
             Under an FSDP launch the model stays on the CPU, until a `ContinualTrainer` shards it.
-            Under an FSDP launch the model stays on the CPU, from where the trainer shards it.
         dtype: Of the base model: `"float32"`, `"bfloat16"` or `"float16"`. By default float32 on a CPU, and
-            elsewhere the one that it was saved in. The bank stays in float32.
+            elsewhere the one that it was saved in, unless the card lacks bf16. The bank stays in float32.
+
+    Returns:
+        The model and its tokenizer.
+
+    Raises:
+        ValueError: A file is damaged or of a newer format, or the base model or the encoder is another one.
+
+    Example:
+        >>> model, tokenizer = load_bank("bank")
+        >>> model.task_names
+        ['rides', 'weather']
     """
     folder = locate(source)
     config = open_bank(folder).bank.config

@@ -1,4 +1,13 @@
-"""The manifest: what a weights file says about itself. docs/format.md describes it field by field."""
+"""The manifest: what a weights file says about itself. It, and not the config, is the authority for the task list.
+
+`structure` has the settings that give the tensors their meaning, and `base` identifies the base model. `prompt_format`
+has the start and end ids, the separator, the chat template, and a fixed sentence's ids that identify the tokenizer.
+`info` has the method, a masked bank's `adapters` and `open_adapter`, and `fisher_size`.
+
+A task's info has its `examples` and `metrics`, a masked task's `adapter`, SAPT's `attention`, and the keys that are
+named below. `data_blocks` maps digests of blocks of at least 16 different training examples to their sizes; a digest is
+the SHA-256 of the sum of the examples' own. Format version 1 lacks `uncounted`, and the schemas' `shared`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What a task keeps of the meaning of its requests, and how that lies in the manifest. See docs/format.md."""
+"""What a task keeps of the meaning of its requests.
+
+In the manifest that is the `encoder`'s name, and as `tensors` a safetensors file in base64.
+"""
 
 from __future__ import annotations
 

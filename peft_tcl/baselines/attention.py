@@ -36,9 +36,19 @@ _open_alone: ContextVar[bool] = ContextVar("peft_tcl_open_alone", default=False)
 
 @dataclass
 class SAPTConfig(LoraBankConfig):
-    """One LoRA and one key for each task.
+    """The PEFT config of the `sapt` baseline: one LoRA and one key for each task, mixed by attention.
 
-    A call's whole input counts as its prompt, unless `prompt_mask` marks the tokens that are.
+    A call's whole input counts as its prompt, unless `prompt_mask` marks the tokens that are. Unlike in the paper,
+    pooled embeddings are standardised, because a short run otherwise gives every prompt the same mixture.
+
+    Args:
+        pseudo_prompts: Generated prompts of each task whose pooled embeddings the bank keeps.
+        rank, lora_alpha, target_modules, layers_to_transform: As in `LoraBankConfig`, but `lora_alpha` is 32.
+        sketch_size, router_encoder: Leave these out, since nothing is routed.
+
+    Example:
+        >>> from peft import get_peft_model
+        >>> model = get_peft_model(base, SAPTConfig(task_type="CAUSAL_LM"))
     """
 
     lora_alpha: float = 32

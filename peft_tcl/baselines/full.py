@@ -25,7 +25,17 @@ FISHER_SIZE = "fisher_size"  # a key of the manifest's info
 
 @dataclass
 class FullWeightsConfig(BankConfig):
-    """Train all of the base model's weights, in fp32 and in place. It has no settings."""
+    """The PEFT config of the baselines that train all of the base model's weights, in fp32 and in place.
+
+    The saved bank holds the whole model, twice under `ewc`, and `unload()` gives a plain Transformers model.
+
+    Args:
+        target_modules, layers_to_transform, sketch_size, router_encoder: Leave these out. It has no settings.
+
+    Example:
+        >>> from peft import get_peft_model
+        >>> model = get_peft_model(base, FullWeightsConfig(task_type="CAUSAL_LM"))
+    """
 
     layers_to_transform: list[int] | int | None = 0  # the block that carries the bank
     sketch_size: int = 0

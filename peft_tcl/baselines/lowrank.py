@@ -30,9 +30,17 @@ from .single import SingleModelBank, check_no_sketches
 
 @dataclass
 class LoraBankConfig(BankConfig):
-    """One LoRA for each task, of which a prompt runs under one.
+    """The PEFT config of the `lora` baseline: one LoRA for each task, of which a prompt runs under one.
 
-    `target_shapes` are the adapted modules' input and output widths, filled in for readers that do not load the model.
+    Args:
+        rank: The inner width of a task's LoRA (LoraConfig's r).
+        lora_alpha: A LoRA's output is scaled by this over its rank.
+        sketch_size: As in `TWAConfig`, but 0 by default, so that the model's loss alone routes.
+        target_modules, layers_to_transform, router_encoder, target_shapes: As in `TWAConfig`.
+
+    Example:
+        >>> from peft import get_peft_model
+        >>> model = get_peft_model(base, LoraBankConfig(task_type="CAUSAL_LM", rank=4))
     """
 
     rank: int = option(8, "The inner width of a task's LoRA (LoraConfig's r).")
@@ -54,7 +62,16 @@ class LoraBankConfig(BankConfig):
 
 @dataclass
 class OLoraConfig(LoraBankConfig):
-    """One LoRA for each task, all of which are added up for every prompt."""
+    """The PEFT config of the `olora` baseline: one LoRA for each task, all of which are added up for every prompt.
+
+    Args:
+        rank, lora_alpha, target_modules, layers_to_transform: As in `LoraBankConfig`, but `lora_alpha` is 32.
+        sketch_size, router_encoder: Leave these out, since nothing is routed.
+
+    Example:
+        >>> from peft import get_peft_model
+        >>> model = get_peft_model(base, OLoraConfig(task_type="CAUSAL_LM"))
+    """
 
     lora_alpha: float = 32
     single_model = True

@@ -14,10 +14,17 @@ ScoreMatrix = Sequence[Sequence[float | None]]
 
 
 def average(scores: ScoreMatrix) -> float | None:
-    """The mean of the last row: the score over all tasks once all are learned.
+    """The score over all tasks once all are learned.
 
-    >>> average([[80, None], [70, 90]])
-    80.0
+    Args:
+        scores: The matrix `R`, as `scores[after_task][on_task]`, with None where nothing was measured.
+
+    Returns:
+        The mean of the last row, or None if it has no score.
+
+    Example:
+        >>> average([[80, None], [70, 90]])
+        80.0
     """
     last = _last_row(scores)
     return _mean(_cell(scores, last, task) for task in range(len(scores[last])))
@@ -29,8 +36,15 @@ def backward_transfer(scores: ScoreMatrix) -> float | None:
     This is the definition of Lopez-Paz and Ranzato (2017), and Eq. 4 of the MetaLTDS paper. It is negative where
     scores fell, which for an error rate is an improvement.
 
-    >>> backward_transfer([[80, None], [70, 90]])
-    -10.0
+    Args:
+        scores: As in `average`.
+
+    Returns:
+        The mean, or None if no task has both scores.
+
+    Example:
+        >>> backward_transfer([[80, None], [70, 90]])
+        -10.0
     """
     last = _last_row(scores)
     return _mean(_cell(scores, last, task) - _cell(scores, task, task) for task in range(last))
@@ -40,10 +54,17 @@ def forgetting(scores: ScoreMatrix, *, higher_is_better: bool = True) -> float |
     """How much worse the last score is than the best earlier one, averaged over all tasks but the last.
 
     This is the definition of Chaudhry et al. (2018), with the best score taken from the time that the task is learned.
-    Positive means forgotten. For an error rate such as EER, pass `higher_is_better=False`.
 
-    >>> forgetting([[80, None, None], [85, 90, None], [70, 90, 60]])
-    7.5
+    Args:
+        scores: As in `average`.
+        higher_is_better: Pass False for an error rate such as EER.
+
+    Returns:
+        The mean, which is positive where tasks were forgotten, or None if no task has both scores.
+
+    Example:
+        >>> forgetting([[80, None, None], [85, 90, None], [70, 90, 60]])
+        7.5
     """
     last = _last_row(scores)
     drops = []
@@ -60,8 +81,15 @@ def forward_transfer(scores: ScoreMatrix) -> float | None:
 
     This is Eq. 4 of the MetaLTDS paper. Unlike in Lopez-Paz and Ranzato (2017), no baseline is subtracted.
 
-    >>> forward_transfer([[80, 20], [70, 90]])
-    20.0
+    Args:
+        scores: As in `average`.
+
+    Returns:
+        The mean, or None if no task was scored before it was learned.
+
+    Example:
+        >>> forward_transfer([[80, 20], [70, 90]])
+        20.0
     """
     return _mean(_cell(scores, task - 1, task) for task in range(1, _last_row(scores) + 1))
 

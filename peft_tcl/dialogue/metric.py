@@ -10,10 +10,19 @@ __all__ = ["DialogueMetrics"]
 
 
 class DialogueMetrics(evaluate.Metric):
-    """Intent accuracy, JGA, EER and BLEU as percentages, as `score_predictions` gives them. Needs no network.
+    """`score_predictions` as a metric of the `evaluate` library. It needs no network.
 
-    `DialogueMetrics()` is the strict scorer and `DialogueMetrics("todcl")` the original benchmark's. `add_batch` and
-    `compute` take four lists of strings: `predictions`, `references` (the completions), `prompts` and `tasks`.
+    `add_batch` and `compute` take four lists of strings: `predictions`, `references` (the completions), `prompts` and
+    `tasks`. `compute` returns intent accuracy, JGA, EER and BLEU as percentages.
+
+    Args:
+        config_name: The scorer: `"strict"`, the default, or the original benchmark's `"todcl"`. The other arguments are
+            `evaluate.Metric`'s.
+
+    Example:
+        >>> calls = ['Go(to="Ely")']
+        >>> DialogueMetrics().compute(predictions=calls, references=calls, prompts=["USER: Ely"], tasks=["taxi"])["jga"]
+        100.0
     """
 
     def _info(self) -> evaluate.MetricInfo:

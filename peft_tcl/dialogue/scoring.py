@@ -35,22 +35,31 @@ class _Row(NamedTuple):
 
 
 def score_predictions(rows: Iterable[Mapping[str, object]], scorer: str = "strict") -> dict[str, float | None]:
-    """Score predictions: `intent_accuracy`, `jga`, `eer` and `bleu`, as percentages. Only for `eer` is lower better.
+    """Score predicted intents, calls and responses.
 
-    Each metric is computed for each task, then averaged over the tasks that can give it. It is `None` if none can:
-    rows whose completion is an intent's name give only `intent_accuracy`.
+    Each metric is computed for each task, then averaged over the tasks that can give it. `intent_accuracy` counts calls
+    with the right intent. `jga`, joint goal accuracy, counts calls with every slot and value right; case matters and
+    order does not. `eer`, the slot error rate, counts the values of a result that the response omits; case is ignored,
+    and values such as `yes`, `True` and `?` are never missing. `bleu` is Moses multi-bleu, cased and unsmoothed.
 
     Args:
         rows: Examples of `load_stream` with a `prediction` added. `task`, `prompt`, `completion` and `prediction` are
             required. Without `kind`, it is inferred from the prompt and the completion.
-        scorer: `"strict"` counts every turn. `"todcl"` is as lenient as the original, for comparison with papers.
+        scorer: `"strict"` counts every turn. `"todcl"` is as lenient as the original, for comparison with papers: its
+            JGA ignores the intent, it scores the readable part of a broken call, and it leaves out some malformed or
+            double calls.
+
+    Returns:
+        The four metrics as percentages. Only for `eer` is lower better. A metric is None if no task can give it: rows
+        whose completion is an intent's name give only `intent_accuracy`.
 
     Raises:
         ValueError: The scorer is unknown, there are no rows, or a row lacks one of its strings.
 
-    >>> row = {"task": "taxi", "prompt": "USER: To Ely", "completion": 'Go(to="Ely")', "prediction": 'Go(to="Diss")'}
-    >>> score_predictions([row])
-    {'intent_accuracy': 100.0, 'jga': 0.0, 'eer': None, 'bleu': None}
+    Example:
+        >>> row = {"task": "taxi", "prompt": "USER: To Ely", "completion": 'Go(to="Ely")'}
+        >>> score_predictions([{**row, "prediction": 'Go(to="Diss")'}])
+        {'intent_accuracy': 100.0, 'jga': 0.0, 'eer': None, 'bleu': None}
     """
     if scorer not in RULES:
         raise ValueError(f"Unknown scorer {scorer!r}. Pass one of {list(SCORERS)}.")
@@ -89,14 +98,18 @@ def score_states(
 
 
 def routing_accuracy(tasks: Sequence[str], routed: Sequence[str | None]) -> float:
-    """The percentage of prompts sent to their own task, computed for each task and then averaged over tasks.
+    """Measure how many prompts were sent to their own task.
 
     Args:
         tasks: The true task of each prompt.
         routed: The task chosen for each prompt. `None`, for no match, is wrong.
 
-    >>> routing_accuracy(["taxi", "taxi", "hotel"], ["taxi", None, "hotel"])
-    75.0
+    Returns:
+        The percentage, computed for each task and then averaged. The original benchmark averages over prompts instead.
+
+    Example:
+        >>> routing_accuracy(["taxi", "taxi", "hotel"], ["taxi", None, "hotel"])
+        75.0
     """
     if len(tasks) != len(routed) or len(tasks) == 0:
         raise ValueError(f"Got {len(tasks)} true and {len(routed)} routed tasks. Pass one of each for every prompt.")

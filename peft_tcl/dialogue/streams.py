@@ -102,9 +102,15 @@ def load_stream(
             keeps the corpus's order, does not depend on `tasks` or `order`, and is part of any larger cap's sample.
         seed: The seed of that sample.
 
+    Returns:
+        For each task, in order, a `DatasetDict`.
+
     Raises:
         ValueError: An argument is unknown or out of range, or a corpus file is malformed.
         OSError: The corpus is not in `data_dir`, or its download failed.
+
+    Example:
+        >>> tasks = load_stream("clinc150", tasks=["banking", "travel"], max_examples=100)  # doctest: +SKIP
     """
     from datasets import DatasetDict
 
@@ -145,7 +151,19 @@ def load_stream(
 def load_dialogues(
     name: str, data_dir: str | os.PathLike[str] | None = None, **options: Any
 ) -> dict[str, dict[str, list[Dialogue]]]:
-    """Task -> split -> whole dialogues, of a stream with that mode. As `load_stream`; `max_examples` counts those."""
+    """Load a stream's whole dialogues, with their annotated states.
+
+    Args:
+        name: `sgd`, `sgd15` or `multiwoz`.
+        data_dir: As in `load_stream`.
+        **options: Those of `load_stream`. `max_examples` counts dialogues.
+
+    Returns:
+        For each task and each of its splits, a list of dialogues.
+
+    Example:
+        >>> tasks = load_dialogues("sgd15", max_examples=50)  # doctest: +SKIP
+    """
     return {
         task: {
             split: [Dialogue(row["dialogue_id"], task, turns_from_json(row["turns"])) for row in rows.to_list()]
@@ -171,7 +189,18 @@ def load_topic_changes(
 
 
 def load_out_of_scope(data_dir: str | os.PathLike[str] | None = None, split: str = "test") -> list[str]:
-    """CLINC150's requests that belong to none of its domains. `data_dir` is as in `load_stream`."""
+    """Load CLINC150's requests that belong to none of its domains.
+
+    Args:
+        data_dir: As in `load_stream`.
+        split: `train`, `validation` or `test`.
+
+    Returns:
+        The requests.
+
+    Example:
+        >>> requests = load_out_of_scope(split="validation")  # doctest: +SKIP
+    """
     _check_split(split)
     return clinc150.read_out_of_scope(locate(["clinc150"], data_dir)["clinc150"], split)
 

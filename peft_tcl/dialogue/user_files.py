@@ -18,11 +18,14 @@ def read_dialogues(source: str | os.PathLike[str], *, encoding: str | None = Non
 
     A dialogue without a `task` belongs to the task named after its file, and one without an `id` is named
     after its line. A slot whose value is `?` counts as requested. A requested slot keeps its earlier value, whatever
-    `slots` has for it.
+    `slots` has for it. Names of intents and slots have no spaces, no backslash and none of `()",=;:?`.
 
     Args:
         source: The file or folder.
         encoding: That of the text. UTF-8, UTF-16 and Windows-1252 are recognised without it.
+
+    Returns:
+        For each task, its dialogues.
 
     Raises:
         ValueError: A file is malformed. The message names the file, the line, the turn and the fix.

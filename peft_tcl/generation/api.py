@@ -45,12 +45,20 @@ def route_by_loss(
     progress: bool = False,
     **generate_kwargs: object,
 ) -> list[RoutedOutput]:
-    """Pick a task for each prompt and answer under it. Returns one `RoutedOutput` for each prompt, in order.
+    """Pick a task for each prompt and answer under it.
 
     The tasks' prototypes and sketches decide, and the model is run only for close calls. A conversation goes to the
-    task of the user's last turn, or stays with the one in hand. The other arguments are `score_tasks`'s.
+    task of the user's last turn, or stays with the one in hand.
+
+    Results do not depend on the other prompts in the batch. So recurrent models, and those that would count padding as
+    positions, batch only prompts of equal length, and RWKV none. Several threads may route at once. A prompt that
+    leaves no room for the reply loses its oldest text, with a warning.
 
     Args:
+        model: A causal language model with a bank, or a PEFT model with several named LoRAs. Every prompt is run under
+            each of those, so their training loss must have covered the prompts. Merged LoRAs and DoRA are refused.
+        tokenizer: The base model's tokenizer.
+        prompts: Strings, or conversations as lists of OpenAI messages.
         tools: The tools as you have them today, in OpenAI's form. A task gets your version of its own, renamed or not,
             and any that no task knows. By default each task has the tools of its logs.
         min_confidence: A call with less confidence is withheld, and `refusal` says so. With 0, none is.
@@ -61,8 +69,16 @@ def route_by_loss(
         fallback: With `"base"`, the base model answers such a prompt, and the threshold is by default the bank's own.
         constrained: Hold tool calls to their schemas. Either way, only whole and valid calls are returned as calls.
         batch_size: Prompts in one `generate` call.
+        max_batch_tokens, accelerator, progress: As in `score_tasks`.
         **generate_kwargs: Passed to `generate`. Decoding is greedy by default, for at most 64 new tokens,
             or 256 in a bank that has learned conversations; `max_new_tokens=0` only routes.
+
+    Returns:
+        One `RoutedOutput` for each prompt, in order.
+
+    Example:
+        >>> route_by_loss(model, tokenizer, ["Book a taxi for 2 in Paris"], max_new_tokens=8)[0].task
+        'rides'
     """
     router = Router(model, tokenizer, max_batch_tokens, accelerator, progress)
     generator = Generator(router)
@@ -99,10 +115,21 @@ def calibrate_threshold(
     keep: float = 0.95,
     **routing: Any,
 ) -> float:
-    """The `threshold` for `route_by_loss` that lets through the share `keep` of these prompts.
+    """Find the `threshold` for `route_by_loss` that lets a given share of real requests through.
 
-    Give validation prompts of all tasks, and the routing options that you will use. A bank with prototypes needs
-    none: it estimates the threshold from what its tasks have kept, and that for the default share is always 0.
+    Args:
+        model: A model with a bank.
+        tokenizer: The base model's tokenizer.
+        prompts: Validation requests of all tasks. A bank with prototypes needs none: it estimates the threshold from
+            the scores of requests that were held out in training, and that for the default share is always 0.
+        keep: The share to let through, above 0 and at most 1.
+        **routing: The options of `route_by_loss` that you will route with.
+
+    Returns:
+        The threshold. Find it again after each change to the bank.
+
+    Example:
+        >>> threshold = calibrate_threshold(model, tokenizer, ["Book a taxi for 2 in Paris", "Will it rain in Rome?"])
     """
     if not 0 < keep <= 1:
         raise ValueError(f"keep is a share of the prompts, above 0 and at most 1; got {keep}.")
@@ -122,15 +149,21 @@ def encode_prompts(
     prompts: Prompt | Sequence[Prompt],
     task: str | Sequence[str | None] | None = None,
 ) -> dict[str, torch.Tensor]:
-    """A batch for `model.generate`, in the prompt format that the model's tasks were trained with.
+    """Tokenise prompts for `model.generate`, in the format that the model's tasks were trained with.
 
     Args:
+        model: A model with a bank.
+        tokenizer: The base model's tokenizer.
+        prompts: Strings, or conversations as lists of OpenAI messages.
         task: The task whose tools' schemas a prompt gets: one name, or one for each prompt, as for `use_task`. By
             default it is that of the `use_task` block that this is called in, or else the one that routing picks.
 
+    Returns:
+        `input_ids` and `attention_mask`, padded on the left and on the model's device.
+
     Example:
-        with use_task(model, "taxi"):
-            model.generate(**encode_prompts(model, tokenizer, ["I need a cab at five"]), max_new_tokens=40)
+        >>> with use_task(model, "rides"):
+        ...     ids = model.generate(**encode_prompts(model, tokenizer, ["I need a cab at five"]), max_new_tokens=8)
     """
     router = Router(model, tokenizer)
     encoded = router.encode(prompts)

@@ -32,6 +32,10 @@ def linear_cross_entropy(
     is None. The result is differentiable once, in `hidden` only. Under autocast the products run in the autocast
     dtype, and `hidden` and `weight` may differ in dtype.
 
+    The PyTorch backend sweeps the vocabulary in chunks. The Triton kernel, for NVIDIA compute capability 8.0 or later,
+    finds the gradient while it has the logits. At first use it is checked against the PyTorch backend, which runs in
+    its place, with one warning, if it fails. Its block sizes have been tuned by timing only on an H100.
+
     Args:
         hidden: Hidden states, `(..., width)`.
         weight: The output matrix, `(vocabulary, width)`.

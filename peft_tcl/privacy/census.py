@@ -1,4 +1,8 @@
-"""Which of a task's identifiers are one customer's, and which are shared."""
+"""Which of a task's identifiers are one customer's, and which are shared.
+
+One is shared if the assistant brings it up in five different conversations, if five have it and they are at least 5% of
+the task's, or if the tools' schemas have it in five conversations or in all.
+"""
 
 from __future__ import annotations
 

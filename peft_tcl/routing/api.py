@@ -39,6 +39,10 @@ def score_tasks(
 
     Returns:
         An fp32 CPU tensor `(prompts, tasks)`, with tasks in the order of `model.task_names` or `model.peft_config`.
+
+    Example:
+        >>> score_tasks(model, tokenizer, ["Will it rain in Rome?"]).shape
+        torch.Size([1, 2])
     """
     router = Router(model, tokenizer, max_batch_tokens, accelerator, progress)
     return router.losses(router.encode(prompts))
@@ -54,8 +58,13 @@ def add_prototypes(
     """Let learned tasks be routed by meaning, without training. It replaces any prototypes that they have.
 
     Args:
+        model: A model with a bank, which is changed in place.
+        tokenizer: The base model's tokenizer.
         prompts: For each task, a sample of its requests, as strings or conversations. Some hundreds are plenty.
         router_encoder: By default the bank's, or else the usual one. To change it, give prompts for all tasks.
+
+    Example:
+        >>> add_prototypes(model, tokenizer, {"rides": [f"A cab for {seats} people" for seats in range(2, 20)]})
     """
     bank = require_bank(model)
     PromptFormat.saved_in(model, tokenizer)  # which refuses another tokenizer

@@ -35,11 +35,24 @@ def import_lora(
     """Add a stock PEFT LoRA, of any rank, to a bank of LoRA tasks. If this raises, nothing has changed.
 
     The task is prompted in the bank's format. An empty bank takes the tokenizer's chat template, if it has one.
+    It reads the request's tools, and is routed without the model's loss, since it may never have learned its prompts.
+    A later update takes the bank's rank, and trains only the modules that the LoRA had.
 
     Args:
+        model: A model with a bank, which is changed in place.
+        tokenizer: The base model's tokenizer.
         name: The new task's name.
         source: The LoRA's folder, or its Hub id as `user/lora[/sub/folder][@revision]`.
         prompts: A sample of its requests for the router, as strings or conversations. Some hundreds are plenty.
+
+    Raises:
+        ValueError: The LoRA has another chat template or base than the bank. Or it has DoRA, trained biases,
+            `modules_to_save`, LoRAs on the embeddings or the head, or a start that changes the base, such as PiSSA.
+
+    Example:
+        >>> import_lora(model, tokenizer, "taxi", "loras/rides", [f"A cab for {seats}" for seats in range(2, 20)])
+        >>> model.task_names
+        ['rides', 'weather', 'taxi']
     """
     bank, folder = as_lora_tasks(require_bank(model), "take a stock LoRA"), locate(source)
     bank.check_can_add(name, update=False)

@@ -3,7 +3,15 @@
 A sketch is a naive Bayes model of its task's prompts. What it has not seen it takes from the mean of all sketches,
 and the less data it has, the more it takes: that is what keeps a small task from losing to large ones.
 It counts only what several conversations share, so that it cannot confirm one customer's name or number.
-The hashing is part of the saved format; the smoothing is not. docs/routing.md gives the formulas.
+The hashing is part of the saved format; the smoothing is not.
+
+A token's key is the CRC-32, modulo 2**31 - 1, of its vocabulary entry in lower case and without its leading space mark.
+A pair's is `previous * 1103515245 + current` under the same modulus. Tokens count in the first half of a task's row
+and pairs in the second. Of a task's N tokens, let R be too rare to count and the rest fill K counters. For a count c,
+
+    p = (max(c - 0.75, 0) + (0.75 K + R) q) / N        q = 0.7 mean_over_tasks(c / N) + 0.3 / counters
+
+and the cost is `-log(p / q)`, with pairs at half weight.
 """
 
 from __future__ import annotations

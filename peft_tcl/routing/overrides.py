@@ -1,4 +1,8 @@
-"""Pins: requests that a correction has given to a task, or to none, whatever the scorers make of them."""
+"""Overrides, stored as `pins`: requests that a correction has given to a task, or to none, whatever the scorers say.
+
+A `key` hashes the user's turns in lower case, with each identifier's kind in its place. Format version 1 hashed the
+identifiers too. An `embedding` is the encoder's probe and then the last turn's embedding, in fp16 and base64.
+"""
 
 from __future__ import annotations
 

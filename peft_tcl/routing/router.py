@@ -53,8 +53,14 @@ class RoutedOutput:
             be appended to the conversation. None if nothing was generated.
         finish_reason: `"stop"`, `"length"` if the reply ran out of tokens, or `"tool_calls"`.
         confidence: From 0 to 1, the chance that the task is right, and the reply too if one was generated. It is 0
-            where no task matches.
+            where no task matches. For a call it covers the choice to call, the tool and the arguments. It leaves out
+            any words before the call, and arguments in the model's own prose, of a sentence or six words or more.
         refusal: Why a call was withheld, if one was. The message then has it too, and no `tool_calls`.
+
+    Example:
+        >>> (out,) = route_by_loss(model, tokenizer, ["Will it rain in Rome?"], max_new_tokens=0)
+        >>> out.task, sorted(out.scores)
+        ('weather', ['rides', 'weather'])
     """
 
     task: str | None

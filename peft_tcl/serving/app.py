@@ -27,7 +27,29 @@ BODY_SECONDS = 30
 
 
 def create_app(settings: ServeSettings) -> FastAPI:
-    """Load the bank, and return the ASGI app that serves it. It keeps nothing of a conversation but caches."""
+    """Load a bank, and build the app that serves it through OpenAI's API.
+
+    The app keeps nothing of a conversation but caches, so any number of copies can run. It looks for changes to the
+    bank's folder. Requests under way finish on the old bank, which also stays if the new one cannot be loaded; the log
+    and `peft_tcl_reloads_total` then say so. A change of base model takes a restart. In front of another engine no
+    language model is loaded, so its loss settles no close routes, and penalties and `logit_bias` are refused.
+
+    A request that cannot be honoured gets a 400, and so does a demanded call that breaks its schema, with the code
+    `invalid_tool_call`. A large body gets a 413, and a full queue a 429. A dead engine gives a 502, a missing adapter
+    a 503, and silence for `engine_timeout` a 504. `/health` needs no key, and gives a 503 if anything is dead or stuck.
+
+    Args:
+        settings: The bank, the engine and the limits.
+
+    Returns:
+        An ASGI app, for Uvicorn or Ray Serve.
+
+    Example:
+        >>> from fastapi.testclient import TestClient
+        >>> with TestClient(create_app(ServeSettings("bank"))) as client:
+        ...     client.get("/health").status_code
+        200
+    """
     service, started = Service(settings), int(time.time())
 
     @asynccontextmanager

@@ -1,4 +1,9 @@
-"""A bank's tasks as stock adapters, with the template and the router beside them. See docs/format.md."""
+"""A bank's tasks as stock adapters, with the template and the router beside them.
+
+An adapter's `alpha` equals its rank. `router.json` has the `adapters` and the bank's `config`. `router.safetensors` is
+a weights file whose tasks have no rows. An adapter's hashed name is in its task's info as `exported`, and in a GGUF
+file as `adapter.lora.task_name`. A new export replaces an old one in one step, through links in `.replacing/`.
+"""
 
 from __future__ import annotations
 
@@ -62,13 +67,22 @@ def adapter_name(bank: LoraTasks, task: str) -> str:
 def export_bank(
     source: str | Path, folder: str | Path, format: Literal["peft", "gguf"] = "peft", base_model: str | None = None
 ) -> dict[str, Adapter]:
-    """Write each task of a saved bank of LoRA tasks as a stock adapter, and return where each lies.
+    """Write each task of a saved bank of LoRA tasks as a stock adapter.
 
     Args:
         source: The bank's folder or Hub id.
-        folder: A new or empty folder, or an earlier export, which a kill leaves whole or replaced.
-        format: `"peft"` for PEFT and vLLM, or `"gguf"` for llama.cpp.
+        folder: A new or empty folder, or an earlier export, which a kill leaves whole or replaced. Where the file
+            system has no links, as on Windows, the old files go first, and a killed export has to be run again.
+        format: `"peft"` for PEFT and vLLM, or `"gguf"` for llama.cpp. GGUF is written for Llama, Mistral, Qwen 2 and
+            3, and Granite without experts or Mamba layers.
         base_model: Where the base model is, if no longer where the bank has it. Its weights are not read.
+
+    Returns:
+        For each task, its adapter's `path` in the folder, its `rank`, and the `name` that an engine must know it by.
+
+    Example:
+        >>> export_bank("bank", "loras")["rides"]["path"]
+        'rides'
     """
     if format not in ("peft", "gguf"):
         raise ValueError(f"format must be 'peft' or 'gguf'; got {format!r}.")

@@ -2,6 +2,9 @@
 
 The engine writes freely, and each token is checked here. At the first that is not allowed, the engine is asked again
 for that one token, from among those that are.
+
+vLLM caches by an adapter's name, which therefore ends in a hash of the weights, and a `cache_salt` keeps clients apart.
+Old versions stay loaded until it restarts. llama.cpp's prompt cache is turned off, since it mixes adapters up.
 """
 
 from __future__ import annotations

@@ -14,7 +14,36 @@ ENGINES = ("local", "vllm", "llama.cpp")
 
 @dataclass(frozen=True)
 class ServeSettings:
-    """`bank` is a bank's folder or Hub id. In front of another engine, it can also be a folder from `export`."""
+    """The settings of a server, for `create_app`. Each is also a flag of `peft-tcl serve`.
+
+    Args:
+        bank: A bank's folder or Hub id. In front of another engine, it can also be a folder from `export`.
+        model: The base model, if it is no longer where the bank has it.
+        router_encoder: The same for the router's encoder, or none to do without.
+        api_key: The key that clients must send.
+        allow_keyless: With no key, serve other machines and host names all the same.
+        shared_cache: All clients may know each other's text, so reuse it among them.
+        engine: What generates: local, vllm or llama.cpp.
+        engine_url: Where that engine listens, such as http://127.0.0.1:8001.
+        engine_api_key: The key that the engine wants.
+        engine_timeout: The seconds that the engine may stay silent, or spend on one pass.
+        fallback: With base, the base model answers what no task claims.
+        threshold: The score above which that happens. By default the bank's own, 0.
+        constrained: Hold calls to their schemas even where a request does not force one.
+        min_confidence: A call with less confidence is withheld. With 0, none is.
+        max_body_bytes: The largest request.
+        max_prompt_tokens: The longest prompt, its tools' schemas included.
+        max_tokens: The longest reply.
+        max_batch: The replies that are written at once.
+        max_queue: The replies that may wait beyond those.
+        prefix_cache_mb: The memory for reusing earlier turns, in MiB. 0 keeps none.
+        reload_seconds: How often to look for a change to the bank's folder. 0 never does.
+        device: Such as cpu, cuda:1 or mps. By default any accelerator; cpu before an engine.
+        dtype: Of the base model: float32, bfloat16 or float16. By default, as for load_bank.
+
+    Example:
+        >>> settings = ServeSettings("loras", engine="vllm", engine_url="http://127.0.0.1:8001")
+    """
 
     bank: str | Path
     model: str | None = option(None, "The base model, if it is no longer where the bank has it.")

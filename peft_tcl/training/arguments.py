@@ -19,7 +19,58 @@ _STOCK = TrainingArguments.__dataclass_fields__
 
 @dataclass
 class ContinualTrainingArguments(TrainingArguments):
-    """`TrainingArguments` for one task after another. Steps, epochs and the schedule apply to each task afresh."""
+    """`TrainingArguments` for one task after another. Steps, epochs and the schedule apply to each task afresh.
+
+    With no `learning_rate`, a `TWAConfig` gets one that is measured on the base (see `training/rates.py`). Other tuners
+    get a fixed one, and SGD needs one of your own. With label smoothing or `compute_loss_func`, all tokens weigh alike.
+    `logging_nan_inf_filter` has no effect, since a loss that is not finite stops the run at its next log, evaluation,
+    checkpoint or end of an epoch. Checking at every step would make the host wait for the device.
+
+    Args:
+        learning_rate: The peak learning rate of each task. By default, one that suits the base.
+        num_train_epochs: Epochs for each task. By default 3, or more for a small task.
+        max_steps: Steps for each task, in place of its epochs.
+        lr_scheduler_type: linear, constant, cosine or another SchedulerType.
+        warmup_steps: Warm-up steps of each task; below 1, a share of its steps.
+        bf16: Train in bf16 mixed precision. By default, where the hardware has it.
+        save_strategy: When to write checkpoints. Each one holds the whole bank.
+        logging_steps: Steps between logs.
+        min_steps: A small task gets more epochs, to reach this many steps. By default 100, unless num_train_epochs is
+            set.
+        hypernetwork_learning_rate: The rate of the hypernetwork and the task embedding. By default, learning_rate.
+        orthogonal_updates: Under AdamW, a TWA adapter's two projections take orthogonalised steps, as in Muon.
+        prompt_loss_weight: The weight of a prompt token in the training loss, against 1 for a completion token.
+        call_loss_weight: The weight of a tool call's tokens, and of the choice between a call and text, against 1 for
+            other text.
+        max_length: Tokens in an example; a longer one loses its oldest text. By default what the data needs, up to
+            16,384.
+        schemas_in_prompt: A new task reads its tools' schemas. By default it does, unless they fill half of max_length.
+        replace_identifiers: Learn made-up phone numbers, addresses and other identifiers in place of rare ones. By
+            default, yes.
+        separator: Text between prompt and completion, fixed by a bank's first task.
+        use_chat_template: Use the tokenizer's chat template. By default, if it has one and the first task has
+            conversations.
+        chat_template_kwargs: Variables of the chat template, such as enable_thinking, fixed by a bank's first task.
+            JSON, as a flag.
+        fused_loss: Compute the loss without building logits, where the model's head allows.
+        rehearse: An update of few examples also trains on some that the task writes for itself.
+        max_damage: The share of a task's other answers that an update may change. By default 0.1, if it rehearses.
+        memory_size: Examples kept of all old tasks together. By default, the method's.
+        memory_in_bank: Also save the kept examples in the bank, for anyone who has it to read.
+        sparsity_weight: The weight of the penalty on newly claimed units.
+        meta_steps: Meta steps after each task. By default a tenth of its steps; 0 for none.
+        meta_learning_rate: The rate of the outer step (the paper's eta).
+        meta_inner_learning_rate: The rate of the inner steps (the paper's alpha).
+        meta_directions: Inner steps, each from the same weights, for one outer step (the paper's H).
+        meta_second_order: Take the gradient through the inner steps too.
+        memory_sampling: How the kept examples are chosen: uncertainty or random.
+        uncertainty_passes: Passes with dropout that measure an example's uncertainty (the paper's A).
+        train_sampling_strategy: How batches are drawn. The default groups examples of like length, to save padding.
+
+    Example:
+        >>> ContinualTrainingArguments("run", per_device_train_batch_size=4).num_train_epochs
+        3.0
+    """
 
     # Stock options, with another default or meaning.
     learning_rate: float | None = option(

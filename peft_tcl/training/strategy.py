@@ -33,6 +33,17 @@ class Strategy(TrainerCallback):
     A strategy is also a `TrainerCallback`, so a method that edits gradients or follows the steps overrides
     `on_pre_optimizer_step`, `on_step_begin` and the like. Datasets reach it tokenised, with the columns
     `input_ids`, `labels`, `prompt_length` and `length`.
+
+    Every hook gets the `trainer`, and most get the task's `name` and its `dataset`. Whatever a strategy gathers during
+    training must live in the bank or in an `ExportableState` to survive a resume.
+
+    Example:
+        >>> class StayClose(Strategy):  # pulls the open task toward its start
+        ...     def penalty(self, trainer):
+        ...         deltas = [weight for name, weight in trainer.model.named_parameters() if name.endswith(".delta")]
+        ...         return 1e-4 * sum(delta.square().sum() for delta in deltas)
+        >>> trainer = ContinualTrainer(model, args, processing_class=tokenizer, strategy=StayClose())
+        >>> output = trainer.train_task("homes", homes)
     """
 
     options: tuple[str, ...] = ()  # the training arguments that it reads, and a plain run does not

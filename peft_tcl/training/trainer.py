@@ -61,15 +61,26 @@ logger = logging.getLogger(__name__)
 
 
 class ContinualTrainer(Trainer):
-    """A `Trainer` that teaches a bank one task after another.
+    """A `Trainer` that teaches a bank one task after another, each with a new optimiser, schedule and seed.
 
-    It takes `Trainer`'s arguments, and a `strategy`. Datasets have `prompt` and `completion` columns, or
-    `messages`, or `input_ids` with an optional `completion_mask`. `train`, `evaluate` and `predict` take them too.
+    Datasets have `prompt` and `completion` columns, or `messages`, or `input_ids` with an optional `completion_mask`.
+    The first task fixes the bank's prompt format. A bank begun with token ids, another trainer or `separator=""` leaves
+    formatting to you. The vocabulary is never resized, no pad token is needed, and the bank is saved only when you ask.
+
+    Args:
+        model: A causal language model with a bank, from `get_peft_model` or `load_bank`.
+        args: The `ContinualTrainingArguments`.
+        data_collator: Leave it out, and the trainer pads batches itself.
+        train_dataset: The examples for a plain `train()` of the open task. `train_task` brings its own.
+        eval_dataset: The same for a plain `evaluate()`.
+        processing_class: The base model's tokenizer.
+        strategy: The continual-learning method. By default, the one that belongs to the model's tuner.
+        **kwargs: `Trainer`'s other arguments, such as `callbacks`.
 
     Example:
-        trainer = ContinualTrainer(model=model, args=ContinualTrainingArguments("run"), processing_class=tokenizer)
-        trainer.train_task("hotel", hotel_train, eval_dataset=hotel_dev)
-        trainer.evaluate_task("hotel", hotel_test)["completion_loss"]
+        >>> trainer = ContinualTrainer(model, ContinualTrainingArguments("run"), processing_class=tokenizer)
+        >>> output = trainer.train_task("homes", homes)
+        >>> trainer.save_model("bank")
     """
 
     def __init__(
@@ -137,11 +148,21 @@ class ContinualTrainer(Trainer):
             name: Any string that is not blank.
             train_dataset: The task's examples, or a `DatasetDict` with `train` and perhaps `validation`.
             eval_dataset: Evaluated as `eval_strategy` says, and once at the end for the returned metrics. In a
-                mapping of several, one that is named as an earlier task is evaluated under that task.
+                mapping of several, one that is named as an earlier task is evaluated under that task, and logged as
+                `eval_NAME_loss`. `eval_loss` is that of the set with this task's name, or else the first of no task's.
+                A warning says if 5% or more of a set are training examples.
             update: Train a finished task further, leaving the hypernetwork and every other task alone. For a few
                 examples, `correct_task` is quicker and changes less.
             resume_from_checkpoint: Go on with the run in `output_dir`, or start one that can be resumed. A task that
                 the run has finished is not trained again, and gives the output that it gave then.
+
+        Returns:
+            `Trainer`'s output, with the steps, the training loss and the metrics.
+
+        Example:
+            >>> output = trainer.train_task("homes", homes)
+            >>> trainer.model.task_names
+            ['rides', 'weather', 'homes']
         """
         request = Request({name: train_dataset}, update, resume_from_checkpoint, strict=True, validation=eval_dataset)
         return self._train(request)[name]
@@ -154,11 +175,24 @@ class ContinualTrainer(Trainer):
         after_task: Callable[[str], None] | None = None,
         resume_from_checkpoint: bool = False,
     ) -> dict[str, TrainOutput]:
-        """Train a mapping of names to datasets or `DatasetDict`s in order. All data is checked before the first.
+        """Train several tasks in order. All data is checked before the first, and finished tasks are skipped.
 
-        Finished tasks are skipped, or with `update=True` trained further. `after_task` is called with each task's
-        name once it is stored, which is the time to save the bank. `resume_from_checkpoint` is as in `train_task`;
-        a resume repeats a call of `after_task` only if that was cut short.
+        Args:
+            tasks: For each task's name, its dataset, or a `DatasetDict` with `train` and perhaps `validation`.
+            update: Train finished tasks further instead of skipping them.
+            after_task: Called with each task's name once it is stored, which is the time to save or change the bank.
+                A resume repeats a call only if that was cut short.
+            resume_from_checkpoint: As in `train_task`. Pass it from the first start, and the script can run again
+                from its top. Other data, settings or numbers of processes are refused. If the bank's weights or tasks
+                have changed since the stop, the open task starts again from the bank as it is now, and a finished
+                task that was rolled back, renamed or deleted is not learned again. With `save_only_model` a task
+                restarts from its first step, as MetaLTDS's meta stage always does.
+
+        Returns:
+            The output of each task that was trained.
+
+        Example:
+            >>> outputs = trainer.train_tasks({"homes": homes}, after_task=lambda name: trainer.save_model("bank"))
         """
         if not isinstance(tasks, Mapping) or not tasks:
             raise ValueError(f"train_tasks got {tasks!r:.80}. Pass a mapping of task names to datasets.")
@@ -184,8 +218,16 @@ class ContinualTrainer(Trainer):
             eval_dataset: Real examples to measure the damage on, in place of ones that the task writes.
             max_damage: The share of the task's other answers that may change.
 
+        Returns:
+            What was fixed and rerouted, and which other answers changed.
+
         Raises:
             ValueError: The damage would pass `max_damage`, or a row is broken. Nothing has changed.
+
+        Example:
+            >>> from datasets import Dataset
+            >>> trainer.correct_task("weather", Dataset.from_list([{"prompt": "A cab in the rain"}])).corrections
+            1
         """
         try:
             return correct(self._encoder, name, self._encoder.corrections(name, corrections), eval_dataset, max_damage)
@@ -374,9 +416,18 @@ class ContinualTrainer(Trainer):
     # Evaluation.
 
     def evaluate_task(self, name: str, dataset: Dataset) -> dict[str, float]:
-        """Evaluate with the task known: `loss`, `completion_loss` and `prompt_loss` for each token, and any metrics.
+        """Evaluate under one task, with no routing.
 
-        While a task trains, as from a callback, the result is only returned: no log and no callback gets it.
+        Args:
+            name: The task.
+            dataset: Examples as for `train_task`.
+
+        Returns:
+            `loss`, `completion_loss` and `prompt_loss` for each token, and any other metrics. While a task trains, as
+            from a callback, they are only returned: no log and no callback gets them.
+
+        Example:
+            >>> loss = trainer.evaluate_task("rides", homes)["completion_loss"]
         """
         with use_task(self.model, name), unobserved(self) if self.is_in_train else nullcontext():
             metrics = self.evaluate(self._encoder.encode_as_selected(dataset, f"The dataset to evaluate {name!r} on"))
@@ -459,7 +510,11 @@ class ContinualTrainer(Trainer):
         """Save the bank, its card and the tokenizer in `output_dir`, and upload those files.
 
         Checkpoints and the memory stay behind. Kept examples go along only if `memory_in_bank` put them in the bank.
-        Edits to the card on the Hub are kept, and `kwargs` are those of `create_model_card`.
+        Edits to the card on the Hub are kept; where both cards set a value, the local one wins. `kwargs` are those of
+        `create_model_card`.
+
+        With `push_to_hub=True` and a `save_strategy`, the trainer also pushes after each finished task, and only warns
+        if that fails. `hub_strategy="end"` leaves it to `save_model`, and those that upload checkpoints are refused.
         """
         args, metadata = self.args, card_metadata(**kwargs)
         self.callback_handler.on_push_begin(args, self.state, self.control)

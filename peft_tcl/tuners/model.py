@@ -74,22 +74,45 @@ class BankModel(BaseTuner):
         return require_bank(self).manifest.open_task
 
     def add_task(self, name: str, update: bool = False) -> None:
-        """Open a task for training. A fresh model's `"default"` task is dropped if untrained, and else finished.
+        """Open a task for training, as a stock `Trainer` needs. `ContinualTrainer` does this itself.
 
-        With `update=True`, reopen a finished task from its stored weights; nothing shared is trained then.
+        A fresh model's `"default"` task is dropped if it is untrained, and else finished.
+
+        Args:
+            name: The task's name.
+            update: Reopen a finished task from its stored weights. Nothing shared is trained then.
+
+        Example:
+            >>> model.add_task("homes")
+            >>> model.open_task
+            'homes'
         """
         require_bank(self).add_task(name, update)
         self.peft_config[self.active_adapters[0]].inference_mode = False
 
     def finish_task(self) -> None:
-        """Store the open task's weights in the bank, where no optimiser reaches them."""
+        """Store the open task's weights in the bank, where no optimiser reaches them.
+
+        Example:
+            >>> model.add_task("homes")
+            >>> model.finish_task()
+        """
         bank = require_bank(self)
         updated = [task for task in bank.manifest.tasks if task == bank.manifest.open_task]
         with history.changing(bank, updated, history.Change("update" if updated else "train")):
             bank.finish_task()
 
     def delete_task(self, name: str) -> None:
-        """Remove a task. The other tasks' outputs stay bit-identical, and `rollback_task` can bring it back."""
+        """Remove a task. The other tasks' outputs stay bit-identical, and `rollback_task` can bring it back.
+
+        Args:
+            name: The task.
+
+        Example:
+            >>> model.delete_task("rides")
+            >>> model.task_names
+            ['weather']
+        """
         history.delete(require_bank(self), name)
 
     def rollback_task(self, name: str, version: int | None = None) -> int:
@@ -101,11 +124,26 @@ class BankModel(BaseTuner):
 
         Returns:
             The number of the version that the task now has. The one that it had is kept too.
+
+        Example:
+            >>> model.delete_task("rides")
+            >>> model.rollback_task("rides")
+            1
         """
         return history.roll_back(require_bank(self), name, version).number
 
     def rename_task(self, old: str, new: str) -> None:
-        """Give a task another name. No weight changes."""
+        """Give a task another name. No weight changes.
+
+        Args:
+            old: The task.
+            new: A name that no task has.
+
+        Example:
+            >>> model.rename_task("rides", "taxi")
+            >>> model.task_names
+            ['taxi', 'weather']
+        """
         history.rename(require_bank(self), old, new)
 
     def export_tasks(
@@ -113,10 +151,16 @@ class BankModel(BaseTuner):
     ) -> None:
         """Save finished tasks as a new bank, with nothing of the hypernetwork or of other tasks that they do not need.
 
+        A task keeps what its start took from other tasks. A MetaLTDS task also carries the units that it shares with
+        them, and with `masks=False` the whole adapter.
+
         Args:
             folder: Where to save it. It must not hold a bank or a model.
             names: The tasks, or a mapping of them to new names. By default, all that are finished.
             memory: Also take what a method remembers of their training examples.
+
+        Example:
+            >>> model.export_tasks("rides-only", ["rides"])
         """
         if holds_adapter(folder) or Path(folder, "config.json").exists():
             raise ValueError(f"{folder} already holds a bank or a model. Pass a new folder.")
@@ -130,7 +174,7 @@ class BankModel(BaseTuner):
         memory: bool = False,
         token: str | None = None,
     ) -> list[str]:
-        """Append finished tasks of another bank, which then give the same logits here. Returns their names here.
+        """Append finished tasks of another bank, which then give the same logits here.
 
         Args:
             source: The bank's folder, or its Hub id as `user/bank[/sub/folder][@revision]`.
@@ -138,8 +182,15 @@ class BankModel(BaseTuner):
             memory: Also take what a method remembers of their training examples.
             token: For a private repository, if not that of `hf auth login`.
 
+        Returns:
+            Their names in this bank.
+
         Raises:
             ValueError: A name is taken, or the settings, prompt format or base model differ. Nothing has changed.
+
+        Example:
+            >>> model.import_tasks("bank", {"rides": "taxi"})
+            ['taxi']
         """
         bank = require_bank(self)
         with history.changing(bank, (), history.Change("import")):

@@ -137,17 +137,25 @@ def selected(selection: Selection) -> Iterator[None]:
 
 @contextmanager
 def use_task(model: nn.Module, task: str | Sequence[str | None] | None) -> Iterator[None]:
-    """Run `model` under one task, or under one task for each row of the batch. None stands for the base model.
+    """Run the model under a task of your choice, for the length of a `with` block.
 
-    The choice holds for the current thread or coroutine only, and changes nothing on the model. With beams or
-    several returned sequences, give one name for each prompt.
+    The choice holds for the current thread or coroutine only, and changes nothing on the model. To stream from another
+    thread, enter the block there. Outside a block the model runs its last task, and so does a `pipeline`.
 
-    Example:
-        with use_task(model, ["hotel", "taxi"]):
-            model.generate(**two_prompts)
+    Args:
+        model: A model with a bank.
+        task: One name for all rows of the batch, or one for each. None stands for the base model. With beams or several
+            returned sequences, give one name for each prompt.
+
+    Returns:
+        A context manager.
 
     Raises:
         ValueError: A name is unknown, or the model has no bank.
+
+    Example:
+        >>> with use_task(model, ["rides", None]):
+        ...     ids = model.generate(**encode_prompts(model, tokenizer, ["A cab", "A joke"]), max_new_tokens=8)
     """
     with select(require_bank(model), task):
         yield

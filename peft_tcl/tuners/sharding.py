@@ -4,6 +4,10 @@ Accelerate's own wrapping would shard the bank too, which reads its weights acro
 The embeddings and the head stay whole as well, since the fused loss reads the head's weight.
 
 A pass gathers each block from all processes, so every process has to make the same number of passes.
+
+The manual's figures for Llama 3.1 8B in bf16, at rank 8 and 4,096 tokens a batch, add up these GiB. The blocks take
+13.0, or 3.7 in 4 bits, or their share plus 1.2 for those gathered. The embeddings and head take 2.0, the open task 0.9
+(11 copies of 21M weights) and activations 2.6. Each finished task adds 0.08, and CUDA one or two.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""LAMOL: the model itself writes the examples of old tasks that it rehearses."""
+"""LAMOL: the model itself writes the examples of old tasks that it rehearses.
+
+Unlike in the paper, a task is marked with text and not a new token, and a prompt and its answer are written in two
+steps, so that any prompt format works.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The baselines that keep examples of old tasks: replay and A-GEM."""
+"""The baselines that keep examples of old tasks: replay and A-GEM.
+
+A-GEM projects the gradient before AdamW rescales it, so the update itself can still oppose the kept examples.
+"""
 
 from __future__ import annotations
 

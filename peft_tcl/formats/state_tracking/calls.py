@@ -29,24 +29,36 @@ class Call:
 
 
 def format_calls(calls: Iterable[Call]) -> str:
-    """Write calls in the benchmark's notation, separated by spaces.
+    """Write calls in the benchmark's notation.
 
     Values may hold any text: a double quote or a backslash that could be misread gets a backslash before it. Names are
     written as they are, so `parse_calls` reads back those with no white space, round brackets, quotes, commas or `=`.
 
-    >>> format_calls([Call("FindBus", (("to", "Fresno"), ("fare", "?")))])
-    'FindBus(to="Fresno",fare="?")'
+    Args:
+        calls: The calls, each with its slots in order.
+
+    Returns:
+        Their text, separated by spaces.
+
+    Example:
+        >>> format_calls([Call("FindBus", (("to", "Fresno"), ("fare", "?")))])
+        'FindBus(to="Fresno",fare="?")'
     """
     return " ".join(f"{call.name}({','.join(_format_slot(*slot) for slot in call.slots)})" for call in calls)
 
 
 def parse_calls(text: str) -> list[Call]:
-    """Read text that consists of calls. Any other text, such as a call cut short, gives an empty list.
+    """Read text that consists of calls. No string makes this raise.
 
-    White space between the parts is ignored. No string makes this raise.
+    Args:
+        text: Calls in the benchmark's notation. White space between the parts is ignored.
 
-    >>> parse_calls('FindBus(to="Fresno") Bye()')
-    [Call(name='FindBus', slots=(('to', 'Fresno'),)), Call(name='Bye', slots=())]
+    Returns:
+        The calls. Any other text, such as a call cut short, gives an empty list.
+
+    Example:
+        >>> parse_calls('FindBus(to="Fresno") Bye()')
+        [Call(name='FindBus', slots=(('to', 'Fresno'),)), Call(name='Bye', slots=())]
     """
     text = text.strip()
     calls = []

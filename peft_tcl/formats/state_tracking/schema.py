@@ -19,7 +19,7 @@ OPEN_SHARE = 0.1  # of a slot's values being unsaid and rare, above which more s
 
 @dataclass(frozen=True)
 class Schema:
-    """The calls that a task can make.
+    """The calls that a stateful task can make. A value must be words of the conversation, or one of `values`.
 
     Attributes:
         slots: For each intent, the slots that held a value, and all of an intent whose slots it always took over.
@@ -29,6 +29,11 @@ class Schema:
         max_length: The tokens in the task's longest possible training sequence.
         replies: Whether the task learned to word replies.
         shared: The unsaid values and identifiers that so many dialogues had that they are no customer's own.
+
+    Example:
+        >>> schema = Schema({"Ride": ["seats"]}, {"Ride": ["fare"]}, {"seats": ["2"]}, max_length=512, replies=True)
+        >>> schema.fits(State("taxi", "Ride", {"seats": "2"}))
+        True
     """
 
     slots: dict[str, list[str]]

@@ -23,6 +23,10 @@ class State:
         intent: What to call. None if this turn calls nothing, as after "no, thanks".
         slots: Every value that holds, from this turn or an earlier one.
         requested: The slots that the user asks about in this turn.
+
+    Example:
+        >>> State("taxi", "Ride", {"to_city": "Ely"}, requested=("fare",)).calls
+        (Call(name='Ride', slots=(('to_city', 'Ely'), ('fare', '?'))),)
     """
 
     task: str

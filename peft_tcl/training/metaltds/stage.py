@@ -1,4 +1,9 @@
-"""MetaLTDS's second stage: balanced meta learning on the weights that an adapter's tasks have claimed."""
+"""MetaLTDS's second stage: balanced meta learning on the weights that an adapter's tasks have claimed.
+
+It takes inner steps on the new task, and lowers `beta * its loss + (1 - beta) * the loss on kept examples`, with beta
+one over the adapter's number of tasks. As in the paper's code, it is first-order by default and covers only the newest
+adapter. Two things are ours: Adam takes the outer step, and the result is dropped if it raises the held-out loss.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""What a run has learned and what it has left to learn, kept in its folder so that a new process can go on."""
+"""What a run has learned and what it has left to learn, kept in its folder so that a new process can go on.
+
+`progress/journal.json` lists the `done` and `pending` tasks with hashes of their data and settings, the `day` that a
+template prints in this run, and fingerprints by which a resume sees a change to the bank. It names the folder
+`progress/bank-*/` of the last finished task, so replacing the journal advances both at once. A checkpoint counts only
+if `complete.json`, written last, matches its files' sizes.
+"""
 
 from __future__ import annotations
 

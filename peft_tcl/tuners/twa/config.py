@@ -20,14 +20,34 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 @dataclass
 class TWAConfig(BankConfig):
-    """Task-wrapped adapters: a bottleneck after each block, for each task, started by a shared hypernetwork.
+    """The PEFT config of a bank of task-wrapped adapters: one adapter for each task, started by a hypernetwork.
 
     `norm="pre"` is `x + up(act(down(LN(x))))`, and `"post"` is the paper's Eq. 1, `x + LN(up(act(down(x))))`.
     `hypernetwork="affine"` starts a task from a mix of the finished ones, which the trainer reads from its data.
-    `"linear"` is the paper's Eq. 3 and 4, one `W·E` for all blocks. `"none"` starts each task independently.
+    `"linear"` is the paper's Eq. 3 and 4, one `W·E` for all blocks, which starts afresh when a task is deleted.
+    `"none"` starts each task independently. It also takes `PeftConfig`'s arguments.
 
-    With `adapter_type="lora"` a task is a LoRA, by default on all linear layers, which vLLM and llama.cpp can load.
-    `target_shapes` are then those layers' input and output widths, filled in for readers that do not load the model.
+    Args:
+        bottleneck_size: The adapter's inner width (the paper's b).
+        task_embedding_dim: The size of the embedding that the hypernetwork reads (the paper's d).
+        norm: Where the adapter's layer norm stands: pre or post.
+        activation: gelu, relu, silu or tanh.
+        hypernetwork: What starts a new task's adapter: affine, linear or none.
+        adapter_type: bottleneck, or lora, which serving engines can load.
+        rank: The inner width of a task's LoRA (LoraConfig's r).
+        target_modules: The names, or a regular expression, of the modules to adapt. By default a bottleneck follows
+            every block, and a LoRA is on all linear layers. A bottleneck's modules must be as wide as the model.
+        layers_to_transform: The indexes of the blocks to adapt. By default, all.
+        sketch_size: The counters in each task's n-gram sketch, by which the router compares words. 0 keeps none.
+        router_encoder: The sentence encoder by which the router compares meaning: a folder, a Hub id or None. If the
+            default cannot be fetched, training warns and goes on without it. An encoder may have only a transformer
+            and one pooling (`cls`, `mean`, `max` or `lasttoken`), and no Dense layer or default prompt.
+        target_shapes: Filled in by the bank with each LoRA layer's widths, for readers that do not load the model.
+
+    Example:
+        >>> from peft import get_peft_model
+        >>> get_peft_model(base, TWAConfig(task_type="CAUSAL_LM", adapter_type="lora")).open_task
+        'default'
     """
 
     bottleneck_size: int = option(24, "The adapter's inner width (the paper's b).")
