@@ -3,10 +3,8 @@ import re
 import runpy
 from pathlib import Path
 
-import chats
 import tiny
 
-from peft_tcl import ContinualTrainingArguments
 from peft_tcl.bank.loading import read_bank
 from peft_tcl.chat.notes import Notes
 from peft_tcl.dialogue.synthetic import synthetic_logs
@@ -18,32 +16,6 @@ ROOT = Path(__file__).parents[1]
 def run(script, arguments, monkeypatch):
     monkeypatch.setattr("sys.argv", [script, *map(str, arguments)])
     runpy.run_path(str(ROOT / script), run_name="__main__")
-
-
-def test_quick_start_learns_saves_and_calls_its_functions(tmp_path, monkeypatch, capsys):
-    def log(request, name, arguments, result):
-        return [chats.user(request), chats.calls((name, arguments)), chats.result(result), chats.reply("Done.")]
-
-    weather = log("What is the weather in Lisbon?", "get_weather", {"city": "Ely"}, {"sky": "sunny"})
-    ride = log("I need a cab there for 3 people", "book_ride", {"city": "Ely", "seats": 2}, {"fare": 24})
-    # Logs that a tiny model can learn by heart, in more steps than a trained base needs.
-    context = [{**turn, "weight": 0} for turn in weather]
-    conversations = {"weather": weather, "rides": [*context, *ride]}
-    logs = {task: chats.logs(*chats.of_several_users(each, 19)) for task, each in conversations.items()}
-    monkeypatch.setattr("peft_tcl.dialogue.synthetic.synthetic_logs", lambda: logs)
-    recipe = {"max_steps": 100, "per_device_train_batch_size": 1, "learning_rate": 5e-3, "bf16": False}
-    arguments = ContinualTrainingArguments
-    monkeypatch.setattr("peft_tcl.ContinualTrainingArguments", lambda folder, **_: arguments(folder, **recipe))
-    monkeypatch.chdir(tmp_path)
-    tokenizer = chats.tokenizer("smollm2")
-    for part in (chats.base_model(tokenizer, hidden_size=128, max_position_embeddings=2048), tokenizer):
-        part.save_pretrained("base")
-    run("examples/quick_start.py", ["base"], monkeypatch)
-    assert capsys.readouterr().out.splitlines()[-2:] == [
-        "weather [('get_weather', {'city': 'Ely'})] Done.",
-        "rides [('book_ride', {'city': 'Ely', 'seats': 2})] Done.",
-    ]
-    assert read_bank("runs/quick-start")[1].tasks == ["weather", "rides"]
 
 
 def test_synthetic_logs_are_seeded_and_every_call_has_a_city_that_was_said():
@@ -58,6 +30,7 @@ def test_synthetic_logs_are_seeded_and_every_call_has_a_city_that_was_said():
 
 
 def test_the_readme_shows_the_quick_start():
+    """test_snippets.py runs the README's block."""
     shown = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     script = (ROOT / "examples/quick_start.py").read_text()
     assert shown in script.replace("sys.argv[1] if len(sys.argv) > 1 else ", "")
