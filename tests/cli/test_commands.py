@@ -259,7 +259,7 @@ def test_generate_falls_back_to_the_base(run, trained):
 
 
 def test_prototypes_adds_meaning_to_a_released_bank_and_changes_no_weight(run, tmp_path):
-    fixtures = Path(tiny.__file__).parent / "fixtures"
+    fixtures = Path(tiny.__file__).parent / "released" / "early"
     old, base = shutil.copytree(fixtures / "twa-v1", tmp_path / "old"), str(fixtures / "base")
     tiny.tokenizer().save_pretrained(old)
     model, _ = load_bank(old, base)

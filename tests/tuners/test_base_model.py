@@ -10,7 +10,7 @@ from peft_tcl.bank.loading import open_bank
 from peft_tcl.bank.saving import save_bank
 from peft_tcl.baselines import FullWeightsConfig
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "released" / "early"
 REFUSAL = "another base model.*merging a LoRA"
 COPIES = {
     "fp32": {},

@@ -1,4 +1,4 @@
-"""Banks that every later release must open. tests/fixtures/make.py wrote them; a new format adds folders."""
+"""Banks from before the router had an encoder, which every later release must open."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ from peft_tcl.bank.loading import read_bank
 from peft_tcl.baselines import FullWeightsConfig, SAPTConfig
 from peft_tcl.methods import METHODS
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).with_name("early")
 
 
 @pytest.mark.parametrize("folder", ["twa-v1", "masked-v1"])
