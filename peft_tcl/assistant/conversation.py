@@ -231,8 +231,7 @@ class Assistant:
     def _route(self, text: str) -> RoutedOutput:
         router = self._decoder.router
         history: Messages = [*self._messages, {"role": "user", "content": text}]
-        follows_turns = router.toolsets or router.scorers
-        (encoded,) = router.encode([history], quietly=True) if follows_turns else router.encode([text])
+        (encoded,) = router.encode([history], quietly=True)
         prompt = self._responder.dispatcher.for_routing(encoded)
         return router.choose([prompt], threshold=self._threshold, switch_cost=self._switch_cost)[0]
 

@@ -76,7 +76,7 @@ def run(args: Namespace) -> Result:
             continue
         body = [[task, entry["examples"], *map(entry[setting].get, metrics)] for task, entry in scores.items()]
         body.append(["average", len(rows), *average[setting].values()])
-        title = "With the task known (%; the loss in nats)" if setting == "known" else "With the task routed (%)"
+        title = f"With the task {setting} (%{'; the loss in nats' if 'completion_loss' in metrics else ''})"
         lines += [title, table(["task", "examples", *metrics], body, decimals=3 if setting == "known" else 1), ""]
     outcomes = evaluation.outcomes
     covered = coverage(outcomes)

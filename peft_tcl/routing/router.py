@@ -27,7 +27,7 @@ from .score_fusion import ScoreFusion, WordScores, task_chances
 from .scoring import ScoredRow, completion_row, loss_sums, prompt_row, scoring_batches
 from .shortlist import MARGIN, MAX_CANDIDATES
 from .tasks import Tasks, without_dropout
-from .turns import UserTurn
+from .turns import UserTurn, user_turns
 from .viterbi import SWITCH_COST
 
 logger = logging.getLogger(__name__)
@@ -193,7 +193,9 @@ class Router:
             conversations = [conversation_in(prompt, self.tokenizer) for prompt in prompts]
             found = by_scorers(self, scorers, conversations, rule, known)
         else:
-            found = by_loss(self, prompts, known)
+            has_only_pairs = self.tasks.bank is not None and not self.toolsets
+            scored = [self._last_request(prompt) for prompt in prompts] if has_only_pairs and not exact else prompts
+            found = by_loss(self, scored, known)
             if pins := None if exact else Overrides.of(self.tasks.bank):
                 found = [with_overrides(each, pins, prompt, rule) for each, prompt in zip(found, prompts, strict=True)]
         return [self._output(each, -1, rule, scorers) for each in found]
@@ -217,6 +219,11 @@ class Router:
         sketches = None if bank is None else NgramSketches.of(bank)
         has_later_turns = [task in self.toolsets or task in self.stateful for task in self.tasks.names]
         return None if sketches is None else WordScores(sketches, has_later_turns)
+
+    def _last_request(self, prompt: EncodedPrompt) -> EncodedPrompt:
+        """Tasks of pairs have learned single requests, so earlier turns would only hide a change of task."""
+        turns = user_turns(prompt.messages)
+        return self.encode(turns[-1], quietly=True)[0] if turns and len(prompt.messages) > 1 else prompt
 
     def _no_losses(self, rows: int) -> torch.Tensor:
         return torch.full((rows, len(self.tasks.names)), torch.nan, dtype=torch.float32)

@@ -122,6 +122,15 @@ def test_a_bank_of_plain_tasks_answers_as_the_router_does(tmp_path):
         assert (reply.task, reply.text, "".join(pieces), reply.state) == (routed.task, routed.text, routed.text, None)
 
 
+def test_a_bank_without_sketches_routes_a_conversation_by_its_last_request_in_every_api():
+    model, tokenizer = tiny.bank_model(sketch_size=0), tiny.tokenizer()
+    assistant = Assistant(model, tokenizer, max_new_tokens=2)
+    for text in ("room bed", "cab ride", "rail seat"):
+        reply = assistant.say(text)
+        whole, alone = route_by_loss(model, tokenizer, [assistant.messages[:-1], text], max_new_tokens=0)
+        assert reply.task == whole.task and whole.scores == pytest.approx(alone.scores)
+
+
 def test_plain_tasks_can_join_dialogue_tasks(learned, tmp_path):
     model, tokenizer = copy.deepcopy(learned[0]), learned[1]
     trainer = tiny.trainer(model, tmp_path, options={"processing_class": tokenizer}, max_steps=2)
