@@ -82,7 +82,9 @@ class Decoder:
         tracked = []
         for (task, history, user), ids, first in zip(turns, self._write(lines, readings), dropped, strict=True):
             text = self.formats[task].decode(ids)
-            state = self.formats[task].state_after(history, user, text, self.constrained)
+            state = self.formats[task].state_after(history, text, self.constrained)
+            if state is not None and self.formats[task].unsaid_identifiers(state, history, [user]):
+                state = None
             valid = state is not None and self.schemas[task].fits(state)
             unchanged = State(task, None, history[-1].state.slots if history else {})
             change, line_break, _ = text.partition("\n")

@@ -79,12 +79,13 @@ class Cache:
 
 
 def cases_of(examples: Sequence[Row]) -> list[Case]:
-    """One for each pair. If any example is a conversation, one for each assistant turn, from the turns before it."""
-    if not any("messages" in example for example in examples):
-        return [Case({key: value for key, value in row.items() if key != "place"}, row["prompt"]) for row in examples]
+    """One for each pair, and one for each assistant turn of a conversation, from the turns before it."""
     notes = Notes()
     cases = []
     for number, example in enumerate(examples):
+        if "messages" not in example:
+            cases.append(Case({key: value for key, value in example.items() if key != "place"}, example["prompt"]))
+            continue
         place = example.get("place") or f"Row {number}"
         try:
             conversation = conversation_of(example, notes, place)
@@ -166,8 +167,9 @@ class _Answers:
 
     def __init__(self, dispatcher: Dispatcher, cache: Cache) -> None:
         self.dispatcher = dispatcher
-        self._cache = cache
-        self._by_routing = Cache()  # for the base's jobs and turns of several parts, which depend on the whole bank
+        # The base's jobs, turns of several parts, and prompts with tools that no task knows depend on the whole bank.
+        self._by_routing = Cache()
+        self._cache = Cache() if dispatcher.catalog and dispatcher.catalog.unknown else cache
         self._chances: dict[tuple[str, str], float] = {}  # of the jobs that ended those
         self._waiting: dict[tuple[str, str], tuple[Case, Job]] = {}
 

@@ -65,7 +65,10 @@ class Job:
 
     def goes_on_after(self, response: Response) -> bool:
         """Words end a part, and the next part's task goes on with the reply."""
-        return not self.is_last and ends_in_words(response)
+        return not self.is_last and ends_in_words(response) and not self.has_withheld_state(response)
+
+    def has_withheld_state(self, response: Response) -> bool:
+        return self.tracks_state and "refusal" in response.message
 
     def in_words(self) -> Job:
         """For a stateful task that makes no call at this turn."""
@@ -92,7 +95,11 @@ class Dispatcher:
         self.generator = generator
         self.router = generator.router
         self._new_tokens = new_tokens
-        self.catalog = None if tools is None else Catalog(tools, self.router.toolsets)
+        self._offered = [tool["function"]["name"] for tool in tools or ()]
+        intents = {intent for each in generator.state_formats.values() for intent in each.intents}
+        intents -= {name for toolset in self.router.toolsets.values() for name in toolset.called}
+        others = [tool for tool in tools or () if tool["function"]["name"] not in intents]
+        self.catalog = None if tools is None else Catalog(others, self.router.toolsets)
 
     def for_routing(self, prompt: EncodedPrompt) -> EncodedPrompt:
         if self.catalog is None:
@@ -145,7 +152,7 @@ class Dispatcher:
         if catalog is None:
             return learned
         if learned is not None and task in router.stateful:
-            return learned.only([tool["function"]["name"] for tool in catalog.tools])
+            return learned.only(self._offered)
         own = catalog.offer(task) if task is not None and task in router.toolsets else None
         reads_any_schema = task is None or task in router.imported
         if reads_any_schema and catalog.tools and not (own and own.toolset.called):

@@ -2,13 +2,16 @@
 
 One is shared if the assistant brings it up in five different conversations, if five have it and they are at least 5% of
 the task's, or if the tools' schemas have it in five conversations or in all.
+
+An address or a number that a call uses though nobody has said it is likely to be a regular customer's, taken from their
+session. So it is shared only if half of the task's conversations have it.
 """
 
 from __future__ import annotations
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +21,7 @@ from .pseudonyms import Pseudonyms
 from .sharing import LEAST_FOR_TEXT, whole_conversations
 
 SHARED_SHARE = 0.05  # of the conversations, for one that the assistant only repeats. A regular customer has fewer.
+SHARED_SHARE_IN_CALLS = 0.5
 HOW_TO_KEEP = "replace_identifiers=False (--replace-identifiers false)"
 
 
@@ -35,6 +39,7 @@ class _Findings:
     identifiers: list[Identifier]
     brought_up: set[str]
     in_tools: set[str]
+    from_session: set[str]  # the addresses and numbers that a call brought up
 
 
 class Census:
@@ -89,7 +94,7 @@ def pseudonymised_requests(conversations: Iterable[Sequence[str]]) -> list[list[
 
 
 def _findings(parts: Sequence[Part]) -> _Findings:
-    found = _Findings([], set(), set())
+    found = _Findings([], set(), set(), set())
     said, read = "", 0
     for place, part in enumerate(parts):
         for each in identifiers_in_data(as_data(part.value)):
@@ -100,6 +105,8 @@ def _findings(parts: Sequence[Part]) -> _Findings:
                 said, read = f"{said}\n{said_in(earlier.value for earlier in parts[read:place])}", place
                 if not is_said(each, said):
                     found.brought_up.add(each.key)
+                    if isinstance(part.value, Mapping) and each.kind != "code":
+                        found.from_session.add(each.key)
     return found
 
 
@@ -114,10 +121,14 @@ def _shared(findings: dict[int, _Findings], whole: Sequence[int]) -> set[str]:
             for key in own:
                 conversations[key].add(whole[position])
     total = len(set(whole))
-    return {
-        key
-        for key, conversations in having.items()
-        if len(conversations) >= max(LEAST_FOR_TEXT, SHARED_SHARE * total)
-        or len(bringing_up[key]) >= LEAST_FOR_TEXT
-        or len(listing[key]) >= min(LEAST_FOR_TEXT, total)
-    }
+    from_session = {key for found in findings.values() for key in found.from_session}
+
+    def is_shared(key: str) -> bool:
+        if len(listing[key]) >= min(LEAST_FOR_TEXT, total):
+            return True
+        if key in from_session:
+            return len(having[key]) >= max(LEAST_FOR_TEXT, SHARED_SHARE_IN_CALLS * total)
+        is_common = len(having[key]) >= max(LEAST_FOR_TEXT, SHARED_SHARE * total)
+        return is_common or len(bringing_up[key]) >= LEAST_FOR_TEXT
+
+    return set(filter(is_shared, having))

@@ -21,8 +21,8 @@ REGION = "US"  # by whose rules a phone number with no country code is read. Oth
 
 _DIGIT_WORD = "|".join([*DIGIT_WORDS, "oh"])
 _SMALL_WORD = "a|am|an|and|at|by|down|for|from|in|is|near|of|off|on|or|pm|the|to|with"
-_STREET = "street|st|avenue|ave|road|rd|boulevard|blvd|highway|hwy|parkway|pkwy"
-_CAPITAL_STREET = "Alley|Circle|Close|Court|Crescent|Ct|Dr|Drive|Lane|Ln|Place|Plaza|Square|Terrace|Trail|Way"
+_STREET = "street|st|avenue|ave|road|rd|boulevard|blvd|highway|hwy|parkway|pkwy|lane|crescent|terrace"
+_CAPITAL_STREET = "Alley|Circle|Close|Court|Ct|Dr|Drive|Ln|Place|Plaza|Square|Trail|Way"
 _ORDINAL = r"\d{1,3}(?:st|nd|rd|th)"
 _CAPITAL_NAME = rf"(?:(?:[A-Z][a-z]?\.|[^\W\d_a-z][\w'-]{{0,30}}|de|del|la|{_ORDINAL}) ){{1,4}}?"
 _ANY_NAME = rf"(?:(?!(?i:{_SMALL_WORD})\b)(?:[^\W\d_][\w'-]{{0,30}}|{_ORDINAL}) ){{1,3}}?"
@@ -42,14 +42,22 @@ _ADDRESSES = (
     re.compile(rf"{_HOUSE}(?P<name>{_ANY_NAME})(?:{_STREET})\b"),
     re.compile(r"\b(?P<name>[^\W\d_]{2,30}?)-?(?i:straße|strasse|str\.|gasse|platz|straat|gatan|vägen) \d{1,4}\b"),
     re.compile(r"\b\d{1,4},? (?i:rue|allée|chemin|impasse) (?:d[eu]s? )?(?:l[ae] )?(?P<name>[^\W\d_][\w'-]{1,30})"),
+    re.compile(r"\b(?:Calle|Avenida|Rua|Viale|Piazza) (?:del? )?(?P<name>[^\W\d_a-z][\w'-]{1,30}),? \d{1,4}\b"),
 )
+_DOTTED_DATE = rf"\d\d?\.\d\d?\.{_YEAR}"
 _DATE_OR_TIME = re.compile(
     rf"(?<![\d.-])(?:{_YEAR}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2{_YEAR}|{_YEAR}{_MONTH_AND_DAY}(?:T\d{{4,6}}Z?)?)"
     r"(?!\d|[-.]\d)T?|(?<!\d)\d\d?:\d\d(?::\d\d(?:\.\d+)?)?Z?"
+    rf"|(?<![\d.-]){_DOTTED_DATE}-{_DOTTED_DATE}(?!\d)"
 )
+_COLOUR = re.compile(r"#[\dA-Fa-f]{6}\b")
+_UNIX_TIME = re.compile(r"1[4-9]\d{8}(?:\d{3})?")  # in seconds or milliseconds, from 2014 to 2033
 _IBAN = re.compile(r"\b[A-Z]{2}\d\d(?: ?[A-Z]{4})?(?: ?\d{4}){2,7}(?: ?\d{1,3})?\b")
 _DIGITS = re.compile(r"(?<![\d$€£¥])(?<!\d\.)\+?\(?\d++(?:(?:\)[ -]?| ?\(|[ .-])\d++){0,40}+")
-_NO_IDENTIFIER = re.compile(r"\d+\.\d+|\d{1,3}([. ])\d{3}(?:\1\d{3})*\1[0]{3}|\d{1,3}(\.\d{3}){2}|\d{1,4}0{3,}")
+_NO_IDENTIFIER = re.compile(
+    r"\d+\.\d+|\d{1,3}([. ])\d{3}(?:\1\d{3})*\1[0]{3}|\d{1,3}(\.\d{3}){2}|\d{1,4}0{3,}"  # decimals and round numbers
+    r"|(?=.*\d\d)[1-9]\d?(?: [1-9]\d?)+"  # a list of small numbers
+)
 # A space beside a number that is whole by itself. What comes before a phone number may be its country or area code.
 _NEXT_NUMBER = re.compile(r"(?<=[\d.-]{7}) | (?=[\d.-]{13}|\d{11}|\d+\.\d+(?![\d.]))")
 _LOCAL_PHONE = re.compile(r"[2-9]\d\d-\d\d(?!00)\d\d")
@@ -66,7 +74,7 @@ _ANY_SIGN = re.compile(rf"[\d@]| dot |(?:{_DIGIT_WORD}),?[ -](?:{_DIGIT_WORD})",
 # The words of an argument's name that say that its number identifies nobody, and that even a short one does.
 _MEASURES = {
     *("amount", "balance", "budget", "bytes", "cents", "cost", "count", "limit", "max", "min", "price", "quantity"),
-    *("salary", "size", "sum", "total", "value", "after", "at", "before", "date", "end", "epoch", "ms", "since"),
+    *("salary", "size", "sum", "total", "after", "at", "before", "date", "end", "epoch", "ms", "since"),
     *("start", "time", "timestamp", "until"),
 }
 _PERSONAL = {"account", "card", "customer", "iban", "member", "passport", "patient", "phone", "pin", "ssn", "user"}
@@ -93,7 +101,9 @@ def identifiers_in(text: str) -> list[Identifier]:
     if not _ANY_SIGN.search(text):
         return []
     found = list(_email_addresses(text))
-    text = _DATE_OR_TIME.sub(lambda date: "\0" * len(date[0]), _without(text, found))
+    text = _without(text, found)
+    for harmless in (_DATE_OR_TIME, _COLOUR):
+        text = harmless.sub(lambda match: "\0" * len(match[0]), text)
     for finder in (_street_addresses, _ibans, _codes, _numbers, _spoken_numbers):
         new = list(finder(text))
         text = _without(text, new)
@@ -113,6 +123,8 @@ def identifiers_in_data(value: object, name: str = "") -> Iterator[Identifier]:
     elif isinstance(value, str | int):
         text, words = str(value), {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)}
         if text.isdecimal() and words & _MEASURES:
+            return
+        if name and _UNIX_TIME.fullmatch(text) and not words & {*_PERSONAL, "id", "number"}:
             return
         found = identifiers_in(text)
         is_named = words & _PERSONAL and not words & _MEASURES and re.fullmatch(r"[A-Za-z]*\d+", text)

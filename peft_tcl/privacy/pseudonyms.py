@@ -6,7 +6,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Collection, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from random import Random
 from typing import TypeVar, cast
 
@@ -18,6 +18,11 @@ Value = TypeVar("Value")
 _CONSONANTS, _VOWELS = "bcdfghklmnprstvz", "aeiou"
 _DIGIT = re.compile(rf"\d|\b(?:{'|'.join(DIGIT_WORDS)}|oh)\b", re.IGNORECASE)
 _LETTERS = re.compile(r"[^\W\d_]+")
+_ALPHANUMERIC = re.compile(r"[^\W_]")
+_YEAR = re.compile(r"(?:19|20)\d\d")
+_BEFORE_LAST_DIGITS = re.compile(r"\b(?:ending|ends|digits|last four|card|account)\b|[*\u2022]", re.IGNORECASE)
+LEAST_RESPELLED = 6  # characters. Fewer would be found by chance.
+MOST_RESPELLED = 64
 _JSON_SCALAR = re.compile(r'"(?:[^"\\]|\\.)*+"|(?<![\d.eE+-])\d++(?![.eE])')
 
 
@@ -57,12 +62,29 @@ class Pseudonyms:
         return "".join(parts) + self._in_mentions(text[end:])
 
     def _in_mentions(self, text: str) -> str:
+        for spelling, made_up in self._spellings:
+            text = spelling.sub(partial(_respelled, made_up), text)
         if not self._mentions:
             return text
         pattern = rf"(?<![\w$])(?<!\d[-/:.,])(?:{'|'.join(map(re.escape, self._mentions))})(?!\w|[-/:.,]\d)"
         return re.sub(pattern, self._mention, text, flags=re.IGNORECASE)
 
+    @cached_property
+    def _spellings(self) -> list[tuple[re.Pattern[str], str]]:
+        """Each identifier in any case and grouping, as `1,234,567` is of `1234567`, and its made-up characters."""
+        spellings = {}
+        for each in self._rare:
+            real = _ALPHANUMERIC.findall(each.text)
+            made_up = _ALPHANUMERIC.findall(self._made_up(each))
+            if len(real) == len(made_up) and LEAST_RESPELLED <= len(real) <= MOST_RESPELLED:
+                pattern = rf"(?<!\w)(?<!\d[.,]){'[ ,.-]?'.join(real)}(?!\w)"
+                spellings[re.compile(pattern, re.IGNORECASE)] = "".join(made_up)
+        return list(spellings.items())
+
     def _mention(self, real: re.Match[str]) -> str:
+        before = real.string[max(real.start() - 20, 0) : real.start()]
+        if _YEAR.fullmatch(real[0]) and not _BEFORE_LAST_DIGITS.search(before):
+            return real[0]
         made_up = self._mentions.get(real[0].lower(), real[0])
         return "".join(map(_in_case_of, real[0], made_up.lower()))
 
@@ -122,6 +144,11 @@ class Pseudonyms:
             new.append(stand_ins[0] if place == first and not stand_in else stand_in)
         digits = iter(new)
         return _DIGIT.sub(lambda old: _written_as(old[0], next(digits)), text)
+
+
+def _respelled(made_up: str, real: re.Match[str]) -> str:
+    characters = iter(made_up.lower())
+    return _ALPHANUMERIC.sub(lambda old: _in_case_of(old[0], next(characters, old[0])), real[0])
 
 
 def _written_as(old: str, digit: int) -> str:

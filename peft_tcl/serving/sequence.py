@@ -230,7 +230,8 @@ class SequenceState:
         if text is not None or self.plan.is_raw:
             plain = Response.of_text(self._text() if text is None else text, is_cut)
             response = replace(plain, likelihood=response.likelihood)
-        self.goes_on = self.plan.is_draft and ends_in_words(response) and text is None
+        is_refusal = self.plan.job.has_withheld_state(response)
+        self.goes_on = self.plan.is_draft and ends_in_words(response) and text is None and not is_refusal
         if not self.goes_on:
             response = self.plan.job.finished(response, self.plan.min_confidence)
             self._send(response.text)

@@ -50,7 +50,7 @@ def test_by_words_the_switch_cost_holds_a_lone_word_and_a_new_name_is_no_obstacl
     assert Assistant(*by_words).say(talk.opening("taxi", "Qwx")).task == "taxi"
     for switch_cost, task in ((0, "hotel"), (16, "taxi")):
         assistant = Assistant(*by_words, switch_cost=switch_cost, threshold=99)
-        assert [assistant.say(text).task for text in (CAB, "room")] == ["taxi", task]
+        assert [assistant.say(text).task for text in (CAB, "a room")] == ["taxi", task]
 
 
 def test_a_request_that_matches_no_task_changes_nothing(learned):

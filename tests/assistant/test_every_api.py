@@ -1,6 +1,7 @@
 """A stateful bank gives the same routes and replies in Python, in evaluation and from the server."""
 
 import json
+from dataclasses import replace
 
 import openai
 import pytest
@@ -11,7 +12,11 @@ from servers import serving
 
 from peft_tcl import Assistant, load_bank, route_by_loss
 from peft_tcl.assistant import predict_dialogues
+from peft_tcl.chat.messages import checked_tools
 from peft_tcl.dialogue import Dialogue, Turn
+from peft_tcl.generation.dispatch import Dispatcher
+from peft_tcl.generation.generator import Generator
+from peft_tcl.routing.router import Router
 
 CAB, ROOM = talk.opening("taxi", "Ely"), talk.opening("hotel", "Diss")
 SAID = [CAB, "yes please", ROOM, "yes please", "a cab", "room", "Qwx zzk jjv kkq ppf wwx", "Ely", CAB, "bye"]
@@ -96,3 +101,28 @@ def test_what_a_stateful_task_cannot_do_is_refused_with_the_cause(url):
         ask(url, [user(CAB), first, result])
     with pytest.raises(openai.BadRequestError, match="tracks a state"):
         ask(url, [user(CAB)], tools=[tool("Ride")], tool_choice="required")
+
+
+def test_a_task_does_not_take_the_state_of_another_with_the_same_intent(learned):
+    generator = Generator(Router(*learned))
+    first = route_by_loss(*learned, [CAB])[0].message
+    result = {"role": "tool", "tool_call_id": first["tool_calls"][0]["id"], "content": "null"}
+    (prompt,) = generator.router.encode([[user(CAB), first, result, user("yes please")]], quietly=True)
+    taxi = generator.state_formats["taxi"]
+    texts = [each.decode(each.encode(prompt, None).ids) for each in (taxi, replace(taxi, task="shuttle"))]
+    assert ["to city: Ely" in text for text in texts] == [True, False]
+
+
+def test_a_state_with_an_unsaid_identifier_is_withheld_with_a_reason(learned):
+    generator = Generator(Router(*learned))
+    ids = learned[1](" Ride; to city: 4155550134\n")["input_ids"]
+    system = {"role": "system", "content": "415 555 0134"}
+    prompts = generator.router.encode([[user("a cab")], [system, user("a cab")]])
+    unsaid, said = (generator.state_formats["taxi"].read(prompt, ids, False, []).message for prompt in prompts)
+    assert "its number is not in the conversation" in unsaid["refusal"] and "tool_calls" not in unsaid
+    assert "tool_calls" in said
+
+
+def test_an_intent_is_no_unknown_tool_for_other_tasks(learned):
+    dispatcher = Dispatcher(Generator(Router(*learned)), checked_tools([tool("Ride"), tool("play")]))
+    assert [each["function"]["name"] for each in dispatcher.catalog.unknown] == ["play"]

@@ -7,10 +7,15 @@ import re
 import chats
 import pytest
 from chats import reply, user
+from clients import tool
 
+from peft_tcl import load_bank
 from peft_tcl.benchmark.holdout import hold_out
 from peft_tcl.cli import main
+from peft_tcl.evaluation.evaluator import evaluate
+from peft_tcl.evaluation.prediction import Cache, Options, cases_of
 from peft_tcl.evaluation.scores import score_by_task
+from peft_tcl.routing.router import Router
 
 
 def write(path, *conversations):
@@ -124,6 +129,16 @@ def test_benchmark_takes_chat_logs_and_scores_them_as_evaluate_does(files, run, 
     assert routed["exact_calls"]["average"]["mean"] == scores["exact_calls"] > 0
     assert routed["exact_calls"]["forgetting"]["mean"] == 0
     assert "Exact calls" in (tmp_path / "runs" / "report.html").read_text()
+
+
+def test_an_answer_is_not_cached_while_its_prompt_has_tools_that_no_task_knows(files):
+    router, cache = Router(*load_bank(files / "bank")), Cache()
+    log = {"task": "rides", "messages": json.dumps(chats.ride("Ely")[:2])}
+    pair = {"task": "stays", "prompt": "A room", "completion": "Inn"}
+    evaluate(router, [log | {"tools": json.dumps([tool("play")])}], Options(max_new_tokens=2), cache)
+    assert not cache.answers
+    evaluate(router, [log, pair], Options(max_new_tokens=2), cache)
+    assert {key for _, key in cache.answers} == {case.key for row in (log, pair) for case in cases_of([row])}
 
 
 def test_the_rows_of_one_conversation_are_held_out_together():

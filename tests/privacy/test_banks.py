@@ -188,7 +188,8 @@ def test_a_stateful_task_learns_and_stores_no_rare_identifier_or_value(tmp_path,
     assert Schema.of(require_bank(trainer.model), "shop").values == {"phone": [], "to": []}
 
     decoder = Decoder(trainer.model, TOKENIZER, constrained=False)
-    monkeypatch.setattr(decoder, "_lines", lambda prompts, _: [f" Send; phone: {PHONE}\n"] * len(prompts))
+    line = decoder.tokenizer.encode(f" Send; phone: {PHONE}\n")
+    monkeypatch.setattr(decoder, "_write", lambda lines, _: [line] * len(lines))
     told = [Exchange("hello", State("shop"), reply=f"Is it {PHONE}?")]
     stranger, owner = decoder.track([("shop", [], "send it"), ("shop", told, "yes")])
     assert (stranger.state, owner.state) == (State("shop"), State("shop", "Send", {"phone": PHONE}))

@@ -17,6 +17,7 @@ IDENTIFIERS = [
     *("DE89 3704 0044 0532 0130 00", "GB29NWBK60161331926819", "192.168.10.254", "\uff10\uff19\uff10\uff11234567"),
     *("Ann.Lee92+shop@mail.example.org", "zoë@example.de", "ann dot lee at example dot com"),
     *("221B Baker Street", "2550 south king road", "350 W. 5th Ave", "Hauptstraße 12", "5 rue de la Paix"),
+    *("12 oak lane", "Calle Mayor 5", "06 12 34 56 78"),
     *("W2378156", "mia_li_3668", "ZFA04Y", "ORD-48213", "550e8400-e29b-41d4-a716-446655440000"),
     "four one five five five five oh one three four",
 ]
@@ -24,6 +25,7 @@ OTHERS = [
     *("2019-03-04", "2019-03-04T10:00:00Z", "2019-03-04 10:00", "4/3/2019", "20190304", "2019-2023", "1200-1800"),
     *("3.14159265", "37.774929,-122.419416", "1500000", "1,234,567", "1.500.000", "$1234567", "10am-11am", "1920x1080"),
     *("a 10 minute drive", "2 tickets for Sesame Street", "3 options. Kingston Road", "RTX4090", "march-2019"),
+    *("#1E90FF", "03.05.2025-10.05.2025", "12 15 18 21 24"),
 ]
 
 
@@ -57,7 +59,8 @@ def test_a_number_ends_where_the_next_begins():
 
 def test_an_arguments_name_says_what_its_digits_are():
     arguments = {"amount": 1234567, "createdAt": "1735689601", "account_id": 4821, "seats": 4821, "to": [41555501]}
-    assert [each.text for each in identifiers_in_data(arguments)] == ["4821", "41555501"]
+    arguments |= {"from": 1746262800, "customer": 1746262801, "value": "4155550134"}
+    assert [each.text for each in identifiers_in_data(arguments)] == ["4821", "41555501", "1746262801", "4155550134"]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +73,9 @@ def test_an_arguments_name_says_what_its_digits_are():
         ("邮箱ann@example.com谢谢", {"to": "ann@example.com"}),
         ("order 48213", {"order": {"id": "ORD-48213"}}),
         ("booking zfa04y", {"id": "ZFA04Y"}),
+        ("a loan of $1,234,567", {"principal": 1234567}),
+        ("I live in SW1A 1AA", {"postcode": "SW1A1AA"}),
+        ("go to 12 oak drive", {"to": "12 Oak Drive"}),
         ("account 4821", {"account_id": 4821}),
         ("go to 12 oak street", {"to": "12 Oak St"}),
         ('{"note": "call\\n4155550134"}', {"phone": "415-555-0134"}),
@@ -88,6 +94,10 @@ def test_short_mentions_follow_their_identifier():
     digits, street = re.fullmatch(r"card .* (\d{4}), at \d\d (.*)", card).groups()
     assert (digits, street) != ("2019", "Oak Street")
     assert last == f"ending in {digits}, on {street}, on 2019-03-04"
+
+
+def test_a_year_is_not_taken_for_a_numbers_last_digits():
+    assert replaced("I am 415 555 2025", "Book it for May 3 2025")[1] == "Book it for May 3 2025"
 
 
 def test_json_text_keeps_its_layout_and_its_types():
@@ -117,6 +127,14 @@ def test_what_many_conversations_share_stays_and_a_regular_customers_does_not():
     assert list(census.pseudonyms) == [*range(5, 14), *range(24, 28)]
     assert census.unlearnable == dict.fromkeys(range(24, 28), "e-mail address")
     assert len({census.pseudonyms[row].in_data("415-555-0134") for row in range(5, 14)}) == 9
+
+
+@pytest.mark.parametrize(
+    ("value", "count", "stays"), [("ann@home.org", 9, False), ("desk@firm.org", 30, True), ("MUG-10442", 5, True)]
+)
+def test_an_unsaid_address_in_calls_is_a_customers_unless_half_the_conversations_have_it(value, count, stays):
+    logs = [talk(number, reply={"to": value} if number < count else "") for number in range(60)]
+    assert len(Census(logs).pseudonyms) == (0 if stays else count)
 
 
 def test_a_value_of_the_schemas_or_one_known_to_be_shared_stays():

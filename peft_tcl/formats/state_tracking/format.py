@@ -6,17 +6,20 @@ sends those calls back with the rest of the conversation, so nothing has to be r
 
 from __future__ import annotations
 
+import hashlib
 import json
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from llguidance import LLMatcher
 
 from ...chat.grammar import allowed_tokens, vocabulary
-from ...chat.messages import Message, role_of
+from ...chat.messages import Message, ToolCall, role_of
 from ...chat.replies import Response, written_calls
 from ...chat.tokens import EncodedPrompt
 from ...privacy.grounding import unsaid_identifiers
+from ...privacy.identifiers import Identifier
 from ..likelihood import Step, of_tokens
 from .calls import result_calls, value_text
 from .grammar import change_grammar
@@ -27,6 +30,7 @@ from .transcript import Transcript
 
 TAG_TOKENS = 4  # at most, of the tag that begins a line
 MOST_CHARACTERS_A_TOKEN = 16
+MARK = re.compile(r"_t[0-9a-f]{8}$")
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,8 @@ class StateTrackingFormat:
         allowed_tokens(matcher, 1)  # which raises if the grammar cannot be built
         return matcher
 
-    def state_after(self, history: Sequence[Exchange], user: str, line: str, constrained: bool) -> State | None:
-        """The state after the model's `line`. None if that is no change, or has an identifier that nobody has said.
+    def state_after(self, history: Sequence[Exchange], line: str, constrained: bool) -> State | None:
+        """The state after the model's `line`, or None if that is no change.
 
         A constrained line that ran out of tokens loses its last item.
         """
@@ -67,12 +71,14 @@ class StateTrackingFormat:
         if not (line_break or constrained):
             return None
         state = apply_change(before, change if line_break else whole_items(change))
-        if state is None:
-            return None
-        if constrained and state.intent in self.schema.slots:
-            state = self.schema.narrowed(state)
-        said = [user, self.schema.shared, *(part.value for part in parts_of(history))]
-        return None if unsaid_identifiers(state.slots, said) else state
+        if constrained and state is not None and state.intent in self.schema.slots:
+            return self.schema.narrowed(state)
+        return state
+
+    def unsaid_identifiers(self, state: State, history: Sequence[Exchange], texts: Sequence[str]) -> list[Identifier]:
+        """Those that come from neither the history nor the `texts`, and so may be another customer's."""
+        said = [*texts, self.schema.shared, *(part.value for part in parts_of(history))]
+        return unsaid_identifiers(state.slots, said)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.transcript.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -110,13 +116,28 @@ class StateTrackingFormat:
         words = replace(Response.of_text(self.text_so_far(prompt, ids), is_cut), likelihood=likelihood)
         if is_cut or not self.tracks_state(prompt):
             return words
-        *history, last = self._exchanges(prompt.messages)
-        state = self.state_after(history, last.user, line, constrained=True)
+        history = self._exchanges(prompt.messages)[:-1]
+        state = self.state_after(history, line, constrained=True)
         if state is None or state.intent not in self.intents or not self.schema.fits(state):
             return words
         arguments = {"slots": state.slots, "requested": list(state.requested)}
-        calls = written_calls([{"name": str(state.intent), "arguments": arguments}], [*prompt.ids, *ids])
-        return Response({"role": "assistant", "content": None, "tool_calls": calls}, "tool_calls", "", ids, likelihood)
+        (call,) = written_calls([{"name": str(state.intent), "arguments": arguments}], [*prompt.ids, *ids])
+        call["id"] += self._mark
+        response = Response({"role": "assistant", "content": None, "tool_calls": [call]}, "tool_calls", "", ids)
+        if unsaid := self.unsaid_identifiers(state, history, [message["content"] for message in prompt.messages]):
+            return replace(
+                response.withheld(f"its {unsaid[0].kind} is not in the conversation"), likelihood=0.0, ids=()
+            )
+        return replace(response, likelihood=likelihood)
+
+    @property
+    def _mark(self) -> str:
+        """What the ids of this task's calls end with, since another task may have an intent of the same name."""
+        return f"_t{hashlib.sha256(ascii(self.task).encode()).hexdigest()[:8]}"
+
+    def _is_own(self, call: ToolCall) -> bool:
+        is_of_another = MARK.search(call["id"]) and not call["id"].endswith(self._mark)
+        return call["function"]["name"] in self.schema.slots and not is_of_another
 
     def _exchanges(self, messages: Sequence[Message]) -> list[Exchange]:
         """The conversation's turns, less the earlier ones that called another task's tool."""
@@ -132,8 +153,8 @@ class StateTrackingFormat:
         exchanges: list[Exchange] = []
         for turn in turns:
             user, *answers = turn
-            calls = [call["function"] for message in answers for call in message.get("tool_calls", ())]
-            own = [call for call in calls if call["name"] in self.schema.slots]
+            calls = [call for message in answers for call in message.get("tool_calls", ())]
+            own = [call["function"] for call in calls if self._is_own(call)]
             if calls and not own and turn is not turns[-1]:
                 continue
             state = State(self.task, None, exchanges[-1].state.slots if exchanges else {})
