@@ -75,7 +75,7 @@ class GrowingBank:
 
     def train(self) -> None:
         """A task of one step, which shows what the trainer spends around the steps."""
-        rows = [{"prompt": prompt, "completion": "1"} for prompt in prompts_of(self.count, 8)]
+        rows = [{"prompt": prompt, "completion": "1"} for prompt in prompts_of(self.count, 20)]
         self.trainer.train_task(f"task-{self.count}", Dataset.from_list(rows))
         self.count += 1
 

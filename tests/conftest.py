@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 DATA_VARIABLE = "PEFT_TCL_TEST_DATA"
 CACHE_VARIABLE = "PEFT_TCL_TEST_OWN_CACHE"  # what HF_HUB_CACHE was before the tests set it
@@ -31,9 +32,26 @@ def default_encoder():
 
     if CACHE_VARIABLE in os.environ and "HF_HUB_CACHE" in os.environ:
         repo, commit = Path(os.environ["HF_HUB_CACHE"], f"models--{DEFAULT_ENCODER.replace('/', '--')}"), "0" * 40
-        tiny.save_encoder(repo / "snapshots" / commit)
-        (repo / "refs").mkdir(exist_ok=True)
-        (repo / "refs" / "main").write_text(commit)
+        with FileLock(Path(os.environ["HF_HUB_CACHE"], "encoder.lock")):  # All workers share the cache.
+            if not (repo / "refs").exists():
+                tiny.save_encoder(repo / "snapshots" / commit)
+                (repo / "refs").mkdir()
+                (repo / "refs" / "main").write_text(commit)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut could show the difference. A killed process loses nothing that it has written."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "real_data" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

@@ -29,6 +29,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("old", [[], ["hotel"]])
+@pytest.mark.slow
 def test_a_kill_at_any_moment_of_a_save_leaves_the_old_bank_or_the_new(old, tmp_path):
     model, found = tiny.bank_model(["hotel", "taxi"]), []
     (tmp_path / "old").mkdir()

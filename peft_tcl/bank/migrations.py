@@ -21,7 +21,7 @@ Digests = dict[str, str]  # of versions that have shed something, by the ones th
 
 def migrate_arguments(saved: Mapping[str, object]) -> dict[str, object]:
     """The training arguments of a checkpoint or a benchmark's run, with what version 1 did and did not record."""
-    return {"schemas_in_prompt": False, "replace_identifiers": False, **saved}
+    return {**saved, **{name: False for name in ("schemas_in_prompt", "replace_identifiers") if name not in saved}}
 
 
 def migrate(bank: Bank) -> None:

@@ -82,6 +82,7 @@ def test_an_intent_that_always_took_over_the_slots_of_another_may_hold_all_of_th
     assert Schema.seen_in(dialogues, 128, False).slots["Book"] == slots
 
 
+@pytest.mark.slow
 def test_a_stateful_benchmark_gives_the_same_scores_in_one_process_and_in_two(talk_base, dialogues_file, tmp_path):
     data = ["--data", dialogues_file, "--test-data", dialogues_file, "--mode", "stateful", "--model", talk_base]
     recipe = ["--max-steps", 60, "--batch-size", 4, "--learning-rate", 0.01, "--bottleneck-size", 64]

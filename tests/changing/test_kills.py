@@ -21,6 +21,8 @@ from peft_tcl.bank.saving import save_bank
 from peft_tcl.cli import main, versions
 from peft_tcl.serving import export_bank
 
+pytestmark = pytest.mark.slow
+
 TEXT = "Ask Ada before you change this bank."
 
 

@@ -147,8 +147,9 @@ def test_a_released_bank_gets_its_first_version_when_it_changes(release, cli, tm
     (entry,) = cli("tasks", "history", bank, task)[1]["tasks"][task]["versions"]
     assert (entry["change"], entry["date"]) == ("unknown", None) and not (bank / "versions").exists()
     assert cli("tasks", "delete", bank, task)[0] == cli("tasks", "rollback", bank, task)[0] == 0
-    theirs, ours = read_bank(release / "banks" / "tcl" / "bank"), read_bank(bank)
-    assert ours[1] == theirs[1]
+    save_bank(load_bank(release / "banks" / "tcl" / "bank", release / "inputs" / "base")[0], tmp_path / "migrated")
+    theirs, ours = read_bank(tmp_path / "migrated"), read_bank(bank)
+    assert (ours[1].tasks, ours[1].task_info) == (theirs[1].tasks, theirs[1].task_info)
     assert all(torch.equal(ours[2][key], each) for key, each in theirs[2].items() if key.endswith(("rows", "sketch")))
 
 

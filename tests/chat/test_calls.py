@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLTokenizer
 from peft import PeftModel, get_peft_model
 from transformers import LogitsProcessor
 
-from peft_tcl import Assistant, route_by_loss
+from peft_tcl import Assistant, calibrate_threshold, route_by_loss
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.chat.grammar import call_grammar
 from peft_tcl.chat.notes import Notes
@@ -79,7 +79,8 @@ def test_the_route_follows_the_conversation_and_not_its_system_text(bank):
     changed = [*chats.ride("Ely"), chats.stay("Ely")[0]]
     prompts = [[system, *chats.ride("Ely")[:3]], changed, [*changed, reply("Sure?"), user("ok")]]
     assert [out.task for out in route_by_loss(*bank, prompts, max_new_tokens=0)] == ["rides", "hotels", "hotels"]
-    refused = route_by_loss(*bank, [[user("Zzz")], [*changed, reply("Who?"), user("Zzz")]], threshold=-9)
+    threshold = calibrate_threshold(*bank, [changed[:1], changed], keep=1) + 0.01
+    refused = route_by_loss(*bank, [[user("Zzz")], [*changed, reply("Who?"), user("Zzz")]], threshold=threshold)
     assert [(out.task, out.message is None) for out in refused] == [(None, True), ("hotels", False)]
 
 

@@ -18,6 +18,7 @@ from peft_tcl.cli.app import parse
 from peft_tcl.cli.benchmark import _entry
 from peft_tcl.evaluation.evaluator import evaluate
 from peft_tcl.evaluation.prediction import Options
+from peft_tcl.generation.generator import Generator
 from peft_tcl.methods import METHODS
 from peft_tcl.routing.router import Router
 from peft_tcl.training import ContinualTrainer
@@ -68,17 +69,17 @@ def trained(monkeypatch):
 def computed(monkeypatch):
     """How often each (task, prompt) got a reply, and a loss."""
     replies, losses = Counter(), Counter()
-    answer, score = Router.respond, Router.losses
+    answer, score = Generator.responses, Router.losses
 
-    def count_replies(router, prompts, names, **options):
-        replies.update(zip(names, prompts, strict=True))
-        return answer(router, prompts, names, **options)
+    def count_replies(generator, requests, *options):
+        replies.update((request.task, *request.prompt.ids) for request in requests)
+        return answer(generator, requests, *options)
 
     def count_losses(router, prompts, wanted):
         losses.update((router.tasks.names[task], *prompts[row].ids) for row, task in wanted.nonzero().tolist())
         return score(router, prompts, wanted)
 
-    monkeypatch.setattr(Router, "respond", count_replies)
+    monkeypatch.setattr(Generator, "responses", count_replies)
     monkeypatch.setattr(Router, "losses", count_losses)
     return replies, losses
 

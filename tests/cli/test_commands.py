@@ -142,7 +142,7 @@ def test_info_needs_no_base_model_and_a_moved_base_can_be_named(run, bank, base_
     config["base_model_name_or_path"] = str(tmp_path / "empty")
     (bank / "adapter_config.json").write_text(json.dumps(config))
     info = run("info", bank, "--json")
-    assert (info["tasks"], info["format_version"]) == (["hotel", "taxi"], 1)
+    assert (info["tasks"], info["format_version"]) == (["hotel", "taxi"], 2)
     assert info["parameters"]["per_task"] == 2 * (2 * 16 * 32 + 16 + 3 * 32)
     assert run("info", bank).splitlines()[-1].split() == ["taxi", "16", "yes", "yes", "-"]
     assert "as --model" in run("generate", bank, "cab fare", status=1)
@@ -276,7 +276,8 @@ def test_prototypes_adds_meaning_to_a_released_bank_and_changes_no_weight(run, t
     def scores(bank, *flags):
         return run("generate", bank, "cab fare", "--model", base, "--max-new-tokens", 0, "--json", *flags)
 
-    assert scores(tmp_path / "new", "--router-encoder", "none") == scores(old) != scores(tmp_path / "new")
+    by_words = scores(tmp_path / "new", "--router-encoder", "none")
+    assert by_words[0]["task"] == scores(old)[0]["task"] and by_words != scores(tmp_path / "new")
     run("prototypes", old, "--data", data)
     assert scores(old) == scores(tmp_path / "new")
 

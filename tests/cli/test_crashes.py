@@ -14,6 +14,8 @@ from peft_tcl.cli import main
 from peft_tcl.methods import METHODS
 from peft_tcl.utils.locks import locked
 
+pytestmark = pytest.mark.slow
+
 BANK_FILES = {"adapter_config.json", "adapter_model.safetensors", "README.md", "versions"}
 
 

@@ -171,7 +171,9 @@ def test_so_do_those_that_train(flag, base_dir, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("place", [None, "cpu"])
 def test_and_the_server(place, bank):
-    with TestClient(create_app(ServeSettings(bank, device=place))) as client:
+    with TestClient(
+        create_app(ServeSettings(bank, device=place)), base_url="http://127.0.0.1", client=("127.0.0.1", 1)
+    ) as client:
         device.operations.clear()
         request = {"model": "auto", "messages": [chats.user("I need a cab")], "max_tokens": 3}
         assert client.post("/v1/chat/completions", json=request).status_code == 200

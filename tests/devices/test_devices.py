@@ -18,6 +18,7 @@ from peft_tcl.cli.app import COMMANDS, build_parsers, parse
 
 
 @pytest.mark.skipif(torch.backends.mps.is_available(), reason="the real accelerator cannot be hidden")
+@pytest.mark.slow
 def test_the_scenarios_pass_on_a_watched_accelerator(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"]
     scenarios, environment = Path(__file__).with_name("scenarios.py"), os.environ | {"CUDA_VISIBLE_DEVICES": ""}

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import pytest
 import yaml
 
 REPO = r"(?P<repo>[^/]+/[^/]+)"
@@ -161,6 +162,7 @@ class Hub(BaseHTTPRequestHandler):
         return files[unquote(name)]
 
 
+@pytest.mark.slow
 def test_the_scenarios_pass_against_a_local_hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.repos = {}

@@ -58,6 +58,7 @@ def test_wrong_and_out_of_memory_results_are_kept_without_a_time(script, tmp_pat
         assert not any("median_ms" in result for result in cell["methods"].values())
 
 
+@pytest.mark.slow
 def test_the_gpu_command_keeps_each_parts_results_and_goes_on_past_a_bad_one(tmp_path, monkeypatch):
     assert sum(part.seconds for part in gpu.PARTS.values()) < 600
     monkeypatch.setitem(gpu.PARTS, "tests", gpu.Part(1, "", "-c 'raise SystemExit(\"no luck\")'"))

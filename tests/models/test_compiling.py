@@ -6,6 +6,8 @@ import torch
 
 from peft_tcl import MaskedAdapterConfig, TWAConfig, route_by_loss, use_task
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def nothing_compiled():

@@ -210,6 +210,7 @@ def test_the_fallback_answers_what_no_task_claims(bank):
         assert (answer.model, answer.confidence, ask(url, RIDE[:1]).model) == ("base", 0, "rides")
 
 
+@pytest.mark.slow
 def test_the_command_listens_on_loopback_wants_its_key_and_drains_on_sigterm(bank):
     command = [sys.executable, "-m", "peft_tcl", "serve", str(bank), "--port", "0"]
     environment = os.environ | {"PEFT_TCL_API_KEY": "sesame"}
@@ -245,6 +246,7 @@ def test_bad_settings_are_refused_before_it_listens(bank, capsys, flags, cause):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_short_soak_has_no_answer_from_the_wrong_task(tmp_path):
     results = soak(tmp_path, 400)
     assert set(results["outcomes"]) == set(KINDS) and sum(results["outcomes"].values()) == 400

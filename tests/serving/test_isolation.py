@@ -203,7 +203,7 @@ def test_many_long_prompts_of_one_request_leave_room_for_a_short_one(server, gat
         long = pool.submit(ask, url, [user("z" * 900)], "base", n=16, max_tokens=1)
         eventually(lambda: engine._running and len(engine._running) + len(engine._waiting) == 8)
         short = pool.submit(ask, url, RIDE[:1], "rides", max_tokens=1)
-        eventually(lambda: any(run.writer.plan.task for run in engine._waiting.copy()))
+        eventually(lambda: any(run.sequence.plan.task for run in engine._waiting.copy()))
         gate.set()
     assert (len(long.result().choices), short.result().task) == (16, "rides") and "rides" in gate.fed[1]
 
@@ -254,6 +254,7 @@ main(["serve", sys.argv[1], "--port", "0", "--drain-seconds", "1"])
 """
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_server_whose_engine_is_stuck(bank):
     command = [sys.executable, "-c", STUCK_SERVER, str(bank)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

@@ -160,6 +160,7 @@ def test_a_dead_silent_or_strange_engine_gives_a_5xx(bank, engine):
         assert outcome(behind) == (502, "engine_error", 503)
 
 
+@pytest.mark.slow
 @needs_llama
 def test_llama_cpp_gives_the_local_engines_tokens(bank, lenient, tmp_path):
     export_bank(bank, tmp_path / "out", "gguf")
@@ -177,6 +178,7 @@ def test_llama_cpp_gives_the_local_engines_tokens(bank, lenient, tmp_path):
         assert sampled[0] == sampled[1] != sampled[2]
 
 
+@pytest.mark.slow
 @needs_llama
 def test_llama_cpp_is_not_asked_for_a_task_of_which_it_has_another_version(bank, tmp_path):
     export_bank(bank, tmp_path / "out", "gguf")
@@ -203,6 +205,7 @@ GRANITES = {
 }
 
 
+@pytest.mark.slow
 @needs_llama
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", *GRANITES])
 def test_a_gguf_adapter_gives_the_banks_chances(model_type, tmp_path):

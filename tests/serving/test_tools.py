@@ -85,23 +85,23 @@ class Scripted(LogitsProcessor):
 @pytest.fixture
 def prompts(monkeypatch):
     """Those that the script has read, in place of the model."""
-    seen, options = [], Router.options
+    seen, options = [], Generator.options
 
     def scripted_options(self, given, has_tools=False):
         return options(self, {**given, "logits_processor": [Scripted(seen)]}, has_tools)
 
-    def submit(self, writer):
+    def submit(self, sequence):
         for token in scripted_tokens(
-            seen, writer.plan.prompt.ids, writer.plan.toolset.called if writer.plan.must_call else ()
+            seen, sequence.plan.prompt.ids, sequence.plan.toolset.called if sequence.plan.must_call else ()
         ):
-            allowed = writer.allowed(len(TOKENIZER))
+            allowed = sequence.allowed(len(TOKENIZER))
             assert allowed is None or allowed[token]
-            writer.add(token, {token: 1.0})
+            sequence.add(token, {token: 1.0})
         done = Future()
         done.set_result(None)
         return done
 
-    monkeypatch.setattr(Router, "options", scripted_options)
+    monkeypatch.setattr(Generator, "options", scripted_options)
     monkeypatch.setattr(local.LocalEngine, "submit", submit)
     return seen
 

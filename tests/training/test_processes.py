@@ -11,6 +11,8 @@ from launching import CONFIGS, free_port, run_two
 
 from peft_tcl.bank.loading import load_bank, read_bank
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("two_processes.py")
 script = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 

@@ -15,6 +15,8 @@ from peft_tcl import load_bank
 from peft_tcl.bank import loading
 from peft_tcl.methods import METHODS
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("sharded_processes.py")
 script = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 

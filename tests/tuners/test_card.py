@@ -24,7 +24,7 @@ def test_the_card_describes_the_bank_and_its_snippet_runs(config, base_dir, tmp_
     for number, (task, run) in enumerate(runs.items(), 1):
         losses = f"{run.metrics['train_loss']:.3f} +{run.metrics['eval_completion_loss']:.3f}"
         assert re.search(f"(?m)^{number} +{task} +16 +{losses} +yes +0$", text)
-    assert "anyone with the file can test whether a word" in text
+    assert "anyone with the file can test for a word" in text
     assert "It holds no training examples" in text
     assert "More Information Needed" not in text
 

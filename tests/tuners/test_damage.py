@@ -75,7 +75,7 @@ def sized(**sizes):
         (TWAConfig, {"tasks": "abc"}, "tasks cannot be right"),
         (TWAConfig, {"task_info": {"taxi": 3}}, "task_info cannot be right"),
         (TWAConfig, {"config": {"format_version": "2"}}, "format_version must be a whole number"),
-        (TWAConfig, {"config": {"format_version": 2, "new_setting": 1}}, "format version 2.*Upgrade"),
+        (TWAConfig, {"config": {"format_version": 3, "new_setting": 1}}, "format version 3.*Upgrade"),
         (MaskedAdapterConfig, sized(bottleneck_size=10**5), r"damaged: the tensor .* and should be"),
         (MaskedAdapterConfig, {"info": {"adapters": 10**12}}, r"should be .*\(1000000000000, "),
         (MaskedAdapterConfig, {"open_task": "bus", "info": {"open_adapter": 9}}, "open task uses the adapter 9"),

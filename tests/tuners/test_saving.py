@@ -159,8 +159,8 @@ def test_a_config_that_disagrees_or_a_newer_format_is_refused(loader, base_dir, 
     with pytest.raises(ValueError, match=r"saved with \{'norm': 'pre'\}"):
         LOADERS[loader](base_dir, tmp_path)
 
-    edit_config(tmp_path, norm="pre", format_version=2)
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    edit_config(tmp_path, norm="pre", format_version=3)
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         LOADERS[loader](base_dir, tmp_path)
 
     edit_config(tmp_path, format_version=1)
