@@ -123,7 +123,8 @@ def shard_root(decoder: torch.nn.Module, mesh: DeviceMesh) -> None:
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import DTensor
 
-    own_class, whole = type(decoder), {weight for weight in decoder.parameters() if not isinstance(weight, DTensor)}
+    own_class = type(decoder)
+    whole = {weight for weight in decoder.parameters() if not isinstance(weight, DTensor)}
     fully_shard(decoder, mesh=mesh, ignored_params=whole)
     decoder.__class__ = own_class
 
@@ -170,5 +171,6 @@ class LossCounters:
 
     def write(self, counters: dict[str, float]) -> None:
         trainer = self.trainer
-        trainer._total_loss_scalar, trainer._globalstep_last_logged = counters["logged"], counters["logged_at"]
+        trainer._total_loss_scalar = counters["logged"]
+        trainer._globalstep_last_logged = counters["logged_at"]
         trainer._tr_loss.fill_(counters["since"])

@@ -64,7 +64,8 @@ class Method:
 
     def reads(self, name: str, settings: Mapping[str, object] | None = None) -> bool:
         """Whether a training argument or a tuner's setting has any effect, given the tuner's other `settings`."""
-        methods, config = METHODS.values(), {**self.config, **(settings or {})}
+        methods = METHODS.values()
+        config = {**self.config, **(settings or {})}
         if any(name in method.strategy_class.options for method in methods):
             return name in self.strategy_class.options and (name != "sparsity_weight" or config.get("masks", True))
         if name in ("hypernetwork_learning_rate", "task_embedding_dim"):
@@ -90,7 +91,8 @@ class Method:
         return self.strategy or (MetaLTDS if self.tuner is MaskedAdapterConfig else Strategy)
 
     def make_config(self, **overrides: object) -> BankConfig:
-        if foreign := [key for key in overrides if not self.has_setting(key)]:
+        foreign = [key for key in overrides if not self.has_setting(key)]
+        if foreign:
             raise ValueError(f"This method's tuner has no {foreign[0]}. Leave --{foreign[0].replace('_', '-')} out.")
         return self.tuner(**{"task_type": "CAUSAL_LM", **self.config, **overrides})
 

@@ -148,7 +148,9 @@ class Assistant:
             max_rounds=max_rounds,
             min_confidence=min_confidence,
         )
-        self._switch_cost, self._fallback, self._backend = switch_cost, fallback, dict(backend or {})
+        self._switch_cost = switch_cost
+        self._fallback = fallback
+        self._backend = dict(backend or {})
         self._threshold = threshold
         intents = sorted({intent for schema in schemas.values() for intent in schema.slots})
         for intent, function in self._backend.items():
@@ -156,7 +158,9 @@ class Assistant:
                 raise ValueError(f"The backend has the unknown intent {intent!r}. Use the bank's: {intents}.")
             if not callable(function):
                 raise ValueError(f"The backend has {function!r:.60} for {intent!r}. Give each intent a function.")
-        self.no_match_reply, self.error_reply, self.unsure_reply = no_match_reply, error_reply, unsure_reply
+        self.no_match_reply = no_match_reply
+        self.error_reply = error_reply
+        self.unsure_reply = unsure_reply
         self._lock = threading.RLock()
         self.reset()
 
@@ -211,7 +215,8 @@ class Assistant:
             routed = self._route(text)
             added: list[dict[str, object]] = [{"role": "user", "content": text}]
             tasks = self._decoder.router.tasks
-            if job := self._responder.job([*self._messages, *added], routed):
+            job = self._responder.job([*self._messages, *added], routed)
+            if job:
                 reply = self._chat(job, routed, added, on_text)
             elif tasks.single_model:
                 reply = self._complete(tasks.names[-1], routed, text, on_text)
@@ -272,8 +277,10 @@ class Assistant:
     def _converse(self, task: str, margin: float, text: str, on_text: OnText | None) -> Reply:
         history = self._caught_up(task)
         (tracked,) = self._decoder.track([(task, history, text)])
-        exchange, error = Exchange(text, tracked.state), None
-        if function := self._backend.get(tracked.state.intent or ""):
+        exchange = Exchange(text, tracked.state)
+        error = None
+        function = self._backend.get(tracked.state.intent or "")
+        if function:
             try:
                 result = function(copy.deepcopy(tracked.state))
                 exchange = replace(exchange, result=() if result is None else result_calls(result))

@@ -140,7 +140,8 @@ class Streamer:
     """A streamer for `generate`, whose pieces add up to exactly what `decode` makes of all the new tokens."""
 
     def __init__(self, decode: Callable[[list[int]], str], on_text: OnText) -> None:
-        self.decode, self.on_text = decode, on_text
+        self.decode = decode
+        self.on_text = on_text
         self.ids: list[int] | None = None  # until the prompt has passed
         self.sent = 0
 
@@ -154,5 +155,6 @@ class Streamer:
     def send(self, text: str) -> None:
         """Pass on what is new of the whole text so far."""
         if len(text) > self.sent:
-            piece, self.sent = text[self.sent :], len(text)
+            piece = text[self.sent :]
+            self.sent = len(text)
             self.on_text(piece)

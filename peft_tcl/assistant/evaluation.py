@@ -77,7 +77,8 @@ def predict_dialogues(
         'Ride(to_city="Ely")'
     """
     decoder = Decoder(model, tokenizer, constrained, max_new_tokens, batch_size, accelerator)
-    if unknown := [dialogue.task for dialogue in dialogues if dialogue.task not in decoder.schemas]:
+    unknown = [dialogue.task for dialogue in dialogues if dialogue.task not in decoder.schemas]
+    if unknown:
         raise ValueError(
             f"The bank has not learned {unknown[0]!r} in the stateful format; its dialogue tasks are "
             f"{list(decoder.schemas)}. Train it with train_dialogues (--mode stateful)."
@@ -148,7 +149,8 @@ def _run(decoder: Decoder, threads: list[Thread], replies: bool, progress: bool)
             outputs = _run_together(decoder, [threads[index] for index in batch], replies, True, False)
             return [outputs, *[{}] * (len(batch) - 1)]
 
-        order, size = sorted(range(len(threads)), key=lambda index: len(threads[index][1])), decoder.batch_size
+        order = sorted(range(len(threads)), key=lambda index: len(threads[index][1]))
+        size = decoder.batch_size
         batches = [order[first : first + size] for first in range(0, len(order), size)]
         parts = run_batches(run, batches, decoder.router.accelerator, "Dialogues" if progress else None)
         return {place: output for part in parts for place, output in part.items()}
@@ -199,8 +201,10 @@ def score_dialogues(rows: Sequence[Mapping[str, Any]], scorer: str = "strict") -
     scores = {}
     for task, own in grouped((row["task"], row) for row in rows).items():
         states, others = ([row for row in own if (row["kind"] == "state") == wanted] for wanted in (True, False))
-        known, routed = _scores(states, others, "prediction", scorer), {}
-        if valid := [row["valid"] for row in own if row["kind"] == "api"]:
+        known = _scores(states, others, "prediction", scorer)
+        routed = {}
+        valid = [row["valid"] for row in own if row["kind"] == "api"]
+        if valid:
             known["valid_calls"] = 100 * fmean(valid)
         if "routed_task" in own[0]:
             routed = _scores(states, others, "routed_prediction", scorer)
@@ -223,7 +227,8 @@ def state_losses(
     model: nn.Module, tokenizer: PreTrainedTokenizerBase, dialogues: Sequence[Dialogue]
 ) -> dict[str, float]:
     """Each task's loss for a token of its `Call` lines, when the lines before it are the gold ones."""
-    decoder, losses = Decoder(model, tokenizer, constrained=False), {}
+    decoder = Decoder(model, tokenizer, constrained=False)
+    losses = {}
     router = decoder.router
     for task, own in grouped((each.task, list(annotated_exchanges(each))) for each in dialogues).items():
         sequences = [one for each in own for one in decoder.transcripts[task].training_sequences(each, replies=False)]

@@ -72,7 +72,8 @@ def by_name(tools: Iterable[Function] | Mapping[str, Function]) -> dict[str, Fun
 
 
 def run_call(functions: Mapping[str, Function], call: WrittenCall, confidence: float) -> CallMade:
-    name, written = call["function"]["name"], call["function"]["arguments"]
+    name = call["function"]["name"]
+    written = call["function"]["arguments"]
     try:
         if name not in functions:
             raise LookupError(f"the tool {name!r} is not available")

@@ -61,7 +61,8 @@ def write_lines(
             if room > 0:
                 feeds.append(Feed(reading.past, reading.tokens[reading.past.length :], line.task, 1))
                 room -= len(feeds[-1].tokens)
-        fed, waiting = waiting[: len(feeds)], waiting[len(feeds) :]
+        fed = waiting[: len(feeds)]
+        waiting = waiting[len(feeds) :]
         for (line, reading), (logits,) in zip(fed, forward(router, feeds), strict=True):
             token = _next_token(router, line, logits)
             reading.tokens.append(token)

@@ -24,7 +24,8 @@ def tool_of(name: str, function: Function, learned: messages.Function | None) ->
     docstring = inspect.getdoc(function) if inspect.isroutine(function) else None
     summary, descriptions, _ = parse_google_format_docstring(docstring or "")
     parameters = _parameters(function, known["parameters"], descriptions or {})
-    if description := known.get("description") or summary:
+    description = known.get("description") or summary
+    if description:
         return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
@@ -34,13 +35,15 @@ def _parameters(function: Function, learned: Schema, descriptions: Mapping[str, 
         signature = inspect.signature(function).parameters.values()
     except ValueError:  # Many built-in functions have none.
         return learned
-    hints, known = _hints(function), properties_of(learned)
+    hints = _hints(function)
+    known = properties_of(learned)
     takes_any = any(each.kind is each.VAR_KEYWORD for each in signature)
     properties = dict(known) if takes_any else {}
     definitions: dict[str, Schema] = {}
     needed = []
     for parameter in (each for each in signature if each.kind in _NAMED):
-        key, is_needed = parameter.name, parameter.default is parameter.empty
+        key = parameter.name
+        is_needed = parameter.default is parameter.empty
         own = _schema_of(hints[key]) if key in hints else {}
         is_private = own is None or key.startswith("_")
         if is_private and not is_needed and key not in known:

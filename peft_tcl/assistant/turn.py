@@ -48,7 +48,9 @@ class Responder:
         self.generator = generator
         self.router = generator.router
         self.functions = functions
-        self.constrained, self.max_rounds, self.min_confidence = constrained, max_rounds, min_confidence
+        self.constrained = constrained
+        self.max_rounds = max_rounds
+        self.min_confidence = min_confidence
         self.max_new_tokens = default_new_tokens(generator.model, max_new_tokens)
         self.dispatcher = Dispatcher(generator, tools, self.max_new_tokens)
         self.reset()
@@ -68,11 +70,13 @@ class Responder:
         self, job: Job, history: Messages, error_reply: str, unsure_reply: str, on_text: OnText | None
     ) -> AssistantTurn:
         """Let the model call tools until it answers."""
-        turn, likelihood = AssistantTurn(), 1.0
+        turn = AssistantTurn()
+        likelihood = 1.0
         for rounds in range(self.max_rounds + 1):
             job, response = self._reply(job, _following(turn, on_text))
             likelihood *= response.likelihood
-            turn.task, turn.confidence = job.routed.task, job.chance * likelihood
+            turn.task = job.routed.task
+            turn.confidence = job.chance * likelihood
             turn.said += [response.spoken] if response.spoken else []
             turn.refusal = response.message.get("refusal")
             calls = response.message.get("tool_calls", [])
@@ -118,7 +122,8 @@ class Responder:
 
 
 def _apologise(turn: AssistantTurn, words: str, on_text: OnText | None) -> None:
-    if stream := _following(turn, on_text):
+    stream = _following(turn, on_text)
+    if stream:
         stream(words)
     turn.said.append(words)
     turn.messages.append({"role": "assistant", "content": words})

@@ -111,7 +111,8 @@ class Archive:
     @classmethod
     def of_folder(cls, bank_folder: Path) -> Archive:
         """A damaged record raises only once it is used, so that the bank still serves."""
-        archive, folder = cls(), bank_folder.resolve()
+        archive = cls()
+        folder = bank_folder.resolve()
         archive.stamps[folder], archive.folders = stamp_of(folder), [folder / FOLDER]
         try:
             archive._lines = _lines_in(json.loads(_read_index(folder)))
@@ -150,7 +151,8 @@ class Archive:
 
     def write(self, bank_folder: Path, names: Collection[str]) -> None:
         """Put these tasks' files in a bank's folder, and stage their record beside the new weights."""
-        folder, lines = bank_folder.resolve() / FOLDER, {name: self.lines[name] for name in self.lines if name in names}
+        folder = bank_folder.resolve() / FOLDER
+        lines = {name: self.lines[name] for name in self.lines if name in names}
         for file in _files_of(lines):
             if (folder / file).is_file() or not self.has(file):
                 continue
@@ -167,7 +169,8 @@ class Archive:
 
     def sweep(self, bank_folder: Path, names: Collection[str]) -> None:
         """Remove the files that no version of these tasks needs."""
-        folder, wanted = bank_folder / FOLDER, set(_files_of({n: self.lines[n] for n in self.lines if n in names}))
+        folder = bank_folder / FOLDER
+        wanted = set(_files_of({n: self.lines[n] for n in self.lines if n in names}))
         for path in folder.glob("*"):
             if (_FILE.fullmatch(path.name) and path.name not in wanted) or _PARTIAL.fullmatch(path.name):
                 path.unlink()
@@ -182,7 +185,8 @@ def late_index(bank_folder: Path) -> Path | None:
 
 
 def _read_index(bank_folder: Path) -> bytes:
-    if index := late_index(bank_folder):
+    index = late_index(bank_folder)
+    if index:
         with suppress(FileNotFoundError):
             return index.read_bytes()
     return (bank_folder / FOLDER / INDEX).read_bytes()

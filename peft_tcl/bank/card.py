@@ -51,7 +51,8 @@ print(reply.task, reply.text)"""
 
 def write_card(folder: str | Path, repo_id: str | None = None, revision: str | None = None) -> None:
     """Describe the bank that is saved in `folder`, in its README.md. `repo_id` is where the folder is going."""
-    path, weights = Path(folder, CARD_NAME), read_weights(Path(folder, SAFETENSORS_WEIGHTS_NAME))
+    path = Path(folder, CARD_NAME)
+    weights = read_weights(Path(folder, SAFETENSORS_WEIGHTS_NAME))
     manifest = Manifest.in_weights(weights)
     base = PeftConfig.from_json_file(Path(folder, CONFIG_NAME))["base_model_name_or_path"]
     card: Any = _card_in(path)
@@ -134,7 +135,8 @@ def _is_hub_id(name: str | None) -> bool:
 
 def _sections(base: str | None, manifest: Manifest, weights: Mapping[str, torch.Tensor]) -> list[str]:
     sketched = sketched_tasks(manifest, weights)
-    rows, remembered = [], 0
+    rows = []
+    remembered = 0
     for number, task in enumerate(manifest.task_names, 1):
         info = manifest.task_info.get(task, {})
         losses = [info.get("metrics", {}).get(key) for key in ("train_loss", "eval_completion_loss")]
@@ -154,17 +156,21 @@ def _sections(base: str | None, manifest: Manifest, weights: Mapping[str, torch.
         "A task's sketch counts the tokens, and the pairs of tokens, that several of its training conversations share, "
         "under a public hash. It holds no text, but anyone with the file can test for a word that was common there."
     )
-    if schemas := _schemas(manifest):
+    schemas = _schemas(manifest)
+    if schemas:
         sketch_note += " A dialogue task's sketch counts the user's turns, and the replies too."
     notes = []
-    if described := encoders_of(manifest):
+    described = encoders_of(manifest)
+    if described:
         notes.append(
             f"It holds prototypes for {len(described)} task(s): means of the sentence embeddings of at least three "
             "training prompts each. They show what those were about, and nearly the words of any that are alike."
         )
-    if values := {value for schema in schemas for own in schema["values"].values() for value in own or ()}:
+    values = {value for schema in schemas for own in schema["values"].values() for value in own or ()}
+    if values:
         notes.append(f"**It holds {len(values)} slot value(s) as plain text**, from its training dialogues.")
-    if chats := [info for info in manifest.task_info.values() if CHAT in info]:
+    chats = [info for info in manifest.task_info.values() if CHAT in info]
+    if chats:
         kept_values = {
             value for info in chats for tool in info[CHAT]["called"].values() for own in tool.values() for value in own
         }
@@ -172,7 +178,8 @@ def _sections(base: str | None, manifest: Manifest, weights: Mapping[str, torch.
             f"It holds the schemas of {sum(len(info[TOOLS]) for info in chats)} tool(s), and **{len(kept_values)} "
             "argument value(s) as plain text** that its logs often used though nobody had said them."
         )
-    if pins := sum(len(info.get(PINS, ())) for info in manifest.task_info.values()):
+    pins = sum(len(info.get(PINS, ())) for info in manifest.task_info.values())
+    if pins:
         notes.append(
             f"It holds the hashes, and perhaps the embeddings, of {pins} request(s) whose routes were corrected. "
             "Their text can be confirmed, and partly recovered."

@@ -99,7 +99,8 @@ class BankConfig(PeftConfig):
 
     def check_structure(self, saved: dict[str, Any]) -> None:
         ours = self.structure()
-        if differing := {key: value for key, value in saved.items() if ours.get(key) != value}:
+        differing = {key: value for key, value in saved.items() if ours.get(key) != value}
+        if differing:
             raise ValueError(
                 f"The bank's weights were saved with {differing}, but its config has "
                 f"{ {key: ours.get(key) for key in differing} }. Give adapter_config.json the saved values."

@@ -31,8 +31,10 @@ def overwriting(bank: Bank, folder: Path) -> Iterator[None]:
     Raises:
         ValueError: This bank was read from the folder or written to it, and another writer has changed it since.
     """
-    archive, folder = bank.archive, folder.resolve()
-    stamp, names = stamp_of(folder), set(bank.manifest.tasks)
+    archive = bank.archive
+    folder = folder.resolve()
+    stamp = stamp_of(folder)
+    names = set(bank.manifest.tasks)
     there = _saved_bank(folder) if stamp else None
     if there is not None and archive.stamps.get(folder) not in (None, stamp):
         command = command_line("tasks import", folder, "TASK", **{"from": "OTHER"})
@@ -60,7 +62,8 @@ def _saved_bank(folder: Path) -> Bank | None:
 
 def _take_over(bank: Bank, there: Bank, folder: Path) -> None:
     """Keep the tasks of a bank that this one never read, as versions that came before its own."""
-    archive, dropped = bank.archive, [task for task in there.manifest.tasks if task not in bank.manifest.tasks]
+    archive = bank.archive
+    dropped = [task for task in there.manifest.tasks if task not in bank.manifest.tasks]
     if there.why_inseparable():
         if dropped:
             logger.warning(f"The bank in {folder} is replaced by one without its tasks {dropped}.")

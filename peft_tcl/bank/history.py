@@ -50,13 +50,15 @@ def changing(bank: Bank, names: Iterable[str], change: Change) -> Iterator[Chang
 
 def present(bank: Bank, name: str, snapshot: Snapshot | None = None) -> Version:
     """The version that a finished task has. Its line is put right, if that says otherwise."""
-    archive, digest = bank.archive, (snapshot or Snapshot.of(bank, name)).digest
+    archive = bank.archive
+    digest = (snapshot or Snapshot.of(bank, name)).digest
     line = archive.lines.get(name)
     if line is None:  # it may have been renamed, in a save that left the versions behind
         other = next((task for task in deleted_tasks(bank) if archive.lines[task].head == digest), None)
         line = archive.lines.pop(other) if other else Line()
     if line.find(digest) is None:
-        head, scores = line.find(line.head), bank.task_info(name).get("metrics", {})
+        head = line.find(line.head)
+        scores = bank.task_info(name).get("metrics", {})
         corrections = head.corrections if head else None
         line = line.with_head(Version(0, digest, "unknown", scores=scores, parent=line.head, corrections=corrections))
     archive.lines[name] = line = replace(line, head=digest, position=bank.index_of(name))
@@ -73,15 +75,19 @@ def set_aside(bank: Bank, name: str) -> Version:
 
 
 def _record(bank: Bank, name: str, change: Change, before: Version | None) -> None:
-    archive, digest = bank.archive, Snapshot.of(bank, name).digest
-    line, corrections = archive.lines.get(name, Line()), before.corrections if before else None
+    archive = bank.archive
+    digest = Snapshot.of(bank, name).digest
+    line = archive.lines.get(name, Line())
+    corrections = before.corrections if before else None
     if before and before.digest == digest:
         return
-    if (content := change.corrections.get(name)) is not None:
+    content = change.corrections.get(name)
+    if content is not None:
         corrections = f"{hashlib.sha256(content).hexdigest()[:32]}.json" if content else None
         archive.held |= {corrections: content} if corrections else {}
     same = line.find(digest) if line.head == digest else None
-    date, parent = datetime.now(UTC).isoformat(timespec="seconds"), same.parent if same else line.head
+    date = datetime.now(UTC).isoformat(timespec="seconds")
+    parent = same.parent if same else line.head
     version = Version(0, digest, change.kind, date, change.data, change.scores, parent, corrections)
     archive.put(name, replace(line.with_head(version), position=bank.index_of(name)))
 
@@ -127,7 +133,8 @@ def roll_back(bank: Bank, name: str, number: int | None = None) -> Version:
     if open_task is not None and (open_task != DEFAULT_TASK or bank.has_trained_task):
         raise ValueError(f"Task {open_task!r} is still open. Call finish_task() or delete_task({open_task!r}).")
     versions, now = versions_of(bank, name)
-    line, numbers = bank.archive.lines[name], [each.number for each in versions]
+    line = bank.archive.lines[name]
+    numbers = [each.number for each in versions]
     digest = now.parent if now else line.head
     wanted = next(
         (each for each in versions if each.number == number or (number is None and each.digest == digest)), None
@@ -156,7 +163,8 @@ def delete(bank: Bank, name: str) -> None:
 
 def rename(bank: Bank, old: str, new: str) -> None:
     """A task takes its versions along. They follow those of any deleted task that had the name."""
-    archive, is_versioned = bank.archive, old in bank.manifest.tasks and not bank.why_inseparable()
+    archive = bank.archive
+    is_versioned = old in bank.manifest.tasks and not bank.why_inseparable()
     if is_versioned:
         present(bank, old)
     bank.rename_task(old, new)

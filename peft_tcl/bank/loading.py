@@ -38,7 +38,9 @@ def locate(source: str | Path, token: str | None = None) -> Path:
         folder = Path(source)
         _check_files(source, folder, is_pickled=(folder / WEIGHTS_NAME).is_file())
         return folder
-    repo, revision, prefix = parts["repo"], parts["revision"], f"{parts['subfolder']}/".lstrip("/")
+    repo = parts["repo"]
+    revision = parts["revision"]
+    prefix = f"{parts['subfolder']}/".lstrip("/")
     wanted = [prefix + name for name in (CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, *TOKENIZER_FILES)]
     try:
         folder = Path(snapshot_download(repo, revision=revision, allow_patterns=wanted, token=token), prefix)

@@ -96,7 +96,8 @@ class Manifest:
             "prompt_format": isinstance(self.prompt_format, dict | None),
             "info": isinstance(self.info, dict),
         }
-        if unsound := [name for name, is_sound in sound.items() if not is_sound]:
+        unsound = [name for name, is_sound in sound.items() if not is_sound]
+        if unsound:
             raise ValueError(f"{', '.join(unsound)} cannot be right")
 
 

@@ -39,7 +39,8 @@ def migrate(bank: Bank) -> None:
 
 def migrate_tasks(bank: Bank) -> None:
     """For a copy that has no earlier versions. A bank of any format may have imported a task of version 1."""
-    if shed := [name for name in bank.manifest.tasks if shed_task(bank, name)]:
+    shed = [name for name in bank.manifest.tasks if shed_task(bank, name)]
+    if shed:
         logger.warning(
             f"In format version 2, {shed} have shed the rare word counts and values that could reveal a customer's "
             "details. Their weights are unchanged, and may know some until the tasks are trained anew."

@@ -22,7 +22,8 @@ def exported(source: Bank, names: Names = None, memory: bool = False) -> Detache
     source.check_separable("export")
     detached = DetachedBank(source.config, source.base)
     copy_tasks(detached.bank, source, names, memory)
-    if method := source.manifest.info.get("method"):
+    method = source.manifest.info.get("method")
+    if method:
         detached.bank.update(info={**detached.bank.manifest.info, "method": method})
     return detached
 
@@ -37,7 +38,8 @@ def copy_tasks(target: Bank, source: Bank, names: Names = None, memory: bool = F
     open_task = target.manifest.open_task
     if open_task is not None and (open_task != DEFAULT_TASK or target.has_trained_task):
         raise ValueError(f"Task {open_task!r} is still open. Call finish_task() or delete_task({open_task!r}).")
-    if taken := [name for name, count in Counter([*target.manifest.tasks, *renamed.values()]).items() if count > 1]:
+    taken = [name for name, count in Counter([*target.manifest.tasks, *renamed.values()]).items() if count > 1]
+    if taken:
         raise ValueError(f"The task names {taken} would be there twice. Rename those tasks, or leave them out.")
 
     had_tasks = bool(target.manifest.tasks)
@@ -75,7 +77,8 @@ def _chosen(source: Bank, names: Names) -> dict[str, str]:
 
 
 def _check_compatible(target: Bank, source: Bank) -> None:
-    if differing := _differences(source.config.structure(), target.config.structure()):
+    differing = _differences(source.config.structure(), target.config.structure())
+    if differing:
         raise ValueError(f"The banks' settings differ: {differing}. Tasks travel only between banks made alike.")
     source.base.check_same(target.base)
     check_same_format(target.manifest, source.manifest)
@@ -87,7 +90,8 @@ def widest_format(formats: Sequence[dict[str, Any] | None]) -> dict[str, Any] | 
 
 
 def check_same_format(target: Manifest, source: Manifest) -> None:
-    theirs, ours = _without_tools(source), _without_tools(target)
+    theirs = _without_tools(source)
+    ours = _without_tools(target)
     if target.tasks and theirs != ours:
         raise ValueError(
             f"The banks' prompt formats differ: {_differences(theirs, ours)}. A bank has one format, so "

@@ -31,7 +31,8 @@ def pick_device(device: Device = None) -> torch.device:
 def pick_dtype(dtype: DType, device: torch.device, saved: torch.dtype | None) -> torch.dtype | str:
     """The dtype asked for. By default, or for `"auto"`, that of the `saved` weights if the device is quick in it."""
     if dtype not in (None, "auto"):
-        if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
+        name = str(dtype).removeprefix("torch.")
+        if name not in DTYPES:
             raise ValueError(f"dtype must be auto or one of {list(DTYPES)}; got {dtype!r}.")
         return DTYPES[name]
     # Few CPUs are quick in 16 bits, and `Trainer` picks bf16 arithmetic on those that are.

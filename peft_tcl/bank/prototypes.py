@@ -47,7 +47,8 @@ class TaskPrototypes:
 
     @classmethod
     def of(cls, manifest: Manifest, task: str) -> TaskPrototypes | None:
-        if (record := manifest.task_info.get(task, {}).get(PROTOTYPES)) is None:
+        record = manifest.task_info.get(task, {}).get(PROTOTYPES)
+        if record is None:
             return None
         try:
             tensors = load(base64.b64decode(record["tensors"]))

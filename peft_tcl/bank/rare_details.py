@@ -46,8 +46,10 @@ def without_rare_details(sketch: torch.Tensor, info: Info) -> tuple[torch.Tensor
 
 def shed_task(bank: Bank, name: str) -> bool:
     """Whether this finished task had any rare details, which it now has not."""
-    info, row = bank.manifest.task_info.get(name, {}), bank.index_of(name)
-    if (shed := without_rare_details(bank.shared.sketch[row], info)) is None:
+    info = bank.manifest.task_info.get(name, {})
+    row = bank.index_of(name)
+    shed = without_rare_details(bank.shared.sketch[row], info)
+    if shed is None:
         return False
     bank.shared.put_row("sketch", row, shed[0])
     bank.update(task_info={**bank.manifest.task_info, name: shed[1]})

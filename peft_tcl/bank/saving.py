@@ -47,7 +47,8 @@ def save_bank(
     try:
         with locked(folder), staging_in(folder) as staging:
             _stage(model, tokenizer, staging, folder / CARD_NAME)
-            if differing := _other_shape(folder):
+            differing = _other_shape(folder)
+            if differing:
                 raise ValueError(f"{folder} holds another bank, made with {differing}. Save to another folder.")
             return commit(require_bank(model), folder, with_versions=not is_scratch)
     except (SafetensorError, OSError) as error:
@@ -67,7 +68,8 @@ def staging_in(folder: Path) -> Iterator[Path]:
 
 def _clear_staging(folder: Path) -> None:
     settle(folder)
-    if index := late_index(folder):
+    index = late_index(folder)
+    if index:
         move_in(index, folder / _INDEX)
     (folder / STAGING / _INDEX).unlink(missing_ok=True)  # first, since without its weights it would count
     shutil.rmtree(folder / STAGING, ignore_errors=True)

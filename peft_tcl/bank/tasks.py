@@ -64,7 +64,8 @@ class Bank(nn.Module):
         return None
 
     def check_separable(self, action: str) -> None:
-        if reason := self.why_inseparable():
+        reason = self.why_inseparable()
+        if reason:
             raise ValueError(f"Cannot {action} single tasks of this bank: {reason}. Keep or copy the bank as a whole.")
 
     def check_has_base(self) -> None:
@@ -102,7 +103,8 @@ class Bank(nn.Module):
 
     def check_can_add(self, name: str, update: bool) -> None:
         check_name(name)
-        finished, open_task = self.manifest.tasks, self.manifest.open_task
+        finished = self.manifest.tasks
+        open_task = self.manifest.open_task
         kept_default = self._default_is_open() and self.open_task_is_trained()
         if open_task is not None and not self._default_is_open():
             raise ValueError(f"Task {open_task!r} is still open. Call finish_task() or delete_task({open_task!r}).")
@@ -134,7 +136,8 @@ class Bank(nn.Module):
         self.update(tasks=self.task_names, open_task=None)
 
     def delete_task(self, name: str) -> None:
-        row, old = self.index_of(name), self.manifest
+        row = self.index_of(name)
+        old = self.manifest
         if name in old.tasks:
             self.check_separable("delete")
             for state in self.states:
@@ -152,7 +155,8 @@ class Bank(nn.Module):
         check_name(new)
         if new != old and new in self._positions:
             raise ValueError(f"There is a task {new!r} already. Pick another name, or delete that task first.")
-        manifest, renamed = self.manifest, {old: new}
+        manifest = self.manifest
+        renamed = {old: new}
         self.update(
             tasks=[renamed.get(task, task) for task in manifest.tasks],
             open_task=new if manifest.open_task == old else manifest.open_task,
@@ -170,7 +174,8 @@ class Bank(nn.Module):
 
     def take_task(self, name: str) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         """A finished task's tensors and info, neither of which depends on its place or on the other tasks."""
-        row, states = self.index_of(name), enumerate(self.states)
+        row = self.index_of(name)
+        states = enumerate(self.states)
         tensors = {f"{number}.{key}": state.get_buffer(key)[row] for number, state in states for key in state.per_task}
         return tensors, self.task_info(name)
 
@@ -180,7 +185,8 @@ class Bank(nn.Module):
             for key in state.per_task:
                 rows = state.get_buffer(key)
                 setattr(state, key, torch.cat([rows[:row], tensors[f"{number}.{key}"].to(rows)[None], rows[row:]]))
-        tasks, task_info = self.manifest.tasks, self.manifest.task_info | ({name: dict(info)} if info else {})
+        tasks = self.manifest.tasks
+        task_info = self.manifest.task_info | ({name: dict(info)} if info else {})
         self.update(tasks=[*tasks[:row], name, *tasks[row:]], task_info=task_info)
 
     def tasks_changed_by(self, name: str) -> list[str]:
@@ -253,7 +259,8 @@ class Bank(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, torch.Tensor], prefix: str, *args: Any) -> None:
         """`load_state_dict`, which reports gaps by itself and may be bringing the base model's weights too."""
-        key, missing_keys = f"{prefix}_extra_state", args[2]
+        key = f"{prefix}_extra_state"
+        missing_keys = args[2]
         if key in state_dict:
             self.make_room(Manifest.from_tensor(state_dict[key]))
         else:

@@ -29,7 +29,8 @@ def upload_bank(
 
     The card that goes up is the Hub's, with what the folder's card and `metadata` add. A missing branch is made.
     """
-    api, copy = HfApi(token=token), tempfile.TemporaryDirectory()
+    api = HfApi(token=token)
+    copy = tempfile.TemporaryDirectory()
     for name in files:
         if Path(folder, name).is_file():
             Path(copy.name, name).parent.mkdir(parents=True, exist_ok=True)

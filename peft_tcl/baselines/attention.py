@@ -78,8 +78,10 @@ class SAPTShared(SharedState):
             return nn.Parameter(torch.empty(outputs, inputs, dtype=torch.float32).uniform_(-1, 1) * inputs**-0.5)
 
         zeros = torch.zeros(width, dtype=torch.float32)
-        self.query_down, self.query_up = projection(QUERY_WIDTH, width), projection(width, QUERY_WIDTH)
-        self.query_scale, self.query_shift = nn.Parameter(zeros + 1), nn.Parameter(zeros.clone())
+        self.query_down = projection(QUERY_WIDTH, width)
+        self.query_up = projection(width, QUERY_WIDTH)
+        self.query_scale = nn.Parameter(zeros + 1)
+        self.query_shift = nn.Parameter(zeros.clone())
         self.key = nn.Parameter(zeros.clone())
         self.register_buffer("centre", zeros.clone())
         self.register_buffer("spread", torch.ones(1, dtype=torch.float32))
@@ -100,7 +102,8 @@ class SAPTBank(LoraBank, SingleModelBank):
 
     def attention_logits(self, prompts: torch.Tensor) -> torch.Tensor:
         """`(rows, tasks)` for `pooled` prompts, in fp32."""
-        shared, width = self.shared, self.base.hidden_size
+        shared = self.shared
+        width = self.base.hidden_size
         with torch.autocast(shared.key.device.type, enabled=False):
             prompts = (prompts.to(shared.key) - shared.centre) / shared.spread
             query = F.linear(F.silu(F.linear(prompts, shared.query_down)), shared.query_up)

@@ -188,7 +188,8 @@ class LoraBankLayer(BankLayer):
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         """What to add to the module's output for this input."""
-        bank, block = self.bank, self.bank.blocks[self.index]
+        bank = self.bank
+        block = self.bank.blocks[self.index]
         if self.training:
             self._check_training(current_selection(bank))
         x = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
@@ -209,7 +210,8 @@ class LoraBankModel(BankModel):
     bank_cls: type[LoraBank] = LoraBank
 
     def inject_adapter(self, model: PreTrainedModel, adapter_name: str, *args: object, **kwargs: object) -> None:
-        config, model_type = self.peft_config[adapter_name], model.config.model_type
+        config = self.peft_config[adapter_name]
+        model_type = model.config.model_type
         if len(self.peft_config) == 1:  # a second adapter is refused below
             if config.target_modules is None:
                 if model_type not in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:

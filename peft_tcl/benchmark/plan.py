@@ -81,7 +81,8 @@ class Benchmark:
 
     def __post_init__(self) -> None:
         folders = [entry.folder for entry in self.entries]
-        if repeated := [entry.label for entry in self.entries if folders.count(entry.folder) > 1]:
+        repeated = [entry.label for entry in self.entries if folders.count(entry.folder) > 1]
+        if repeated:
             raise ValueError(f"The method {repeated[0]!r} is given twice. Pass each once; --orders repeats them.")
 
     @cached_property

@@ -33,9 +33,11 @@ class Published:
         ]
 
     def differences(self, results: dict[str, Any]) -> list[str]:
-        settings, data = results["settings"], results["data"]
+        settings = results["settings"]
+        data = results["data"]
         runs = max(method["orders"] for method in results["methods"].values())
-        caps, tasks = data["max_examples"], len(data["examples"])
+        caps = data["max_examples"]
+        tasks = len(data["examples"])
         is_todcl = self.columns == COLUMNS
         checks = {
             f"The base model is {settings['model']}, not {self.model}.": not (is_todcl and settings["model"] in _GPT2),

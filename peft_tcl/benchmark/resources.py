@@ -32,7 +32,9 @@ class PeakMemory:
 
     def __enter__(self) -> PeakMemory:
         gc.collect()
-        self._peak, self._done, self._process = 0, threading.Event(), psutil.Process()
+        self._peak = 0
+        self._done = threading.Event()
+        self._process = psutil.Process()
         self._sampler = threading.Thread(target=self._sample, daemon=True)
         if self._on_accelerator:
             torch.accelerator.reset_peak_memory_stats()

@@ -56,7 +56,9 @@ class Run:
     """Made without touching the disk or the model, so that every run is checked before the first one trains."""
 
     def __init__(self, benchmark: Benchmark, entry: Entry, number: int, order: list[str], root: Path) -> None:
-        self.benchmark, self.entry, self.order = benchmark, entry, order
+        self.benchmark = benchmark
+        self.entry = entry
+        self.order = order
         self.folder = root / entry.folder / f"order-{number}"
         self.seed = benchmark.seed + number - 1
         arguments = {key: value for key, value in self._arguments().to_dict().items() if key not in _UNRECORDED}
@@ -75,7 +77,8 @@ class Run:
         }
 
     def _arguments(self) -> ContinualTrainingArguments:
-        checkpoints, validated = str(self.folder / "checkpoints"), self.benchmark.has_validation
+        checkpoints = str(self.folder / "checkpoints")
+        validated = self.benchmark.has_validation
         training = {"seed": self.seed, "save_total_limit": 1, **self.entry.training}
         return self.entry.method.make_arguments(checkpoints, validated, **training)
 
@@ -98,7 +101,8 @@ class Run:
 
     def _inherit_open_arguments(self) -> None:
         """All orders of a method train alike, so one that has not begun follows one that has."""
-        if (saved := _saved_arguments(self.folder.parent)) is not None:
+        saved = _saved_arguments(self.folder.parent)
+        if saved is not None:
             values = inherited(saved, self.record["training"])
             self.entry = replace(self.entry, training={**self.entry.training, **values})
             self.record["training"].update(values)
@@ -122,7 +126,8 @@ class Run:
         trainer.memory.folder = self.folder / "memory"
         report_by_task(trainer, self.folder)
         evaluate_step = partial(self._evaluate, model, tokenizer, self._options(model), self._stored_cache(), memory)
-        if (now := environment(model)) not in self.record["environments"]:
+        now = environment(model)
+        if now not in self.record["environments"]:
             if self.record["environments"]:
                 logger.warning(f"{self.folder} began on other versions or hardware, so may differ from a rerun.")
             self.record["environments"].append(now)
@@ -136,7 +141,8 @@ class Run:
 
         def after_task(task: str) -> None:
             nonlocal start
-            steps, number = self.record["steps"], len(model.task_names)
+            steps = self.record["steps"]
+            number = len(model.task_names)
             optimizer_steps, _, metrics = trainer.progress.done[-1].output
             if len(steps) < number:
                 seconds = max(clock() - start, metrics.get("train_runtime", 0))  # the latter, on a resume
@@ -160,7 +166,9 @@ class Run:
 
     def _model(self) -> tuple[PeftModel, PreTrainedTokenizerBase]:
         set_seed(self.seed)
-        base, device, dtype = self.benchmark.model, self.benchmark.device, self.benchmark.dtype
+        base = self.benchmark.model
+        device = self.benchmark.device
+        dtype = self.benchmark.dtype
         if holds_adapter(self.folder / "bank"):
             model, tokenizer = load_bank(self.folder / "bank", base, device=device, dtype=dtype)
             learned = model.task_names

@@ -58,7 +58,8 @@ def run_benchmark(benchmark: Benchmark, output_dir: str | Path, jobs: int = 1) -
                         run.record = outcome()
                 except FloatingPointError as error:
                     diverged[run.entry.label] = f"{run.entry.label}: {error}"
-        if records := [run.record for run in runs if run.entry.label not in diverged]:
+        records = [run.record for run in runs if run.entry.label not in diverged]
+        if records:
             write_record(root / RESULTS, summarise(benchmark.settings, benchmark.data, records))
             results = read_record(root / RESULTS)
             write_whole(root / REPORT, [render_report(results)])

@@ -60,7 +60,8 @@ def _over_orders(runs: list[dict[str, Any]]) -> dict[str, object]:
     scores: dict[str, dict[str, object]] = {setting: {} for setting in SETTINGS}
     for setting in SETTINGS:
         for metric in METRICS:
-            if matrices := [run["scores"][setting][metric] for run in runs if metric in run["scores"][setting]]:
+            matrices = [run["scores"][setting][metric] for run in runs if metric in run["scores"][setting]]
+            if matrices:
                 higher = metric not in LOWER_IS_BETTER
                 scores[setting][metric] = {
                     "average": spread(map(transfer.average, matrices)),

@@ -36,9 +36,11 @@ class Table:
 
 def scale(results: dict[str, Any]) -> str:
     """The size of the run, to go wherever its figures go."""
-    data, orders = results["data"], max(method["orders"] for method in results["methods"].values())
+    data = results["data"]
+    orders = max(method["orders"] for method in results["methods"].values())
     train, test = (sum(sizes[part] for sizes in data["examples"].values()) for part in ("train", "test"))
-    repeats, split = counted(orders, "order"), results["settings"].get("split", "test")
+    repeats = counted(orders, "order")
+    split = results["settings"].get("split", "test")
     if results["settings"]["shuffle"] == "none":
         repeats = f"one order with {counted(orders, 'seed')}"
     return (

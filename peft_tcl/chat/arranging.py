@@ -61,7 +61,8 @@ def _one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
             result += [waiting.pop(message["tool_call_id"]), message]
             continue
         result += waiting.values()
-        waiting, calls = {}, message.get("tool_calls", [])
+        waiting = {}
+        calls = message.get("tool_calls", [])
         if len(calls) < 2:
             result.append(message)
         for position, call in enumerate(calls if len(calls) > 1 else ()):

@@ -161,7 +161,8 @@ def begun_call(
     if toolset is None or not toolset.called or (calls := syntax.calls) is None:
         return None
     text = syntax.split(syntax.decode(ids))[1]
-    if (start := calls.start_in(text)) is None:
+    start = calls.start_in(text)
+    if start is None:
         return None
     matcher = prepared.deep_copy() if prepared else call_matcher(syntax, history, toolset)
     # The trigger's last token may reach past it. If it has gone wrong there already, the reply will be text.

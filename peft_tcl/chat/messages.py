@@ -98,7 +98,8 @@ def checked_messages(messages: object, notes: Notes | None = None, where: str = 
             check_depth(turn)
             message = _message(turn, note)
             if message["role"] == "assistant":
-                if made := calls.made_in(turn, is_merged, note):
+                made = calls.made_in(turn, is_merged, note)
+                if made:
                     message["tool_calls"] = made
             elif message["role"] == "tool":
                 follows_reply = bool(checked) and checked[-1]["role"] in ("assistant", "tool")
@@ -123,7 +124,8 @@ def checked_tools(tools: object, notes: Notes | None = None, where: str = "") ->
     functions: dict[str, Function] = {}
     for number, item in enumerate(tools or (), 1):
         tool = _mapping(item, f"tool {number}")
-        if (kind := tool.get("type") or "function") != "function":
+        kind = tool.get("type") or "function"
+        if kind != "function":
             if notes is None:
                 raise ValueError(f"tool {number} has the type {kind!r:.40}. Only functions can be called; remove it.")
             notes.add(f"tools of the type {kind!r:.40} are left out, since only functions can be called", where)
@@ -225,7 +227,8 @@ def _message(turn: Mapping[str, Any], note: Note) -> Message:
     if role == "assistant":
         if turn.get("refusal"):
             message["content"] = "\n".join(filter(None, [content, _text(turn["refusal"])]))
-        if reasoning := next((_content(turn[key], role)[0] for key in _REASONING if turn.get(key)), reasoning):
+        reasoning = next((_content(turn[key], role)[0] for key in _REASONING if turn.get(key)), reasoning)
+        if reasoning:
             message["reasoning_content"] = reasoning
     weight = next((turn[key] for key in _WEIGHTS if turn.get(key) is not None), None)
     if weight is not None:
@@ -250,7 +253,8 @@ def _content(content: object, role: str) -> tuple[str, str]:
     parts = [part.model_dump() if hasattr(part, "model_dump") else part for part in content]
     if not any(_is_part(part, role) for part in parts):
         return _text(parts), ""
-    texts, thoughts = [], []
+    texts = []
+    thoughts = []
     for part in parts:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if isinstance(part, str):
@@ -332,7 +336,8 @@ class _Calls:
         calls: list[ToolCall] = []
         for item in items:
             call = _mapping(item, "has a call that")
-            if (kind := call.get("type") or "function") not in ("function", "function_call", "tool_call"):
+            kind = call.get("type") or "function"
+            if kind not in ("function", "function_call", "tool_call"):
                 raise ValueError(f"has a call of the type {kind!r:.40}. Only calls of functions can be read.")
             function = _mapping(call.get("function") or call, "has a 'function' that")
             name = _name(function)

@@ -58,11 +58,14 @@ NOTATIONS = (
 
 class _Reader:
     def __init__(self, notation: Notation, text: str, position: int) -> None:
-        self.notation, self.text, self.position = notation, text, position
+        self.notation = notation
+        self.text = text
+        self.position = position
 
     def arguments(self, schema: Schema) -> dict[str, Any]:
         notation = self.notation
-        before, after = re.escape(notation.before_key), re.escape(notation.after_key.strip())
+        before = re.escape(notation.before_key)
+        after = re.escape(notation.after_key.strip())
         letter = r"[^\n]" if before else rf"[^\n{after},(){{}}]"
         arguments: dict[str, Any] = {}
         while key := self._take(rf",?\s*+{before}({letter}{{1,{MAX_NAME}}}?)\s*+{after}"):
@@ -88,7 +91,8 @@ class _Reader:
         return value if any(fits(part, value, schema) for part in allowed) else text
 
     def _value(self, is_argument: bool = False) -> object:
-        if (text := self._string(is_argument)) is not None:
+        text = self._string(is_argument)
+        if text is not None:
             return text
         if self._take(r"\["):
             items: list[object] = []

@@ -39,7 +39,8 @@ class Notes:
 
     def lines(self) -> list[str]:
         """One line for each kind, skipped rows first."""
-        skips, remarks = self._skips, self._remarks
+        skips = self._skips
+        remarks = self._remarks
         lines = [
             f"Skipped {_counted(count, 'row')} ({skips.listing(cause)}): {cause}"
             for cause, count in skips.counts.items()

@@ -102,7 +102,8 @@ class Offer:
             if message["role"] == "tool" and message.get("name") in forms:
                 message["name"] = forms[message["name"]].name
             for call in message.get("tool_calls", ()):
-                if form := forms.get(call["function"]["name"]):
+                form = forms.get(call["function"]["name"])
+                if form:
                     call["function"] = form.models_call(call["function"]["arguments"])
         return list(map(self.toolset.ordered, shown)) if self.toolset.in_prompt else shown
 
@@ -111,7 +112,8 @@ class Offer:
         forms = {form.name: form for form in self.forms}
         message = copy.deepcopy(response.message)
         for written in (call["function"] for call in message.get("tool_calls", ())):
-            if form := forms.get(written["name"]):
+            form = forms.get(written["name"])
+            if form:
                 call = form.callers_call(json.loads(written["arguments"]))
                 written["name"] = call["name"]
                 written["arguments"] = json.dumps(call["arguments"], ensure_ascii=False)
@@ -127,7 +129,8 @@ class Catalog:
     """
 
     def __init__(self, tools: list[Tool], toolsets: Mapping[str, Toolset]) -> None:
-        self.tools, self._toolsets = tools, toolsets
+        self.tools = tools
+        self._toolsets = toolsets
         offered = {tool["function"]["name"]: tool["function"] for tool in tools}
         learned = [tool["function"] for each in toolsets.values() for tool in each.only(each.called).tools]
         check_schemas(tool for tool in tools if tool["function"] not in learned)
@@ -148,7 +151,8 @@ class Catalog:
 
     def is_readable_by(self, task: str) -> bool:
         """False if a task reads no schemas, and its tools may be here under names that it cannot be sure of."""
-        toolset, own = self._toolsets.get(task, Toolset()), self.of_task(task)
+        toolset = self._toolsets.get(task, Toolset())
+        own = self.of_task(task)
         if toolset.in_prompt or not toolset.called:
             return True
         return all(self._is_certain(tool, toolset) for tool in own) if own else not self.unknown
@@ -156,7 +160,10 @@ class Catalog:
     def offer(self, task: str) -> Offer:
         """A task's own tools as the caller has them and, if it reads schemas, those that no task knows."""
         learned = self._toolsets[task]
-        forms, tools, called, levels = [], [], {}, {}
+        forms = []
+        tools = []
+        called = {}
+        levels = {}
         for tool in self.of_task(task):
             if not learned.in_prompt and not self._is_certain(tool, learned):
                 continue

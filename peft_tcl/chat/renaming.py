@@ -81,7 +81,8 @@ def is_same_tool(new: Function, old: Function) -> bool:
 
 def is_same_argument(key: str, schema: Schema, old_key: str, learned: Schema) -> bool:
     """Beyond doubt: it has the same description, which no other has, or the same name in another style."""
-    learned_parts, part = properties_of(learned), schema["properties"][key]
+    learned_parts = properties_of(learned)
+    part = schema["properties"][key]
     descriptions = [each.get("description") for each in learned_parts.values()]
     description = part.get("description") if isinstance(part, dict) else None
     is_described_alike = description and description == learned_parts[old_key].get("description")
@@ -90,7 +91,8 @@ def is_same_argument(key: str, schema: Schema, old_key: str, learned: Schema) ->
 
 def renamed_arguments(schema: Schema, learned: Schema) -> dict[str, str]:
     """For each argument that `learned` has under another name, that name."""
-    ours, theirs = properties_of(schema), properties_of(learned)
+    ours = properties_of(schema)
+    theirs = properties_of(learned)
     new = {key: part for key, part in ours.items() if key not in theirs}
     missing = {key: part for key, part in theirs.items() if key not in ours}
     scores: dict[tuple[str, str], float] = {}

@@ -111,6 +111,7 @@ def text_so_far(syntax: Syntax, toolset: Toolset | None, ids: Sequence[int]) -> 
         return ""
     if syntax.calls is None or toolset is None or not toolset.called:
         return text
-    trigger, start = syntax.calls.trigger, syntax.calls.start_in(text)
+    trigger = syntax.calls.trigger
+    start = syntax.calls.start_in(text)
     begun = next((size for size in range(len(trigger), 0, -1) if text.endswith(trigger[:size])), 0)
     return text[: len(text) - begun if start is None else start]

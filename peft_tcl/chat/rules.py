@@ -36,7 +36,10 @@ class Rules:
     def __init__(
         self, notation: Notation | None, separators: tuple[str, str], special: Mapping[str, int], said: Sequence[str]
     ) -> None:
-        self.notation, self.separators, self.special, self.said = notation, separators, special, said
+        self.notation = notation
+        self.separators = separators
+        self.special = special
+        self.said = said
         self._special_tokens = any_of(set(special))
         self._names: dict[object, str] = {}
         self.lines: list[str] = []
@@ -127,7 +130,9 @@ class _NotationRules:
     """Holds names, types, enums, numbers and lengths. Patterns and formats are left to the check of a whole call."""
 
     def __init__(self, rules: Rules, notation: Notation, root: Schema) -> None:
-        self.rules, self.notation, self.root = rules, notation, root
+        self.rules = rules
+        self.notation = notation
+        self.root = root
         self.comma, self.colon = ('","', ":") if notation.is_uniform else ('", "', ": ")
         self.names: dict[tuple[int, bool], str] = {}
 
@@ -198,7 +203,8 @@ class _NotationRules:
 
     def _array(self, part: Schema) -> str:
         first, others = array_items(part)
-        least, most = int(part.get("minItems", 0)), part.get("maxItems")
+        least = int(part.get("minItems", 0))
+        most = part.get("maxItems")
         first = (first or ([] if others is False else [others]))[: None if most is None else int(most)]
         items = ""
         if others is not False and (most is None or most > len(first)):

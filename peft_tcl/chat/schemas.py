@@ -313,7 +313,8 @@ def _inline(part: Schema, root: Schema) -> bool:
 
 def _likeness(part: Schema, known: Schema) -> tuple[int, int, int]:
     """The names that two parts share, those of them with the same schema, and their keywords for inner values."""
-    own, theirs = part.get("properties", {}), known.get("properties", {})
+    own = part.get("properties", {})
+    theirs = known.get("properties", {})
     shared = own.keys() & theirs.keys()
     spend(4 + len(shared))
     keywords = part.keys() & known.keys() & {"properties", "additionalProperties"}

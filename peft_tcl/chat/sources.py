@@ -100,7 +100,8 @@ def without_tools(source: str) -> str:
 
 def with_options(source: str, options: Mapping[str, object]) -> str:
     """A template in which variables such as `enable_thinking` are set."""
-    if wrong := [name for name in options if not str(name).isidentifier()]:
+    wrong = [name for name in options if not str(name).isidentifier()]
+    if wrong:
         raise ValueError(f"The template option {wrong[0]!r} is no name of a variable. Check its spelling.")
     return "".join(f"{{% set {name} = {value!r} %}}" for name, value in sorted(options.items())) + source
 

@@ -49,7 +49,8 @@ class CallSyntax:
     def parse(self, text: str, schemas: Mapping[str, Schema] | None = None) -> list[FunctionCall] | None:
         """The calls that are all of `text`, if it is that. `schemas` give the types that a notation does not show."""
         calls: list[FunctionCall] = []
-        lead, position = self.opening, 0
+        lead = self.opening
+        position = 0
         while found := re.compile(f"{_loosely(lead)}([^\\n]+?){_loosely(self.middle)}").match(text, position):
             try:
                 arguments, position = self._arguments(text, found.end(), (schemas or {}).get(found[1], {}))
@@ -105,7 +106,9 @@ class Syntax:
             or _RESULT not in template.render([QUESTION, one, result]).text
         ):
             return None
-        opening, middle, end = found[1].lstrip(), found[2], max(ends, key=len)
+        opening = found[1].lstrip()
+        middle = found[2]
+        end = max(ends, key=len)
         try:
             two = _written(template, _calling(2, sample)).partition(dumped)[2]
         except ValueError:
@@ -149,7 +152,8 @@ class Syntax:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Generated tokens as text, with those special tokens that are part of this syntax."""
-        template, calls = self.template, self.calls
+        template = self.template
+        calls = self.calls
         parts = [self.answer, *(self.reasoning or ())]
         parts += [calls.opening, calls.middle, calls.between or "", calls.closing] if calls else []
         parts += calls.notation.quotes if calls and calls.notation else ()

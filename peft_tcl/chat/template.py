@@ -45,7 +45,9 @@ class Template:
     """A chat template on its tokenizer. Whatever a message holds, it never renders as a marker of a role or a call."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, source: str, start_token_id: int, end_token_id: int) -> None:
-        self.tokenizer, self.source, self.start_token_id = tokenizer, source, start_token_id
+        self.tokenizer = tokenizer
+        self.source = source
+        self.start_token_id = start_token_id
         self.added = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
         self.special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self.special_ids = {self.added[token] for token in self.special}
@@ -88,7 +90,9 @@ class Template:
             is_system = 0 < len(others) < len(messages) and bool(self.render(others, as_prompt))
             fix = "Move the system text into the first user turn" if is_system else "Change those turns"
             raise ValueError(f"the model's chat template refuses it ({error}). {fix}, or use another model.") from None
-        own, users, opened = [], [], None
+        own = []
+        users = []
+        opened = None
         for count, mark in enumerate(_MARKS.finditer(marked)):
             if mark[0] != _END:
                 opened = mark[0], mark.start() - count
@@ -150,7 +154,8 @@ class Template:
 
     def turn(self, history: Sequence[Message], reply: Message) -> tuple[Rendered, str]:
         """The prompt that `history` gives, and what the model has to write after it for `reply`, with its end token."""
-        prompt, whole = self.render(history), self.render([*history, reply], as_prompt=False).text
+        prompt = self.render(history)
+        whole = self.render([*history, reply], as_prompt=False).text
         if whole.startswith(prompt.text):
             return prompt, self._closed(whole[len(prompt.text) :])
         # The template renders the history otherwise once the reply follows, as Mistral's moves the system text.

@@ -50,7 +50,8 @@ class EncodedPrompt:
         rest = slice(head + excess, None)
         if not any(self.own[rest]):
             return None
-        ids, own = self.ids[:head] + self.ids[rest], self.own[:head] + self.own[rest]
+        ids = self.ids[:head] + self.ids[rest]
+        own = self.own[:head] + self.own[rest]
         return EncodedPrompt(ids, own, self.messages, is_cut=True)
 
 
@@ -95,7 +96,9 @@ def tokenised(
     options = {"add_special_tokens": False, "split_special_tokens": False, "return_offsets_mapping": tokenizer.is_fast}
     with _TOKENIZING:
         encoded = _own_copy(tokenizer)([text[start:end] for start, end in parts], verbose=False, **options)
-    ids, starts, ends = [], [], []
+    ids = []
+    starts = []
+    ends = []
     for index, (start, end) in enumerate(parts):
         own = encoded["input_ids"][index]
         offsets = encoded["offset_mapping"][index] if tokenizer.is_fast else [(0, end - start)] * len(own)

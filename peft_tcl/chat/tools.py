@@ -101,7 +101,8 @@ class Toolset:
         """The message with its calls' arguments in the schemas' order, so that a task learns one order."""
         if "tool_calls" not in message:
             return message
-        calls, schemas = copy.deepcopy(message["tool_calls"]), self.schemas
+        calls = copy.deepcopy(message["tool_calls"])
+        schemas = self.schemas
         for function in (call["function"] for call in calls):
             schema = schemas.get(function["name"], {})
             for part, value in objects_in(schema, function["arguments"], schema):
@@ -112,7 +113,8 @@ class Toolset:
 
 def check_schemas(tools: Iterable[Tool]) -> None:
     for function in (tool["function"] for tool in tools):
-        if fault := schema_fault(function["parameters"]):
+        fault = schema_fault(function["parameters"])
+        if fault:
             raise ValueError(f"The parameters of {function['name']!r:.80} are no JSON schema: {fault}")
 
 
@@ -136,18 +138,21 @@ class ToolSurvey:
         for tool in conversation.tools:
             name = tool["function"]["name"]
             if self.given.get(name) != tool:
-                if fault := schema_fault(tool["function"]["parameters"]):
+                fault = schema_fault(tool["function"]["parameters"])
+                if fault:
                     note(f"the parameters of {name!r} are no JSON schema, and are not used: {fault}")
                     continue
                 if name in self.given:
                     note(f"the schema of {name!r} changes between conversations, and the last one is kept")
                 self.given[name] = tool
         for index, message in enumerate(conversation.messages):
-            if calls := message.get("tool_calls", []) if message.get("weight", 1) else []:
+            calls = message.get("tool_calls", []) if message.get("weight", 1) else []
+            if calls:
                 self.parallel |= len(calls) > 1
                 said = _joined(said_pieces(conversation.messages[:index]))
             for function in (call["function"] for call in calls):
-                if (mark := hash((said, json.dumps(function)))) in self.seen:
+                mark = hash((said, json.dumps(function)))
+                if mark in self.seen:
                     continue
                 self.seen.add(mark)
                 self.arguments[function["name"]].append(function["arguments"])
@@ -173,9 +178,10 @@ class ToolSurvey:
             schema = tool["function"]["parameters"]
             for arguments in calls if name in inferred else ():
                 widen(schema, arguments)
-            if fault := next(
+            fault = next(
                 filter(None, (arguments_fault(schema, arguments, is_closed=True) for arguments in calls)), None
-            ):
+            )
+            if fault:
                 note(f"some calls of {name!r} do not fit its schema, and cannot be generated as learned: {fault}")
             reorder(schema, calls, earlier.schemas.get(name, {}))
             called[name] = self._copied(name, earlier.called.get(name), {*often, *earlier.shared})
@@ -192,7 +198,8 @@ class ToolSurvey:
         copied = dict(earlier or {})
         for (tool, key), unsaid in self.unsaid.items():
             if tool == name and (earlier is None or key in earlier):
-                calls, known = sum(key in arguments for arguments in self.arguments[name]), copied.pop(key, [])
+                calls = sum(key in arguments for arguments in self.arguments[name])
+                known = copied.pop(key, [])
                 new = sum(count == 1 for value, count in unsaid.items() if value not in known)
                 is_said = calls >= LEAST_CALLS and unsaid.total() <= (1 - SAID_SHARE) * calls
                 is_correction = earlier is not None and self.are_few

@@ -59,7 +59,8 @@ def fitted(template: Template, messages: Sequence[Message], room: int, share: fl
     first = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
     asks = [index for index, role in enumerate(roles) if role == "user" and roles[index - 1 : index] != ["user"]]
     starts = sorted({first, *asks})
-    system, last = list(messages[:first]), starts[-1]
+    system = list(messages[:first])
+    last = starts[-1]
     at = bisect_left(
         starts, True, hi=len(starts) - 1, key=lambda start: fits([*system, *messages[start:]], share * room)
     )
@@ -106,17 +107,21 @@ def passes(syntax: Syntax, messages: Sequence[Message], limit: int | None, note:
     decisive: list[list[Span]] = []
     turns = [index for index, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1)]
     history: Sequence[Message] = []
-    done, is_cut = 0, False
+    done = 0
+    is_cut = False
     for index in turns:
         if not index:
             note("an assistant turn that opens a conversation has no prompt, and is not learned")
             continue
-        history, reply, done = [*history, *messages[done:index]], messages[index], index
+        history = [*history, *messages[done:index]]
+        reply = messages[index]
+        done = index
         prompt, completion = template.turn(history, reply)
         text = prompt.text + completion
         if limit and len(text.encode()) >= limit and len(template.tokens(text)[0]) > limit:
             size = len(tokenised(template.tokenizer, completion)[0])
-            if not (kept := fitted(template, history, limit - size, 1.0 if index == turns[-1] else SLACK)):
+            kept = fitted(template, history, limit - size, 1.0 if index == turns[-1] else SLACK)
+            if not kept:
                 raise ValueError(too_long(size, limit))
             is_cut = True
             history, (prompt, completion) = kept, template.turn(kept, reply)
@@ -182,5 +187,6 @@ def _note_losses(template: Template, reply: Message, completion: str, note: Note
         note("'reasoning_content' is not learned, since the chat template leaves it out")
     if not all(part.strip() in written for part in template.markers.split(reply["content"])):
         note("some of a reply's text, such as words beside a call, is not learned: the chat template leaves it out")
-    if found := template.special_tokens.search(reply["content"]):
+    found = template.special_tokens.search(reply["content"])
+    if found:
         note(special_token_note(found[0]))

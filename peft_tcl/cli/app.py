@@ -80,7 +80,8 @@ def build_parsers(only: str | None = None) -> tuple[argparse.ArgumentParser, dic
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    command, rest = list(argv[:1]), list(argv[1:])
+    command = list(argv[:1])
+    rest = list(argv[1:])
     parser, subparsers = build_parsers("".join(command))
     if not command or command[0] not in COMMANDS:
         return parser.parse_args(argv)
@@ -98,7 +99,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 @contextmanager
 def _progress_on_stderr() -> Iterator[None]:
     """Standard output is for results, and Transformers' bars for loading and saving weights are noise."""
-    logger, handler = logging.getLogger("peft_tcl"), logging.StreamHandler(sys.stderr)
+    logger = logging.getLogger("peft_tcl")
+    handler = logging.StreamHandler(sys.stderr)
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

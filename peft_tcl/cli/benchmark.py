@@ -131,16 +131,20 @@ def _entry(text: str, args: Namespace) -> Entry:
     name, _, settings = text.partition(":")
     if name not in METHODS:
         raise ValueError(f"Unknown method {name!r}. Pass some of {list(METHODS)} to --method.")
-    method, own = METHODS[name], {}
-    tuner, training = options.tuner_options(), options.training_options()
+    method = METHODS[name]
+    own = {}
+    tuner = options.tuner_options()
+    training = options.training_options()
     known = {
         flag: each for key, each in (tuner | training).items() if not key.startswith(NO_FLAGS) for flag in each.flags
     }
     for setting in settings.split(",") if settings else ():
         key, _, value = setting.partition("=")
-        if (flag := "--" + key.strip().replace("_", "-")) not in known:
+        flag = "--" + key.strip().replace("_", "-")
+        if flag not in known:
             raise ValueError(f"--method {text} sets {key!r}. Write {name}:FLAG=VALUE, with a training or shape flag.")
-        option, field = known[flag], known[flag].field.name
+        option = known[flag]
+        field = known[flag].field.name
         readers = [each for each in METHODS if field in METHODS[each].strategy_class.options]
         if readers and name not in readers:
             raise ValueError(f"--method {text} sets {flag}, which only {readers} have. Leave it out.")
@@ -223,5 +227,6 @@ def _add_split(tasks: Tasks, split: str, flag: str, more: Tasks) -> None:
     for task, splits in tasks.items():
         splits[split] = more[task][split]
         trained = set(map(request_of, splits["train"]))
-        if repeated := sum(request_of(example) in trained for example in splits[split]):
+        repeated = sum(request_of(example) in trained for example in splits[split])
+        if repeated:
             logger.warning(f"{repeated} of the {len(splits[split])} {split} prompts of {task!r} are also in --data.")

@@ -63,7 +63,8 @@ def run(args: Namespace) -> Result:
 def _functions(path: str) -> tuple[Backend | None, Iterable[Function]]:
     sys.path.insert(0, str(Path(path).resolve().parent))  # as `python FILE` does, for the modules beside it
     names = runpy.run_path(path)
-    backend, tools = names.get("BACKEND"), names.get("TOOLS")
+    backend = names.get("BACKEND")
+    tools = names.get("TOOLS")
     if not (isinstance(backend, Mapping) or (backend is None and isinstance(tools, list | tuple | Mapping))):
         raise ValueError(
             f"{path} has no BACKEND and no TOOLS. Define TOOLS there as a list of functions or, for a bank of "

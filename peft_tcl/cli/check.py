@@ -46,7 +46,8 @@ def run(args: Namespace) -> Result:
         raise ValueError("--data-dir and --mode describe --data. Pass that too, or leave them out.")
     given = load_tasks(args.data, args, {args.split: args.max_examples}, ("task", "prompt")) if args.data else None
     model, tokenizer = flags.load(args.bank, args)
-    router, bank = Router(model, tokenizer), require_bank(model)
+    router = Router(model, tokenizer)
+    bank = require_bank(model)
     if router.tasks.single_model:
         raise ValueError("All tasks of this bank share one model, so none takes requests. Use `peft-tcl evaluate`.")
     asked = args.tasks or (bank.task_names if given is None or args.data in STREAMS else list(given))
@@ -99,11 +100,13 @@ def _result(found: Mapping[str, Routes], unchecked: list[str], args: Namespace) 
 
 def warn_of_interference(model: PeftModel, tokenizer: PreTrainedTokenizerBase, new: Iterable[str]) -> None:
     """Log what `check` would say of the `new` tasks and those older ones that are most like them."""
-    bank, new = require_bank(model), list(new)
+    bank = require_bank(model)
+    new = list(new)
     if getattr(bank.config, "single_model", False) or not (older := neighbours(bank, new)):
         return
     logger.info(f"Checking whether the new tasks take requests from {older}.")
-    router, faults = Router(model, tokenizer), []
+    router = Router(model, tokenizer)
+    faults = []
     for task in older:
         routes = estimated(router, task)
         taken = {other: share for other, share in routes.taken.items() if other in new}

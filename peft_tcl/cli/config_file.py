@@ -34,7 +34,8 @@ def flags_in(path: str, parser: ArgumentParser, command_line: Sequence[str]) -> 
         raise ValueError(f"{path} must map flags to values, as in `epochs: 3`.")
     actions = {flag: action for action in parser._actions for flag in action.option_strings}
     overridden = {_OVERRIDES.get(word.partition("=")[0]) for word in command_line}
-    flags, seen = [], set()
+    flags = []
+    seen = set()
     for key, value in document.value:
         flag = "--" + str(key.value).replace("_", "-")
         where = f"{path}, line {key.start_mark.line + 1}: {key.value!r}"
@@ -50,9 +51,11 @@ def flags_in(path: str, parser: ArgumentParser, command_line: Sequence[str]) -> 
         if not items or not all(isinstance(item, yaml.ScalarNode) and item.value for item in items):
             raise ValueError(f"{where} needs a value or a list of values. Give it one, or remove it.")
         seen.add(actions[flag].dest)
-        words, nargs = [os.path.expanduser(item.value) for item in items], actions[flag].nargs
+        words = [os.path.expanduser(item.value) for item in items]
+        nargs = actions[flag].nargs
         if nargs == 0:
-            if (is_on := SWITCH.get(" ".join(words).lower())) is None:
+            is_on = SWITCH.get(" ".join(words).lower())
+            if is_on is None:
                 raise ValueError(f"{where} is a switch. Write true or false.")
             flags += [flag] * is_on
         elif len(words) > 1 and nargs in (None, OPTIONAL):

@@ -52,9 +52,12 @@ def run(args: Namespace) -> Result:
     if args.output_dir:
         check_new_folder(args.output_dir)
     set_seed(args.seed)
-    tasks, method = synthetic_tasks(args.seed), METHODS["tcl"]
+    tasks = synthetic_tasks(args.seed)
+    method = METHODS["tcl"]
     model, tokenizer = new_bank(args.model, method.make_config(), "tcl", **devices.placement(args))
-    held_out, rows, matrix = [], [], []
+    held_out = []
+    rows = []
+    matrix = []
 
     with tempfile.TemporaryDirectory() as scratch:
         recipe = {"max_steps": args.max_steps, "per_device_train_batch_size": 6, "logging_strategy": "no"}

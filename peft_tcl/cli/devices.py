@@ -42,7 +42,8 @@ def on_cpu(args: Namespace) -> bool:
 
 def training_options(args: Namespace, given: Mapping[str, object] | None = None) -> dict[str, Any]:
     """The training arguments that follow from both flags, under those that were `given`."""
-    device, given = placement(args)["device"], given or {}
+    device = placement(args)["device"]
+    given = given or {}
     if device.index:
         raise ValueError(
             f"Training takes the first device that it sees. In place of --device {device}, hide the others, as with "

@@ -32,7 +32,8 @@ def dry_run(plan: Callable[[str], tuple[list[Task], PreTrainedTokenizerBase, Map
     notes = [record.getMessage() for record in warnings.buffer]
     for task in tasks:
         called = task.toolset.called if task.toolset else {}
-        if held := [f"{name}.{key}" for name, copied in called.items() for key in copied]:
+        held = [f"{name}.{key}" for name, copied in called.items() for key in copied]
+        if held:
             notes.append(f"In {task.name!r}, these arguments will copy what was said: {', '.join(held)}.")
     counts = {task.name: _counts(task, rows[task.name]) for task in tasks}
     example = marked(_most_telling(tasks[0]), tokenizer) if tasks else ""

@@ -72,7 +72,8 @@ def run(args: Namespace) -> Result:
     average = average_over_tasks(scores)
     lines = []
     for setting in ("known", "routed"):
-        if not (metrics := list(average[setting])):
+        metrics = list(average[setting])
+        if not metrics:
             continue
         body = [[task, entry["examples"], *map(entry[setting].get, metrics)] for task, entry in scores.items()]
         body.append(["average", len(rows), *average[setting].values()])
@@ -107,7 +108,8 @@ def _confusion_lines(confused: Sequence[Confusion]) -> list[str]:
     for each in confused[:SHOWN_CONFUSIONS]:
         lines.append(printable(f"{each['count']:>5}  {each['task']} -> {each['routed_task'] or '(no match)'}"))
         lines += [printable(f"         {'...' * (len(text) > WIDTH)}{text[-WIDTH:]}") for text in each["examples"]]
-    if more := len(confused[SHOWN_CONFUSIONS:]):
+    more = len(confused[SHOWN_CONFUSIONS:])
+    if more:
         lines.append(f"--json has {more} more pair(s) of tasks.")
     return [*lines, ""] if lines else []
 

@@ -28,13 +28,12 @@ def run(args: Namespace) -> Result:
         raise ImportError(f"This format needs {error.name}. Install the extra: pip install 'peft-tcl[gguf]'") from error
     paths = {each["name"]: str(Path(args.output_dir, each["path"])) for each in adapters.values()}
     if args.format == "gguf":
-        engine, flags = "llama-server", ["--lora-init-without-apply", "--lora", ",".join(paths.values())]
+        engine = "llama-server"
+        flags = ["--lora-init-without-apply", "--lora", ",".join(paths.values())]
     else:
         rank = max(8, *(1 << (each["rank"] - 1).bit_length() for each in adapters.values()))
-        engine, flags = (
-            "vllm serve",
-            ["--enable-lora", "--max-lora-rank", str(rank), "--max-loras", str(min(len(paths), 16))],
-        )
+        engine = "vllm serve"
+        flags = ["--enable-lora", "--max-lora-rank", str(rank), "--max-loras", str(min(len(paths), 16))]
         flags += ["--lora-modules", *(f"{name}={path}" for name, path in paths.items())]
     rows = [[task, each["rank"], paths[each["name"]]] for task, each in adapters.items()]
     lines = [

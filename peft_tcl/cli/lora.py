@@ -32,7 +32,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace, config: LoraConfig) -> Result:
     if not args.data or len(args.names) > 1:
         raise ValueError(f"{args.source} is a stock LoRA. Give it one name, and a sample of its prompts as --data.")
-    name, output = args.names[0] if args.names else Path(args.source).resolve().name, args.output_dir or args.bank
+    name = args.names[0] if args.names else Path(args.source).resolve().name
+    output = args.output_dir or args.bank
     rows = read_rows(args.data, args, required=("prompt",))
     if len(named := {row.get("task") for row in rows}) > 1:
         if name not in named:

@@ -84,7 +84,8 @@ class Option:
                     return options
             raise ArgumentTypeError(f'must be a JSON object, such as {{"name": 1}}; got {text}')
         if kind in (int, float):
-            is_positive, least = self.field.name in ABOVE_ZERO, self.least
+            is_positive = self.field.name in ABOVE_ZERO
+            least = self.least
             return at_least(0 if is_positive else least, kind, exclusive=is_positive)(text)
         if text not in (choices := self.field.metadata.get("choices", [text])):
             raise ArgumentTypeError(f"must be one of {', '.join(choices)}; got {text}")
@@ -112,7 +113,9 @@ class Option:
 @cache
 def _options(owner: type) -> dict[str, Option]:
     """The fields that describe themselves. The others are bookkeeping."""
-    hints, least, options = get_type_hints(owner), getattr(owner, "LEAST", {}), {}
+    hints = get_type_hints(owner)
+    least = getattr(owner, "LEAST", {})
+    options = {}
     renamed = [old for name, old in OTHER_NAMES.items() if name in hints]  # Transformers 5.17 has only the old names
     for field in dataclasses.fields(owner):
         hint = hints[field.name]
@@ -194,7 +197,8 @@ def warn_of_ignored(names: Collection[str], methods: Sequence[tuple[str, Method,
 
 def check_together(method: Method, arguments: ContinualTrainingArguments, given: Collection[str]) -> None:
     """Name the flags that other settings leave without effect, and refuse what would fail only later."""
-    evaluates, has_meta = arguments.eval_strategy != "no", arguments.meta_steps != 0
+    evaluates = arguments.eval_strategy != "no"
+    has_meta = arguments.meta_steps != 0
     needs = {
         ("load_best_model_at_end", "eval_steps", "eval_delay", "metric_for_best_"): (
             "without --eval-strategy",
@@ -223,7 +227,8 @@ def check_reporting(names: Sequence[str] | None) -> None:
     from transformers.integrations import get_available_reporting_integrations
 
     available = ["none", "all", *get_available_reporting_integrations()]
-    if missing := [name for name in names or () if name not in available]:
+    missing = [name for name in names or () if name not in available]
+    if missing:
         raise ValueError(
             f"--report-to {missing[0]} is unknown or not installed. Install it, or pass one of {available}."
         )

@@ -39,16 +39,19 @@ def run(args: Namespace) -> Result:
     if args.dtype not in (None, "auto", "float32"):
         raise ValueError("This command runs only the router's encoder, which is always in float32. Leave --dtype out.")
     device = devices.placement(args)["device"]
-    folder, output = locate(args.bank), args.output_dir or args.bank
+    folder = locate(args.bank)
+    output = args.output_dir or args.bank
     tasks = load_tasks(args.data, args, {"train": args.max_examples}, required=("task", "prompt"))
     with nullcontext() if args.output_dir else locked(folder), locked(output):
         if args.output_dir:
             check_new_folder(output)
         saved = open_bank(folder)
-        bank, config = saved.bank, saved.bank.config
+        bank = saved.bank
+        config = saved.bank.config
         if args.data in STREAMS and not args.tasks:
             tasks = {task: splits for task, splits in tasks.items() if task in bank.manifest.tasks} or tasks
-        if unknown := [task for task in tasks if task not in bank.manifest.tasks]:
+        unknown = [task for task in tasks if task not in bank.manifest.tasks]
+        if unknown:
             raise ValueError(f"Unknown task {unknown[0]!r}. The bank has {bank.manifest.tasks}; choose with --tasks.")
         revision = None if args.model else config.revision
         tokenizer = load_tokenizer(folder, args.model or config.base_model_name_or_path, revision)

@@ -83,7 +83,8 @@ def load_tasks(
         tasks = dialogue.read_dialogues(source, encoding=args.encoding)
     else:
         tasks = split_by_task(read_rows(source, args, required, split))
-    if unknown := [task for task in args.tasks or () if task not in tasks]:
+    unknown = [task for task in args.tasks or () if task not in tasks]
+    if unknown:
         raise ValueError(f"Unknown task {unknown[0]!r}. {source} has {list(tasks)}; pass some of those to --tasks.")
     return {
         task: {split: _as_examples(_sample(tasks[task], cap, f"{args.seed}/{task}"))} for task in args.tasks or tasks

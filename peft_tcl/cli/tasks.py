@@ -100,7 +100,8 @@ def _check(args: Namespace) -> None:
 
 def _changed(saved: DetachedBank, args: Namespace) -> tuple[DetachedBank, dict[str, Any]]:
     """The bank to save, and what there is to report beside its tasks."""
-    bank, names = saved.bank, list(dict.fromkeys(args.names))
+    bank = saved.bank
+    names = list(dict.fromkeys(args.names))
     if args.action == "export":
         return exported(bank, args.names or None, args.memory), {}
     if args.action == "rollback":

@@ -76,7 +76,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     described = f"{methods} (default: {CHAT_METHOD} for chat logs, and else tcl)"
     parser.add_argument("--method", choices=METHODS, metavar="METHOD", help=described)
     group = parser.add_argument_group("checkpoints and kept examples")
-    steps, where = f"steps between checkpoints (default: {SAVE_STEPS})", f"BANK/{CHECKPOINTS} and BANK.memory"
+    steps = f"steps between checkpoints (default: {SAVE_STEPS})"
+    where = f"BANK/{CHECKPOINTS} and BANK.memory"
     group.add_argument("--save-steps", type=flags.count, default=SAVE_STEPS, metavar="N", help=steps)
     group.add_argument("--checkpoint-dir", metavar="DIR", help=f"where both go (default: {where})")
     group.add_argument(
@@ -110,7 +111,8 @@ def run(args: Namespace) -> Result:
         tasks = _tasks(args)
         model, tokenizer, method = _model(args, str(output) if resumes else args.bank, tasks)
         arguments = _arguments(args, method, vars(model.active_peft_config), tasks, output, checkpoints)
-        saves, known = [], set(model.task_names if args.update else ())
+        saves = []
+        known = set(model.task_names if args.update else ())
 
         def save(task: str | None = None) -> None:
             saves.append(task)

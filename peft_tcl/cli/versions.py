@@ -13,10 +13,12 @@ SCORES = {"train_loss": "training loss", "eval_completion_loss": "validation los
 
 
 def history(bank: Bank, names: Sequence[str]) -> Result:
-    tasks, rows = {}, []
+    tasks = {}
+    rows = []
     for task in names or versioned_tasks(bank):
         versions, now = versions_of(bank, task)
-        numbers, line = {each.digest: each.number for each in versions}, bank.archive.lines[task]
+        numbers = {each.digest: each.number for each in versions}
+        line = bank.archive.lines[task]
         entries = [
             {"version": each.number, "change": each.change, "date": each.date, "data": each.data}
             | {"scores": each.scores, "replaced": numbers.get(each.parent or "")}

@@ -55,7 +55,8 @@ def _todcl_parse(text: str) -> dict[str, dict[str, str]]:
 def _todcl_judge(prediction: str, gold: str) -> tuple[bool | None, bool | None]:
     if "(" not in prediction:
         return False, False
-    predicted, expected = _todcl_parse(prediction), _todcl_parse(gold)
+    predicted = _todcl_parse(prediction)
+    expected = _todcl_parse(gold)
     if len(expected) != 1:
         return None, None
     if len(predicted) != 1:

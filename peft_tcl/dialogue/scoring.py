@@ -167,7 +167,8 @@ def _judge(row: _Row, scorer: Scorer) -> tuple[bool | None, bool | None]:
 
 def _bleu(responses: list[_Row]) -> float:
     """Moses multi-bleu: case-sensitive, on words split at white space, with no smoothing."""
-    predictions, references = [row.prediction for row in responses], [row.completion for row in responses]
+    predictions = [row.prediction for row in responses]
+    references = [row.completion for row in responses]
     bleu = BLEU(tokenize="none", smooth_method="none", force=True)
     return min(bleu.corpus_score(predictions, [references]).score, 100.0)  # Rounding can put a perfect score above.
 

@@ -54,7 +54,8 @@ def _download(corpus: str) -> Files:
 def _search(corpus: str, folder: Path) -> Files:
     reader = _CORPORA[corpus]
     for candidate in (*(folder / name for name in reader.FOLDERS), folder):
-        if (files := reader.find(candidate)).paths:
+        files = reader.find(candidate)
+        if files.paths:
             return files
     for name in reader.FOLDERS:
         for archive in (folder / f"{name}.tar.xz", folder / f"{name}.tar.gz"):

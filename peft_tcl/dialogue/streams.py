@@ -136,7 +136,8 @@ def load_stream(
     if order is not None:
         published = dict(enumerate(published_orders(name, chosen), start=1))
         chosen = published.get(order) or shuffled(chosen, f"order/{order}")
-    if empty := [f"{task} ({split})" for task in chosen for split in SPLITS if not positions[task, split]]:
+    empty = [f"{task} ({split})" for task in chosen for split in SPLITS if not positions[task, split]]
+    if empty:
         logger.warning("The data has no %s examples for: %s.", mode, ", ".join(empty))
 
     def sample(task: str, split: str) -> "Dataset":
@@ -231,7 +232,8 @@ def _choose_tasks(name: str, found: list[str], wanted: Sequence[str] | None) -> 
     if not available:
         raise ValueError(f"The data holds no example of any task of {name!r}. Pass more of the corpus as data_dir.")
     if wanted is None:
-        if absent := [task for task in official if task not in found]:
+        absent = [task for task in official if task not in found]
+        if absent:
             logger.warning("The data lacks %d of the tasks of %s: %s.", len(absent), name, ", ".join(absent))
         return [task for task in available if task in official] if _STREAMS[name].orders else available
     chosen = [wanted] if isinstance(wanted, str) else list(wanted)

@@ -58,12 +58,11 @@ def synthetic_logs(seed: int = 0, size: int = 200) -> dict[str, Dataset]:
 
 
 def _log(task: str, draws: random.Random) -> list[dict[str, object]]:
-    city, seats = draws.choice(_DOMAINS["weather"][1]), draws.randint(1, 6)
-    sky, fare, is_known = (
-        draws.choice(("sunny", "rainy", "cloudy", "windy")),
-        draws.randint(5, 99),
-        draws.random() < 0.5,
-    )
+    city = draws.choice(_DOMAINS["weather"][1])
+    seats = draws.randint(1, 6)
+    sky = draws.choice(("sunny", "rainy", "cloudy", "windy"))
+    fare = draws.randint(5, 99)
+    is_known = draws.random() < 0.5
     name, arguments, result, answer = {
         "weather": ("get_weather", {"city": city}, {"sky": sky}, f"It is {sky} in {city}."),
         "rides": ("book_ride", {"city": city, "seats": seats}, {"fare": fare}, f"Your ride is booked, for ${fare}."),

@@ -34,7 +34,8 @@ def evaluate(
     if isinstance(examples[0], Dialogue):
         return _evaluate_dialogues(router, cast(Sequence[Dialogue], examples), options)
     examples = cast(Sequence[Row], examples)
-    if stateful := [example["task"] for example in examples if example["task"] in router.stateful]:
+    stateful = [example["task"] for example in examples if example["task"] in router.stateful]
+    if stateful:
         raise ValueError(
             f"Task {stateful[0]!r} was learned from whole dialogues, and not from prompts. Pass --mode stateful."
         )

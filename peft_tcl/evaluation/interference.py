@@ -67,9 +67,11 @@ def estimated(router: Router, task: str, count: int | None = None, seed: int = 0
 
 def _drawn_routes(bank: Bank, task: str, count: int, seed: int) -> Routes:
     """Embeddings are drawn around the task's centres. Words would settle a close call, so here it is shared out."""
-    evidence, own = ScoreFusion.of(bank), TaskPrototypes.of(bank.manifest, task)
+    evidence = ScoreFusion.of(bank)
+    own = TaskPrototypes.of(bank.manifest, task)
     assert evidence is not None and own is not None
-    clusters, generator = openings_of(own) or turns_of(own), torch.Generator().manual_seed(seed)
+    clusters = openings_of(own) or turns_of(own)
+    generator = torch.Generator().manual_seed(seed)
     members = torch.searchsorted(clusters.counts.cumsum(0) / clusters.counts.sum(), (torch.arange(count) + 0.5) / count)
     along, across = (torch.randn(count, len(each), generator=generator) for each in (own.directions, own.variances))
     points = clusters.centres[members] + SPREAD * (along @ own.directions + across * own.variances.sqrt())
@@ -104,7 +106,8 @@ def can_estimate(bank: Bank) -> list[str]:
 
 def neighbours(bank: Bank, new: Iterable[str]) -> list[str]:
     """For each of the `new` tasks, the older ones whose words are most like its own, or else the latest."""
-    able, found = list(map(bank.index_of, can_estimate(bank))), set()
+    able = list(map(bank.index_of, can_estimate(bank)))
+    found = set()
     words = F.normalize(bank.shared.sketch.cpu().float().sqrt())
     count = NEIGHBOURS if is_all_meaning(bank) else WRITING_NEIGHBOURS
     for row in map(bank.index_of, new):

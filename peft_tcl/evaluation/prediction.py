@@ -144,7 +144,9 @@ def predict(
         known_keys = {}
         routed_jobs = {}
         for number in numbers:
-            case, prompt, task = cases[number], prompts[number], own_tasks[number]
+            case = cases[number]
+            prompt = prompts[number]
+            task = own_tasks[number]
             if task is not None:
                 known_keys[number] = answers.ask(case, answers.dispatcher.job_under(task, prompt))
             if routes and (job := answers.dispatcher.job(prompt, routes[number])):

@@ -55,6 +55,7 @@ class ChatFormat:
         if "tool_calls" not in response.message:
             return replace(response, likelihood=0.0 if response.failed_call else of_tokens(steps))
         returned = self.offer.returned(response)
-        if reason := why_ungrounded(response, self.offer.toolset, prompt.messages):
+        reason = why_ungrounded(response, self.offer.toolset, prompt.messages)
+        if reason:
             return replace(returned.withheld(reason), likelihood=0.0, ids=())
         return replace(returned, likelihood=of_calls(self.syntax, prompt.messages, response, steps))

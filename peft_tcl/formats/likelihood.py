@@ -33,7 +33,8 @@ def of_calls(syntax: Syntax, history: Sequence[Message], response: Response, ste
     arguments = [json.loads(call["function"]["arguments"]) for call in response.message["tool_calls"]]
     for value in _prose_in(arguments, history):
         for written in (json.dumps(value, ensure_ascii=False)[1:-1], value):
-            if (place := text.find(written, start)) >= 0:
+            place = text.find(written, start)
+            if place >= 0:
                 free.append((place, place + len(written) + 1))  # and the choice to end there
     if not free:
         return of_tokens(steps)

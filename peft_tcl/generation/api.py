@@ -84,12 +84,14 @@ def route_by_loss(
     generator = Generator(router)
     options, new_tokens = generator.options(generate_kwargs, has_tools=bool(tools))
     dispatcher = Dispatcher(generator, None if tools is None else checked_tools(tools), new_tokens)
-    encoded, threshold = router.encode(prompts, new_tokens), router.threshold_for(fallback, threshold, exact)
+    encoded = router.encode(prompts, new_tokens)
+    threshold = router.threshold_for(fallback, threshold, exact)
     for_routing = [dispatcher.for_routing(prompt) for prompt in encoded]
     outputs = router.choose(for_routing, exact, max_candidates, shortlist_margin, threshold)
     jobs = {}
     for row, (prompt, routed) in enumerate(zip(encoded, outputs, strict=True)) if new_tokens else ():
-        if job := dispatcher.job(prompt, routed):
+        job = dispatcher.job(prompt, routed)
+        if job:
             jobs[row] = job
         elif fallback:
             jobs[row] = dispatcher.job_for_fallback(prompt, routed)

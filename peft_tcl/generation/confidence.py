@@ -26,7 +26,8 @@ class Likelihoods(LogitsProcessor):
     """
 
     def __init__(self, prompts: int, width: int) -> None:
-        self._prompts, self._width = prompts, width
+        self._prompts = prompts
+        self._width = width
         self._notes: dict[tuple[int, ...], dict[int, float]] = {}
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

@@ -118,12 +118,14 @@ class Dispatcher:
         """The first job of a routed conversation. None if it matches no task, nor a tool that no task knows."""
         if self.router.tasks.single_model:
             return self.job_under(self.router.tasks.names[-1], prompt, routed)
-        pins, turns = Overrides.of(self.router.tasks.bank), user_turns(prompt.messages)
+        pins = Overrides.of(self.router.tasks.bank)
+        turns = user_turns(prompt.messages)
         if pins and turns and pins.along(turns)[-1] is not None:  # A correction has said where this turn belongs.
             return None if routed.task is None else self.job_under(routed.task, prompt, routed)
         if routed.task is not None and (parts := self._parts(prompt)):
             return self._part_in_hand(parts, prompt)
-        if job := self._job_for_base(prompt, routed):
+        job = self._job_for_base(prompt, routed)
+        if job:
             return job
         return None if routed.task is None else self.job_under(routed.task, prompt, routed)
 
@@ -147,7 +149,8 @@ class Dispatcher:
         return self._job_of_part(job.parts, job.history, [*earlier, [*own, *words], []], said)
 
     def _offer(self, task: str | None) -> Offer | None:
-        router, catalog = self.router, self.catalog
+        router = self.router
+        catalog = self.catalog
         learned = self.generator.own_offer(task)
         if catalog is None:
             return learned
@@ -161,7 +164,8 @@ class Dispatcher:
 
     def _job_for_base(self, prompt: EncodedPrompt, routed: RoutedOutput) -> Job | None:
         """The base model takes a request for a tool that the routed task has not learned, or cannot recognise."""
-        catalog, task = self.catalog, routed.task
+        catalog = self.catalog
+        task = routed.task
         if catalog is None or task in self.router.learned_replies_only:
             return None
         own = catalog.of_task(task)
@@ -219,7 +223,8 @@ class Dispatcher:
         while waiting:
             requests = [job.request for job in waiting.values()]
             found = self.generator.responses(requests, options, batch_size, constrained)
-            current, waiting = waiting, {}
+            current = waiting
+            waiting = {}
             for (row, job), responses in zip(current.items(), found, strict=True):
                 if job.goes_on_after(responses[0]):
                     waiting[row] = self.after(job, responses[0])

@@ -80,7 +80,8 @@ class Generator:
         formats = {}
         tokens = self.router.format
         for task in self.router.tasks.names:
-            if schema := Schema.of(self.router.tasks.bank, task):
+            schema = Schema.of(self.router.tasks.bank, task)
+            if schema:
                 transcript = Transcript(self.tokenizer, tokens.start_token_id, schema.max_length)
                 formats[task] = StateTrackingFormat(task, schema, transcript, tokens.end_token_id, schema.slots)
         return formats
@@ -212,7 +213,8 @@ class Generator:
         if any(row.banned for row in batch):
             processors.append(BannedTokens([row.banned for row in batch]))
         options = options | {"logits_processor": processors}
-        if line_tokens := batch[0].format.line_tokens:
+        line_tokens = batch[0].format.line_tokens
+        if line_tokens:
             options = self.for_one_line(options, line_tokens)
         if prefixes is not None:
             cache = prefixes.filled(prompts, tasks)

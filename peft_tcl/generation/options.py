@@ -64,7 +64,8 @@ def generation_options(
         *inspect.signature(model.generate).parameters,
         *inspect.signature(model.forward).parameters,
     }
-    if unknown := sorted(set(unused) - accepted):
+    unknown = sorted(set(unused) - accepted)
+    if unknown:
         raise ValueError(f"Neither the router nor generate takes {unknown}. Check the spelling.")
     config.max_length, config.max_new_tokens = None, new_tokens  # after `update`, which refuses 0
     return {**unused, "generation_config": config}

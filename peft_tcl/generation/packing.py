@@ -49,7 +49,8 @@ class Past:
 
     def extended(self, layer: int, new: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The keys and values so far, and then the `new` ones. `length` moves once all layers have them."""
-        end, pair = self.length + new[0].shape[2], self.layers.get(layer)
+        end = self.length + new[0].shape[2]
+        pair = self.layers.get(layer)
         if pair is None or pair[0].shape[2] < end:
             pair = self.layers[layer] = [
                 _resized(each, self.length, end + end // 4 + SPARE_TOKENS) for each in pair or new
@@ -97,11 +98,14 @@ def _attention(
     attention_mask: torch.Tensor | None,
     **options: object,
 ) -> tuple[torch.Tensor, None]:
-    if (feeds := _feeds.get()) is None:
+    feeds = _feeds.get()
+    if feeds is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    sizes, outputs = [len(feed.tokens) for feed in feeds], []
+    sizes = [len(feed.tokens) for feed in feeds]
+    outputs = []
     window = options["sliding_window"] if "sliding_window" in options else _window(module)
-    scale, layer = options.get("scaling"), module.layer_idx
+    scale = options.get("scaling")
+    layer = module.layer_idx
     assert isinstance(window, int | None) and isinstance(scale, float | None) and isinstance(layer, int)
     # From (tokens, heads, 1, width) to (1, heads, tokens, width), and at the end to (tokens, 1, heads, width).
     parts = (each.transpose(0, 2).split(sizes, dim=2) for each in (query, key, value))
@@ -126,7 +130,8 @@ def longest_packed(model: PreTrainedModel) -> int | None:
 
 
 def _wanted_rows(head: nn.Module, args: tuple[torch.Tensor]) -> tuple[torch.Tensor] | None:
-    if (feeds := _feeds.get()) is None:
+    feeds = _feeds.get()
+    if feeds is None:
         return None
     ends = accumulate(len(feed.tokens) for feed in feeds)
     return (args[0][[row for feed, end in zip(feeds, ends, strict=True) for row in range(end - feed.wanted, end)]],)
@@ -172,7 +177,8 @@ def _prepare(base: PreTrainedModel) -> RemovableHandle:
 @torch.inference_mode()
 def forward(router: Router, feeds: Sequence[Feed]) -> list[torch.Tensor]:
     """Each feed's wanted logits, in fp32 on the CPU. Its past then has its tokens."""
-    model, tasks = router.model, [feed.task for feed in feeds for _ in feed.tokens]
+    model = router.model
+    tasks = [feed.task for feed in feeds for _ in feed.tokens]
     rows = [(token, place) for feed in feeds for place, token in enumerate(feed.tokens, feed.past.length)]
     ids, positions = torch.tensor(rows, device=model.device).T[..., None].contiguous()
     mark = _feeds.set(feeds)
@@ -189,7 +195,9 @@ def forward(router: Router, feeds: Sequence[Feed]) -> list[torch.Tensor]:
 @torch.inference_mode()
 def check_packing(router: Router) -> None:
     """Refuse a model that mixes tokens anywhere but in attention, as those with recurrent layers do."""
-    tokens, task, past = router.encode(["When does the next train leave?"])[0].ids, router.tasks.names[-1], Past()
+    tokens = router.encode(["When does the next train leave?"])[0].ids
+    task = router.tasks.names[-1]
+    past = Past()
     with router.tasks.run_as([task]):
         expected = router.model(input_ids=torch.tensor([tokens], device=router.model.device)).logits[0, -1]
     try:

@@ -49,12 +49,15 @@ class PrefixCache:
     """Keeps the last sequence that it has seen. Preambles stay with the bank, and serve every call and thread."""
 
     def __init__(self, model: PreTrainedModel, tasks: Tasks) -> None:
-        self._model, self._tasks = model, tasks
+        self._model = model
+        self._tasks = tasks
         self._last: _Prefix | None = None
 
     def is_exact(self, tasks: Sequence[str | None], options: Mapping[str, Any]) -> bool:
         """Whether `generate`, with these options, gives from a cache what it would from the whole prompts."""
-        model, bank, config = self._model, self._tasks.bank, options["generation_config"]
+        model = self._model
+        bank = self._tasks.bank
+        config = options["generation_config"]
         # SAPT mixes its LoRAs by the whole prompt, and an open task's weights may change at any time.
         if bank is None or self._tasks.takes_prompt_mask or bank.manifest.open_task in {*tasks} - {None}:
             return False

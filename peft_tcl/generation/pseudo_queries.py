@@ -49,7 +49,8 @@ def requests_after(
     router: Router, task: str, prompts: Sequence[EncodedPrompt], seed: int, room: int = MAX_TOKENS
 ) -> list[str]:
     """The requests that follow such prompts, which have `room` for so many more tokens."""
-    writer, texts = RequestWriter(router, task, seed), [""] * len(prompts)
+    writer = RequestWriter(router, task, seed)
+    texts = [""] * len(prompts)
     new_tokens = min(writer.limit, room)
     options = generation_options(router.model, router.format, {"max_new_tokens": new_tokens})
     prefixes = PrefixCache(router.model, router.tasks)
@@ -89,7 +90,8 @@ class RequestWriter(LogitsProcessor):
     width = 0  # of the prompts
 
     def __init__(self, router: Router, task: str, seed: int) -> None:
-        bank, tokenizer = router.tasks.bank, router.tokenizer
+        bank = router.tasks.bank
+        tokenizer = router.tokenizer
         assert bank is not None
         self.limit = _longest(router, task)
         self._tokenizer = tokenizer
@@ -115,7 +117,8 @@ class RequestWriter(LogitsProcessor):
         """Scores that leave one token to follow the `written` ones of each row."""
         allowed = self._allowed[self._allowed < scores.shape[1]]
         logits, places = scores[:, allowed.to(scores.device)].float().topk(min(CANDIDATES, len(allowed)))
-        chances, tokens = logits.softmax(1).nan_to_num().cpu() + 1e-12, allowed[places.cpu()]
+        chances = logits.softmax(1).nan_to_num().cpu() + 1e-12
+        tokens = allowed[places.cpu()]
         keys = self._keys[written[:, -2:].cpu().clamp(max=len(self._keys) - 1)]
         before_last, last = F.pad(keys, (2 - keys.shape[1], 0), value=1).T
         if self._sketch is not None:
@@ -132,6 +135,7 @@ class RequestWriter(LogitsProcessor):
         """The chance of an end after two tokens. The last alone has the weight of one more count of the pair."""
         if self._sketch is None or not self._endings.any():
             return torch.tensor(USUAL_ENDING)
-        single, pair = last % (len(self._sketch) // 2), pair_counters(before, last, len(self._sketch))
+        single = last % (len(self._sketch) // 2)
+        pair = pair_counters(before, last, len(self._sketch))
         alone = self._endings[single] / self._sketch[single].clamp(min=1)
         return (self._endings[pair] + alone) / (self._sketch[pair] + 1)

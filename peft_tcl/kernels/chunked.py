@@ -33,7 +33,8 @@ def chunked_loss(hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> tor
         _check_range(targets[rows], len(head.weight))
         return _ChunkedLoss.apply(hidden, head, targets, rows, with_grad)
     # Picking rows would make a training step wait for the device, so all are computed and the others masked.
-    known, rows = (targets >= 0) & (targets < len(head.weight)), torch.arange(len(hidden), device=hidden.device)
+    known = (targets >= 0) & (targets < len(head.weight))
+    rows = torch.arange(len(hidden), device=hidden.device)
     losses = _ChunkedLoss.apply(hidden.where(known[:, None], 0), head, targets.where(known, 0), rows, True)
     return losses.where(known, math.nan).where(targets != IGNORE_INDEX, 0)
 
@@ -127,11 +128,13 @@ def _sweep_rivals(hidden: torch.Tensor, head: Head, targets: torch.Tensor, means
 
     `means`, if given, receives the softmax of those logits (times the cap's slope) multiplied by the weight.
     """
-    tokens, dtype = len(hidden), _sum_dtype(hidden)
+    tokens = len(hidden)
+    dtype = _sum_dtype(hidden)
     input_dtype = hidden.dtype
     if _is_emulated(hidden):  # The same 16-bit values multiply several times faster as fp32.
         hidden = hidden.float()
-    few, onednn = tokens <= FEW_TOKENS, _prefers_onednn(hidden)
+    few = tokens <= FEW_TOKENS
+    onednn = _prefers_onednn(hidden)
     step = min(FEW_TOKENS_VOCAB_CHUNK if few else VOCAB_CHUNK, len(head.weight))
     # Two buffers serve every chunk. For fp32 they are one, and the copies between them do nothing.
     narrow_buffer = hidden.new_empty(tokens * step)
@@ -139,21 +142,25 @@ def _sweep_rivals(hidden: torch.Tensor, head: Head, targets: torch.Tensor, means
     # A finite start keeps a chunk in which every logit is -inf from giving NaN.
     peak = hidden.new_full((tokens, 1), torch.finfo(dtype).min, dtype=dtype)
     total = torch.zeros_like(peak)
-    target_chunks, target_columns = targets[:, None] // step, targets[:, None] % step
+    target_chunks = targets[:, None] // step
+    target_columns = targets[:, None] % step
     if means is not None:
         means.zero_()
 
     for index, start in enumerate(range(0, len(head.weight), step)):
         weight = head.weight[start : start + step].to(input_dtype).to(hidden.dtype)
         size = len(weight)
-        narrow, wide = narrow_buffer[: tokens * size], wide_buffer[: tokens * size]
+        narrow = narrow_buffer[: tokens * size]
+        wide = wide_buffer[: tokens * size]
         if onednn:
             narrow = wide = _onednn_linear(hidden, weight)
         elif few:
-            narrow, wide = narrow.view(size, tokens).T, wide.view(size, tokens).T
+            narrow = narrow.view(size, tokens).T
+            wide = wide.view(size, tokens).T
             torch.mm(weight, hidden.T, out=narrow.T)
         else:
-            narrow, wide = narrow.view(tokens, size), wide.view(tokens, size)
+            narrow = narrow.view(tokens, size)
+            wide = wide.view(tokens, size)
             torch.mm(hidden, weight.T, out=narrow)
         logits = _to_logits_(wide.copy_(narrow), None if head.bias is None else head.bias[start : start + step], head)
         slope = None if means is None or head.softcap is None else _cap_slope(logits, head.softcap)
@@ -161,7 +168,8 @@ def _sweep_rivals(hidden: torch.Tensor, head: Head, targets: torch.Tensor, means
         logits.scatter_add_(1, target_columns.clamp(max=size - 1), hide_target)
 
         new_peak = torch.maximum(peak, logits.amax(1, keepdim=True))
-        decay, peak = peak.sub_(new_peak).exp_(), new_peak
+        decay = peak.sub_(new_peak).exp_()
+        peak = new_peak
         exps = logits.sub_(peak).clamp_(min=MIN_EXPONENT).exp_()
         total = torch.addcmul(exps.sum(1, keepdim=True), total, decay)
         if means is not None:

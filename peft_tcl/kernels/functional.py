@@ -92,7 +92,8 @@ def _works(kernel: Backend, device: torch.device) -> bool:
     try:
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
             values = torch.arange(64 * 130, dtype=torch.float32, device=device).sin().view(130, 64)
-            hidden, head = values[:3].mul(0.1).requires_grad_(), Head(values, None, 1.0, None)
+            hidden = values[:3].mul(0.1).requires_grad_()
+            head = Head(values, None, 1.0, None)
             losses = [each(hidden, head, torch.tensor([0, 70, 129], device=device)) for each in (kernel, chunked_loss)]
             found, expected = ((each, torch.autograd.grad(each.sum(), hidden)[0]) for each in losses)
         torch.testing.assert_close(found, expected, rtol=2e-2, atol=2e-2)
@@ -114,7 +115,8 @@ def _product_dtype(hidden: torch.Tensor, weight: torch.Tensor, autocast: bool) -
 
 
 def _check_inputs(hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> None:
-    weight, bias = head.weight, head.bias
+    weight = head.weight
+    bias = head.bias
     if weight.ndim != 2 or weight.numel() == 0:
         raise ValueError(f"weight must be a non-empty (vocabulary, width) matrix, got shape {tuple(weight.shape)}.")
     if hidden.shape != (*targets.shape, weight.shape[1]):

@@ -60,7 +60,8 @@ class _Head:
 
     @classmethod
     def of(cls, base: PreTrainedModel) -> _Head | None:
-        linear, config = base.get_output_embeddings(), base.config.get_text_config()
+        linear = base.get_output_embeddings()
+        config = base.config.get_text_config()
         if (
             type(linear) is not nn.Linear
             or linear.weight.is_meta
@@ -83,8 +84,10 @@ class _Head:
         return ours.shape == logits.shape and bool((ours - logits.to(ours)).norm() <= tolerance * ours.norm())
 
     def losses(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        weight, bias = self.linear.weight, self.linear.bias
-        hidden, targets = hidden.to(weight), targets.to(weight.device)
+        weight = self.linear.weight
+        bias = self.linear.bias
+        hidden = hidden.to(weight)
+        targets = targets.to(weight.device)
         return linear_cross_entropy(hidden, weight, targets, bias=bias, logit_scale=self.scale, softcap=self.softcap)
 
 

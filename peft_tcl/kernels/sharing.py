@@ -37,7 +37,8 @@ def states_in_two(
     base: PreTrainedModel, last_states: Callable[..., torch.Tensor], inputs: Mapping[str, torch.Tensor], shared: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The states of one row's first `shared` tokens, and those of every row's others."""
-    ids, cache = inputs["input_ids"], DynamicCache()
+    ids = inputs["input_ids"]
+    cache = DynamicCache()
     cached = {**cache_argument(base, cache), "use_cache": True}
     first = last_states(input_ids=ids[:1, :shared], **cached)
     for layer in cache.layers:

@@ -52,10 +52,12 @@ class Census:
 
     def __init__(self, conversations: Iterable[Sequence[Part]], known_shared: Collection[str] = ()) -> None:
         findings: dict[int, _Findings] = {}
-        requests, digests = [], []
+        requests = []
+        digests = []
         for position, parts in enumerate(conversations):
             requests.append("".join(str(part.value) for part in parts if part.role == "user"))
-            if (found := _findings(parts)).identifiers:
+            found = _findings(parts)
+            if found.identifiers:
                 findings[position] = found
                 digests.append(hashlib.sha256(ascii(parts).encode()).hexdigest())
         whole = whole_conversations(requests)
@@ -68,11 +70,13 @@ class Census:
         self._kinds: dict[str, str] = {}
         for position, found in findings.items():
             staying = " ".join(shared.intersection(each.key for each in found.identifiers))
-            if rare := [each for each in found.identifiers if each.key not in staying]:
+            rare = [each for each in found.identifiers if each.key not in staying]
+            if rare:
                 own_secret = hashlib.sha256(ascii([secret, requests[whole[position]]]).encode()).hexdigest()
                 self.pseudonyms[position] = Pseudonyms(rare, own_secret)
                 self._kinds |= {each.key: each.kind for each in rare}
-                if unsaid := [each for each in rare if each.key in found.brought_up]:
+                unsaid = [each for each in rare if each.key in found.brought_up]
+                if unsaid:
                     self.unlearnable[position] = unsaid[0].kind
 
     def summary(self) -> str:
@@ -95,14 +99,16 @@ def pseudonymised_requests(conversations: Iterable[Sequence[str]]) -> list[list[
 
 def _findings(parts: Sequence[Part]) -> _Findings:
     found = _Findings([], set(), set(), set())
-    said, read = "", 0
+    said = ""
+    read = 0
     for place, part in enumerate(parts):
         for each in identifiers_in_data(as_data(part.value)):
             found.identifiers.append(each)
             if part.role == "tools":
                 found.in_tools.add(each.key)
             elif part.role == "assistant":
-                said, read = f"{said}\n{said_in(earlier.value for earlier in parts[read:place])}", place
+                said = f"{said}\n{said_in(earlier.value for earlier in parts[read:place])}"
+                read = place
                 if not is_said(each, said):
                     found.brought_up.add(each.key)
                     if isinstance(part.value, Mapping) and each.kind != "code":

@@ -121,7 +121,8 @@ def identifiers_in_data(value: object, name: str = "") -> Iterator[Identifier]:
         for item in value:
             yield from identifiers_in_data(item, name)
     elif isinstance(value, str | int):
-        text, words = str(value), {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)}
+        text = str(value)
+        words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)}
         if text.isdecimal() and words & _MEASURES:
             return
         if name and _UNIX_TIME.fullmatch(text) and not words & {*_PERSONAL, "id", "number"}:
@@ -150,7 +151,8 @@ def plain_form(text: str) -> str:
 
 def _without(text: str, found: list[Identifier]) -> str:
     """With their places blanked."""
-    parts, end = [], 0
+    parts = []
+    end = 0
     for each in found:
         parts += [text[end : each.start], "\0" * len(each.text)]
         end = each.end
@@ -192,7 +194,8 @@ def _numbers(text: str) -> Iterator[Identifier]:
     for row in _DIGITS.finditer(text):
         start = row.start()
         for written in _NEXT_NUMBER.split(row[0]):
-            if number := _number(written, start):
+            number = _number(written, start)
+            if number:
                 yield number
             start += len(written) + 1
 
@@ -203,7 +206,8 @@ def _number(text: str, start: int) -> Identifier | None:
         return None
     # A short last group may be another number, as in "415 555 0134 2 times".
     for written in (text, re.sub(r" \d\d?$", "", text)):
-        if national := _national_number(written):
+        national = _national_number(written)
+        if national:
             return Identifier("number", written, start, national, prefix=len(plain_form(written)) - len(national))
     if text.isdecimal() or len(digits) >= LEAST_GROUPED_DIGITS or _LOCAL_PHONE.fullmatch(text):
         return Identifier("number", text, start, digits.lstrip("0") or digits)

@@ -34,7 +34,8 @@ class Pseudonyms:
     """
 
     def __init__(self, rare: Collection[Identifier], secret: str) -> None:
-        self._rare, self._secret = rare, secret
+        self._rare = rare
+        self._secret = secret
         self._keys = {each.key for each in rare}
 
     def in_data(self, value: Value) -> Value:
@@ -54,7 +55,8 @@ class Pseudonyms:
         return scalar[0] if replaced == value else json.dumps(replaced, ensure_ascii=scalar[0].isascii())
 
     def _in_text(self, text: str) -> str:
-        parts, end = [], 0
+        parts = []
+        end = 0
         for each in identifiers_in(text):
             parts.append(self._in_mentions(text[end : each.start]))
             parts.append(self._made_up(each) if each.key in self._keys else each.text)

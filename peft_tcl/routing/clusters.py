@@ -46,10 +46,12 @@ def clustered(points: torch.Tensor, earlier: Clusters | None = None) -> tuple[Cl
     """
     weights = torch.ones(len(points))
     if earlier is not None:
-        points, weights = torch.cat([points, earlier.centres]), torch.cat([weights, earlier.counts])
+        points = torch.cat([points, earlier.centres])
+        weights = torch.cat([weights, earlier.counts])
     members = _nearest(points, _spread_out(points, weights, min(CLUSTERS, max(int(weights.sum()) // LEAST_SIZE, 1))))
     for _ in range(ROUNDS):
-        before, members = members, _nearest(points, _means(points, weights, members).centres)
+        before = members
+        members = _nearest(points, _means(points, weights, members).centres)
         if members.equal(before):
             break
     while len((found := _means(points, weights, members)).counts) > 1 and found.counts.min() < LEAST_SIZE:
@@ -63,7 +65,8 @@ def clustered(points: torch.Tensor, earlier: Clusters | None = None) -> tuple[Cl
 
 def _spread_out(points: torch.Tensor, weights: torch.Tensor, count: int) -> torch.Tensor:
     """The start of k-means++."""
-    generator, chosen = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    chosen = []
     distances = torch.full_like(weights, 4.0)
     for _ in range(min(count, len(points))):
         chosen.append(int(torch.multinomial(weights * distances + 1e-12, 1, generator=generator)))
@@ -83,7 +86,8 @@ def _means(points: torch.Tensor, weights: torch.Tensor, members: torch.Tensor) -
 
 def low_rank(squares: torch.Tensor, texts: float) -> Scatter:
     """The scatter of `texts` texts with these summed squares. It has too few directions to span any one of them."""
-    rank, covariance = min(MAX_RANK, int(texts) // TEXTS_A_RANK, len(squares) // 2), squares / texts
+    rank = min(MAX_RANK, int(texts) // TEXTS_A_RANK, len(squares) // 2)
+    covariance = squares / texts
     values, vectors = torch.linalg.eigh(covariance)
     directions = (vectors * values.clamp(min=0).sqrt()).T[len(values) - rank :]
     return Scatter(directions.float(), (covariance.diag() - directions.square().sum(0)).clamp(min=0).float(), texts)
@@ -91,12 +95,11 @@ def low_rank(squares: torch.Tensor, texts: float) -> Scatter:
 
 def whitening(scatters: Iterable[Scatter]) -> torch.Tensor:
     """A matrix that shrinks the directions in which requests vary without changing their subject."""
-    total, weight = torch.zeros(()), 0.0
+    total = torch.zeros(())
+    weight = 0.0
     for scatter in scatters:
-        total, weight = (
-            total + min(scatter.texts, FULL_WEIGHT) * scatter.matrix,
-            weight + min(scatter.texts, FULL_WEIGHT),
-        )
+        total = total + min(scatter.texts, FULL_WEIGHT) * scatter.matrix
+        weight = weight + min(scatter.texts, FULL_WEIGHT)
     identity = torch.eye(len(total), dtype=torch.float64)
     lower = torch.linalg.cholesky(total / weight + (RIDGE * total.diag().mean() / weight + 1e-9) * identity)
     return torch.linalg.solve_triangular(lower, identity, upper=False).T.float()

@@ -48,7 +48,8 @@ def parts_of(messages: Sequence[Message], route: Route, callers: Collection[str]
     ask = last_ask(messages)
     if ask is None or len(messages[ask]["content"]) > MAX_CHARACTERS:
         return []
-    history, text = list(messages[:ask]), messages[ask]["content"].strip()
+    history = list(messages[:ask])
+    text = messages[ask]["content"].strip()
     unquoted = QUOTED.sub(lambda quote: "_" * len(quote[0]), text)
     starts = [0, *(cut.end() for cut in CUT.finditer(unquoted))]
     if not 1 < len(starts) <= MAX_CLAUSES:

@@ -54,11 +54,13 @@ def import_lora(
         >>> model.task_names
         ['rides', 'weather', 'taxi']
     """
-    bank, folder = as_lora_tasks(require_bank(model), "take a stock LoRA"), locate(source)
+    bank = as_lora_tasks(require_bank(model), "take a stock LoRA")
+    folder = locate(source)
     bank.check_can_add(name, update=False)
     if bank.manifest.open_task is not None and bank.has_trained_task:
         raise ValueError(f"Task {bank.manifest.open_task!r} is still open. Call finish_task() first.")
-    if (config := lora_config_in(folder)) is None:
+    config = lora_config_in(folder)
+    if config is None:
         raise ValueError(f"{source} holds no stock LoRA. Take the tasks of a bank with import_tasks.")
     factors = read_lora(folder, config, bank)
     given = [prompts] if isinstance(prompts, str) else prompts

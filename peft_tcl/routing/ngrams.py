@@ -82,11 +82,13 @@ def add_to_sketch(
     bank: Bank, name: str, tokenizer: PreTrainedTokenizerBase, conversations: Iterable[Sequence[Sequence[int]]]
 ) -> None:
     """Count conversations, each given as the tokens of its turns, into a finished task's sketch."""
-    size, row = bank.config.sketch_size, bank.index_of(name)
+    size = bank.config.sketch_size
+    row = bank.index_of(name)
     if size == 0:
         return
     shed_task(bank, name)
-    counts, endings = bank.shared.sketch[row].cpu(), endings_of(bank, name)
+    counts = bank.shared.sketch[row].cpu()
+    endings = endings_of(bank, name)
     is_whole = bool(endings.any()) or not counts.any()  # an earlier release counted no endings
     keys, (found, found_last, having) = _tally(tokenizer, list(conversations))
     index = _counters_of(keys, size)
@@ -107,7 +109,8 @@ def _tally(
     conversations."""
     whole = whole_conversations([array("i", chain.from_iterable(turns)).tobytes() for turns in conversations])
     is_different = torch.tensor(whole, dtype=torch.long) == torch.arange(len(whole))
-    keys, tally = torch.zeros(0, dtype=torch.long), torch.zeros(3, 0, dtype=torch.long)
+    keys = torch.zeros(0, dtype=torch.long)
+    tally = torch.zeros(3, 0, dtype=torch.long)
     for first in range(0, len(conversations), CONVERSATIONS_AT_A_TIME):
         part = slice(first, first + CONVERSATIONS_AT_A_TIME)
         events = list(_events(tokenizer, conversations[part], is_different[part]))
@@ -161,11 +164,13 @@ class NgramSketches:
     @classmethod
     def _read(cls, bank: Bank) -> NgramSketches:
         stored = bank.shared.sketch.cpu()
-        size, half = stored.shape[1], stored.shape[1] // 2
+        size = stored.shape[1]
+        half = stored.shape[1] // 2
         rare = [uncounted_in(bank.manifest.task_info.get(task, {})) for task in bank.manifest.tasks]
         rare_counts, rare_keys = torch.tensor(rare, dtype=torch.float32).view(-1, 2, 2).permute(1, 2, 0)
         tasks = (stored.any(dim=1) | (rare_counts[0] > 0)).nonzero().flatten()
-        rare_counts, rare_keys = rare_counts[:, tasks], rare_keys[:, tasks]
+        rare_counts = rare_counts[:, tasks]
+        rare_keys = rare_keys[:, tasks]
         pooled = stored.new_zeros(size, dtype=torch.float32)
         counts, totals, distinct = (pooled.new_empty(*rows, len(tasks)) for rows in ([size], [], [2]))
         for first in range(0, len(tasks), TASKS_AT_A_TIME):
@@ -187,7 +192,9 @@ class NgramSketches:
     def own_costs(self) -> torch.Tensor:
         """`(tasks,)`: what a new prompt's token should cost its own task, found by leaving out each counted one."""
         index, task = self.counts.nonzero().T
-        counts, totals, is_pair = self.counts[index, task], self.totals[task], index >= len(self.counts) // 2
+        counts = self.counts[index, task]
+        totals = self.totals[task]
+        is_pair = index >= len(self.counts) // 2
         background = self.background[index] - (1 - UNIFORM_SHARE) / len(self.tasks) / totals
         would_go = (counts <= LEAST_FOR_COUNTS) & (self.uncounted[is_pair.long(), task] > 0)
         others = (counts - 1 - DISCOUNT).clamp(min=0).masked_fill(would_go, 0.0)

@@ -30,9 +30,11 @@ def add_overrides(bank: Bank, holder: str, requests: Sequence[Sequence[str]], be
     """Record with the task `holder` that these requests `belong` to it, or to no task. Each is the user's turns."""
     infos = bank.manifest.task_info
     order = 1 + max((pin["order"] for info in infos.values() for pin in info.get(PINS, ())), default=0)
-    encoder, pins = _encoder(bank), {pin["key"]: pin for pin in infos.get(holder, {}).get(PINS, ())}
+    encoder = _encoder(bank)
+    pins = {pin["key"]: pin for pin in infos.get(holder, {}).get(PINS, ())}
     for turns in requests:
-        pin, last = {"key": key_of(turns), "belongs": belong, "order": order}, masked(turns[-1])
+        pin = {"key": key_of(turns), "belongs": belong, "order": order}
+        last = masked(turns[-1])
         if encoder and _stands_alone(len(turns) - 1, last):
             vector = torch.cat([encoder.probe, encoder.embed([last])[0]])
             pin["embedding"] = base64.b64encode(vector.half().numpy().tobytes()).decode()
@@ -68,7 +70,8 @@ class Overrides:
         found = [(pin, task) for task in bank.manifest.tasks for pin in infos.get(task, {}).get(PINS, ())]
         latest = {pin["key"]: (pin, task) for pin, task in sorted(found, key=lambda each: each[0]["order"])}
         exact = {key: bank.index_of(task) if pin["belongs"] else NO_TASK for key, (pin, task) in latest.items()}
-        encoder, embeddings = _encoder(bank) if exact else None, {}
+        encoder = _encoder(bank) if exact else None
+        embeddings = {}
         for key, (pin, _) in latest.items():
             if encoder and "embedding" in pin:
                 vector = torch.frombuffer(bytearray(base64.b64decode(pin["embedding"])), dtype=torch.float16).float()
@@ -78,12 +81,14 @@ class Overrides:
 
     def along(self, turns: Sequence[str]) -> list[int | None]:
         """For each of the user's turns of a conversation, where it is pinned, if it is."""
-        keys_of_version_1, turns = _keys(turns), list(map(masked, turns))
+        keys_of_version_1 = _keys(turns)
+        turns = list(map(masked, turns))
         both = zip(_keys(turns), keys_of_version_1, strict=True)
         pinned = [self.exact.get(key, self.exact.get(old_key)) for key, old_key in both]
         places = [place for place, text in enumerate(turns) if pinned[place] is None and _stands_alone(place, text)]
         if self.encoder and self.embeddings and places:
-            keys, embeddings = list(self.embeddings), torch.stack(list(self.embeddings.values()))
+            keys = list(self.embeddings)
+            embeddings = torch.stack(list(self.embeddings.values()))
             cosines, nearest = (self.encoder.embed([turns[place] for place in places]) @ embeddings.T).max(1)
             for place, cosine, row in zip(places, cosines.tolist(), nearest.tolist(), strict=True):
                 pinned[place] = self.exact[keys[row]] if cosine >= ALIKE else None
@@ -106,7 +111,8 @@ def key_of(turns: Sequence[str]) -> str:
 
 def _keys(turns: Sequence[str]) -> list[str]:
     """For each turn, a hash of the conversation so far that ignores case and spacing."""
-    digest, keys = hashlib.sha256(), []
+    digest = hashlib.sha256()
+    keys = []
     for text in turns:
         digest.update(f"{' '.join(text.casefold().split())}\n".encode(errors="replace"))
         keys.append(digest.hexdigest()[:24])

@@ -39,7 +39,8 @@ class Prototypes:
     """A scorer over one set of clusters for each of `tasks`, which are positions in the bank."""
 
     def __init__(self, encoder: SentenceEncoder, sets: Mapping[int, Clusters], whitening: torch.Tensor) -> None:
-        self.encoder, self.tasks = encoder, torch.tensor(list(sets))
+        self.encoder = encoder
+        self.tasks = torch.tensor(list(sets))
         self._closeness = Closeness(list(sets.values()), whitening)
         self._bonus = torch.tensor(list(map(bonus, sets.values())))
 
@@ -73,7 +74,8 @@ def encoder_of(bank: Bank) -> SentenceEncoder:
 def check_made_by(bank: Bank, encoder: SentenceEncoder, tasks: Iterable[str]) -> dict[str, TaskPrototypes]:
     """The prototypes of those `tasks` that have some, once it is clear that `encoder` made them."""
     stored = {task: found for task in tasks if (found := TaskPrototypes.of(bank.manifest, task))}
-    if other := next((task for task, found in stored.items() if not found.is_from(encoder.probe)), None):
+    other = next((task for task, found in stored.items() if not found.is_from(encoder.probe)), None)
+    if other:
         raise ValueError(
             f"The prototypes of task {other!r} come from the encoder {encoders_of(bank.manifest)[other]!r}, and "
             f"{bank.config.router_encoder!r} has other weights. Pass that encoder, or make new prototypes for all "
@@ -101,7 +103,8 @@ def learn_prototypes(
     """Summarise a task's requests, given as the user's turns of each conversation. `keep` adds to what it has."""
     if bank.config.router_encoder is None:
         return
-    encoder, earlier = encoder_of(bank), TaskPrototypes.of(bank.manifest, name) if keep else None
+    encoder = encoder_of(bank)
+    earlier = TaskPrototypes.of(bank.manifest, name) if keep else None
     # As tokens and back, which is how the router reads them.
     first, rest = (
         dict(zip(as_texts(tokenizer, ids), map(len, ids), strict=True))
@@ -115,7 +118,8 @@ def learn_prototypes(
         if earlier is None and first:
             logger.warning(f"Task {name!r} gets no prototypes for routing, which take {LEAST_SIZE} different requests.")
         return
-    points, lengths = encoder.embed([*first, *rest]), torch.tensor([*first.values(), *rest.values()])
+    points = encoder.embed([*first, *rest])
+    lengths = torch.tensor([*first.values(), *rest.values()])
     found = _summary(points, lengths, len(first) if len(first) >= LEAST_SIZE else len(points), bool(rest), earlier)
     bank.record(name, TaskPrototypes(*found, encoder.probe).as_info(bank.config.router_encoder))
 

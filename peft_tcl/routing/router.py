@@ -86,8 +86,12 @@ class Router:
         accelerator: Accelerator | None = None,
         progress: bool = False,
     ) -> None:
-        self.model, self.tasks, self.tokenizer = causal_lm(model, "routing"), Tasks.of(model), tokenizer
-        self.max_batch_tokens, self.accelerator, self.progress = max_batch_tokens, accelerator, progress
+        self.model = causal_lm(model, "routing")
+        self.tasks = Tasks.of(model)
+        self.tokenizer = tokenizer
+        self.max_batch_tokens = max_batch_tokens
+        self.accelerator = accelerator
+        self.progress = progress
         self.format = PromptFormat.of(self.model, tokenizer)
         toolsets = {name: Toolset.of(self.tasks.bank, name) for name in self.tasks.names}
         self.toolsets = {name: each for name, each in toolsets.items() if each}  # of the tasks of conversations
@@ -109,7 +113,8 @@ class Router:
             (isinstance(message, Mapping) and "role" in message) or hasattr(message, "role") for message in rows
         ):
             rows = [rows]
-        context, places = context_length(self.model), [f"Prompt {row}" for row in range(len(rows))]
+        context = context_length(self.model)
+        places = [f"Prompt {row}" for row in range(len(rows))]
         limit = None if context is None else max(context - new_tokens, 1)
         fitted = self._encoded(rows, places, limit)
         keeps_own_length = self.stateful.issuperset(self.tasks.names)  # as a transcript does
@@ -148,7 +153,8 @@ class Router:
 
         One that leaves no room for its prompt is scored on the tokens that fill half of the context.
         """
-        context, rows = context_length(self.model), []
+        context = context_length(self.model)
+        rows = []
         encoded = self.format.encode_completions(self.tokenizer, completions)
         for given, prompt, ids, task in zip(prompts, self.encode(prompts), encoded, tasks, strict=True):
             if context is not None and len(prompt.ids) + len(ids) > context:
@@ -196,7 +202,8 @@ class Router:
             has_only_pairs = self.tasks.bank is not None and not self.toolsets
             scored = [self._last_request(prompt) for prompt in prompts] if has_only_pairs and not exact else prompts
             found = by_loss(self, scored, known)
-            if pins := None if exact else Overrides.of(self.tasks.bank):
+            pins = None if exact else Overrides.of(self.tasks.bank)
+            if pins:
                 found = [with_overrides(each, pins, prompt, rule) for each, prompt in zip(found, prompts, strict=True)]
         return [self._output(each, -1, rule, scorers) for each in found]
 
@@ -214,7 +221,8 @@ class Router:
     def scorers(self) -> Scorers | None:
         """What routes without the model: prototypes and sketches, or sketches alone."""
         bank = self.tasks.bank
-        if evidence := ScoreFusion.of(bank):
+        evidence = ScoreFusion.of(bank)
+        if evidence:
             return evidence
         sketches = None if bank is None else NgramSketches.of(bank)
         has_later_turns = [task in self.toolsets or task in self.stateful for task in self.tasks.names]

@@ -92,8 +92,10 @@ class ScoreFusion:
 
     @torch.autocast("cpu", enabled=False)
     def __init__(self, bank: Bank) -> None:
-        self.manifest, self.encoder_name = bank.manifest, bank.config.router_encoder
-        encoder, names = encoder_of(bank), bank.task_names
+        self.manifest = bank.manifest
+        self.encoder_name = bank.config.router_encoder
+        encoder = encoder_of(bank)
+        names = bank.task_names
         stored = {bank.index_of(task): each for task, each in check_made_by(bank, encoder, names).items()}
         # Summed in an order that is not the tasks', so that theirs does not show even in the rounding.
         white = whitening(map(scatter_of, sorted(stored.values(), key=lambda each: each.variances.tolist())))
@@ -101,18 +103,21 @@ class ScoreFusion:
         openings = {task: found for task, each in stored.items() if (found := openings_of(each))}
         self._openings = Prototypes(encoder, openings, white) if openings else None
         self.sketches = sketches = NgramSketches.of(bank)
-        self._follow_ups, self._width = encoder.embed(FOLLOW_UPS), len(names)
+        self._follow_ups = encoder.embed(FOLLOW_UPS)
+        self._width = len(names)
         self.has_later_turns = [task in openings for task in range(len(names))]
         self._counts_replies = torch.tensor([DIALOGUE in bank.task_info(task) for task in names])
 
-        self.unseen_tokens, expected = torch.full((len(names),), torch.nan), torch.zeros(len(names))
+        self.unseen_tokens = torch.full((len(names),), torch.nan)
+        expected = torch.zeros(len(names))
         if sketches is not None:
             self.unseen_tokens[sketches.tasks], expected[sketches.tasks] = sketches.unseen_tokens, sketches.own_costs()
         self._own_costs, self._own_shares = _own_costs(stored, expected)
         self._usual_meaning = -torch.cat([each.held_out[:, 0] for each in stored.values()]).median()
         self._limit = 0.0
         self._limit = self.cost_keeping(KEPT)
-        if lacking := [task for position, task in enumerate(names) if position not in stored]:
+        lacking = [task for position, task in enumerate(names) if position not in stored]
+        if lacking:
             logger.warning(
                 f"Only words tell {lacking} from other tasks. Run `peft-tcl prototypes` to add their meaning."
             )
@@ -124,7 +129,8 @@ class ScoreFusion:
             return None
         cached = _cache.get(bank)
         if cached is None or cached.manifest is not bank.manifest or cached.encoder_name != bank.config.router_encoder:
-            described, sketches = encoders_of(bank.manifest), NgramSketches.of(bank)
+            described = encoders_of(bank.manifest)
+            sketches = NgramSketches.of(bank)
             scored = {*map(bank.index_of, described), *(sketches.tasks.tolist() if sketches else ())}
             if not described or len(scored) < len(bank.task_names):
                 return None
@@ -195,7 +201,8 @@ def _own_costs(stored: dict[int, TaskPrototypes], token_costs: torch.Tensor) -> 
 
     Their words are not kept. So each is given its task's expected cost for a token, and more if it is unusual.
     """
-    costs, shares = [], []
+    costs = []
+    shares = []
     for task, each in stored.items():
         closeness, tokens = each.held_out.T
         words = (

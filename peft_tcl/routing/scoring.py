@@ -23,7 +23,8 @@ ScoredRow = tuple[torch.Tensor, torch.Tensor, str]  # inputs, their next tokens,
 def prompt_row(prompt: EncodedPrompt) -> tuple[torch.Tensor, torch.Tensor]:
     """Inputs and their next tokens. The prompt's last token is only ever predicted, so it is not run."""
     end = len(prompt.own) - prompt.own[::-1].index(True)
-    ids, own = torch.tensor(prompt.ids[:end]), torch.tensor(prompt.own[:end])
+    ids = torch.tensor(prompt.ids[:end])
+    own = torch.tensor(prompt.own[:end])
     return ids[:-1], ids.masked_fill(~own, IGNORE)[1:]
 
 

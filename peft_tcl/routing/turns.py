@@ -48,13 +48,15 @@ def turns_in(messages: Sequence[Message]) -> list[UserTurn]:
     turns: list[UserTurn] = []
     said = ""
     for message in messages:
-        role, text = role_of(message["role"]), message["content"].strip()[-TURN_CHARACTERS:]
+        role = role_of(message["role"])
+        text = message["content"].strip()[-TURN_CHARACTERS:]
         if role == "user" and text:
             turns.append(UserTurn(text, said))
             said = ""
         elif role == "assistant" and turns:
             said = text or said
-            if calls := message.get("tool_calls"):
+            calls = message.get("tool_calls")
+            if calls:
                 turns[-1] = replace(turns[-1], called=calls[-1]["function"]["name"])
     return turns
 

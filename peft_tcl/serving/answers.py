@@ -41,7 +41,8 @@ class Answer:
     def usage(self) -> Json:
         """A prompt counts once, however many replies it has."""
         firsts = self.sequences[:: self._copies]
-        read, written = sum(len(each.plan.prompt.ids) for each in firsts), sum(len(each.ids) for each in self.sequences)
+        read = sum(len(each.plan.prompt.ids) for each in firsts)
+        written = sum(len(each.ids) for each in self.sequences)
         details = {"cached_tokens": sum(each.reused_tokens for each in firsts)}
         return {
             "prompt_tokens": read,

@@ -50,7 +50,8 @@ def create_app(settings: ServeSettings) -> FastAPI:
         ...     client.get("/health").status_code
         200
     """
-    service, started = Service(settings), int(time.time())
+    service = Service(settings)
+    started = int(time.time())
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -61,7 +62,8 @@ def create_app(settings: ServeSettings) -> FastAPI:
         check_access(request, settings)
 
     app = FastAPI(title="peft_tcl", lifespan=lifespan, openapi_url=None)
-    app.state.service, keyed = service, APIRouter(dependencies=[Depends(admit)])
+    app.state.service = service
+    keyed = APIRouter(dependencies=[Depends(admit)])
 
     def refused(error: Exception) -> Refusal:
         refusal = Refusal(error.status_code, error.detail) if isinstance(error, HTTPException) else as_refusal(error)
@@ -119,7 +121,8 @@ def create_app(settings: ServeSettings) -> FastAPI:
 
     @keyed.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        if (found := models().get(name)) is None:
+        found = models().get(name)
+        if found is None:
             raise Refusal(404, f"There is no model {name!r:.80}. See /v1/models.", "model_not_found", "model")
         return _json(found)
 

@@ -56,7 +56,8 @@ def file_stem(task: str) -> str:
 
 
 def adapter_name(bank: LoraTasks, task: str) -> str:
-    if name := bank.manifest.task_info.get(task, {}).get(EXPORTED):
+    name = bank.manifest.task_info.get(task, {}).get(EXPORTED)
+    if name:
         return name
     digest = hashlib.sha256()
     for factor in (each for pair in bank.factors_of(task).values() for each in pair):
@@ -86,27 +87,34 @@ def export_bank(
     """
     if format not in ("peft", "gguf"):
         raise ValueError(f"format must be 'peft' or 'gguf'; got {format!r}.")
-    found, folder = locate(source), Path(folder)
+    found = locate(source)
+    folder = Path(folder)
     bank = as_lora_tasks(open_bank(found).bank, "be exported")
     if bank.manifest.open_task is not None or not bank.manifest.tasks:
         raise ValueError("Only finished tasks can be exported, and this bank has none or an open one. Finish it first.")
     migrate_tasks(bank)
     if base_model:
-        bank.config.base_model_name_or_path, bank.config.revision = base_model, None
-    base, revision = bank.config.base_model_name_or_path, bank.config.revision
-    tokenizer, suffix = load_tokenizer(found, base, revision), ".gguf" if format == "gguf" else ""
+        bank.config.base_model_name_or_path = base_model
+        bank.config.revision = None
+    base = bank.config.base_model_name_or_path
+    revision = bank.config.revision
+    tokenizer = load_tokenizer(found, base, revision)
+    suffix = ".gguf" if format == "gguf" else ""
     adapters = {
         task: Adapter(path=file_stem(task) + suffix, name=adapter_name(bank, task), rank=rank)
         for task, rank in zip(bank.task_names, ranks_in(bank.manifest), strict=True)
     }
-    if alike := [path for path, n in Counter(each["path"].lower() for each in adapters.values()).items() if n > 1]:
+    alike = [path for path, n in Counter(each["path"].lower() for each in adapters.values()).items() if n > 1]
+    if alike:
         raise ValueError(f"Several tasks would be written to {alike[0]!r} where case is ignored. Rename one.")
     if format == "gguf":
         from .gguf_file import GgufLora
 
         gguf = GgufLora(AutoConfig.from_pretrained(base, revision=revision), bank.base.blocks)
-    if form := PromptFormat.saved_in(bank, tokenizer):
-        template, toolsets = form.syntax(tokenizer).template, (Toolset.of(bank, task) for task in bank.task_names)
+    form = PromptFormat.saved_in(bank, tokenizer)
+    if form:
+        template = form.syntax(tokenizer).template
+        toolsets = (Toolset.of(bank, task) for task in bank.task_names)
         source_text = template.listing_source if any(each and each.in_prompt for each in toolsets) else template.source
         tokenizer.chat_template = source_text.replace(repr(SPLIT), "''")
 

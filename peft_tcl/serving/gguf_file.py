@@ -46,7 +46,8 @@ class GgufLora:
         self._architecture = ARCHITECTURES[config.model_type]
         names = gguf.get_tensor_name_map(self._architecture, config.num_hidden_layers)
         self._names = {module: [names.get_name(part) for part in parts_of(module)] for module in modules}
-        if unknown := [module for module, own in self._names.items() if None in own]:
+        unknown = [module for module, own in self._names.items() if None in own]
+        if unknown:
             raise ValueError(f"llama.cpp has no name for the adapted module {unknown[0]}. Export with --format peft.")
         self._heads = {}
         if self._architecture in ROTATES_NEIGHBOURS:

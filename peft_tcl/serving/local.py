@@ -58,7 +58,8 @@ class LocalEngine:
         self._speculator = NgramSpeculator()
         self._waiting: deque[_Run] = deque()
         self._running: list[_Run] = []
-        self._wake, self._is_closed = threading.Event(), False
+        self._wake = threading.Event()
+        self._is_closed = False
         self._timeout = settings.engine_timeout
         self._pass_began = math.inf  # while none is under way
         self.passes = 0
@@ -132,7 +133,8 @@ class LocalEngine:
             _take_preamble(run, runs)
             if any(_common_preamble(run, other) > run.past.length for other, _ in fed):
                 continue  # That one is about to compute it.
-            new, task = run.tokens[run.past.length :], run.sequence.plan.task
+            new = run.tokens[run.past.length :]
+            task = run.sequence.plan.task
             if len(new) <= max(room, 1):
                 guess = self._guess(run, max(RISKED_TOKENS // len(runs), 1))
                 fed.append((run, Feed(run.past, new + guess, task, 1 + len(guess))))
@@ -156,7 +158,8 @@ class LocalEngine:
 
 def _common_preamble(run: _Run, other: _Run) -> int:
     """The tokens of its schemas and system text that a run may take from another, while it lacks some."""
-    ours, theirs = run.sequence.plan, other.sequence.plan
+    ours = run.sequence.plan
+    theirs = other.sequence.plan
     if ours.task != theirs.task or run.past.length >= ours.prompt.preamble:
         return 0
     length = ours.prompt.preamble if ours.sender.scope == theirs.sender.scope else theirs.public_tokens
@@ -186,13 +189,15 @@ def _advance(run: _Run, logits: torch.Tensor, guess: list[int]) -> None:
 
 
 def _choose(run: _Run, logits: torch.Tensor) -> int:
-    sampling, written = run.sequence.plan.sampling, run.sequence.ids
+    sampling = run.sequence.plan.sampling
+    written = run.sequence.ids
     if written and (sampling.frequency_penalty or sampling.presence_penalty):
         counts = torch.tensor(written).bincount(minlength=len(logits))
         logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
     if sampling.logit_bias:
         logits[list(sampling.logit_bias)] += torch.tensor(list(sampling.logit_bias.values()))
-    if (allowed := run.sequence.allowed(len(logits))) is not None:
+    allowed = run.sequence.allowed(len(logits))
+    if allowed is not None:
         logits.masked_fill_(~torch.from_numpy(allowed), -torch.inf)
     if sampling.temperature < 1e-5:
         return int(logits.numpy().argmax())

@@ -81,13 +81,15 @@ class Planner:
 
     def completion(self, request: CompletionRequest, text: str) -> Plan:
         """A task gets the text as its request, and the base model goes on from it."""
-        prompt, dispatcher = self._encoded(text), Dispatcher(self.generator)
+        prompt = self._encoded(text)
+        dispatcher = Dispatcher(self.generator)
         start = time.perf_counter()
         routed = self.served.route(prompt) if request.model == AUTO else None
         job = dispatcher.job_under(routed.task if routed else self._named(request.model), prompt, routed)
         seconds = time.perf_counter() - start if routed else None
         if request.model == BASE:
-            tokenizer, start_token = self.router.tokenizer, self.router.format.start_token_id
+            tokenizer = self.router.tokenizer
+            start_token = self.router.format.start_token_id
             starts = [start_token] if tokenizer.num_special_tokens_to_add() else []
             ids = [*starts, *token_ids(tokenizer, [text], special=True)[0]]
             return replace(self._plan(request, job, EncodedPrompt(ids, [True] * len(ids))), is_raw=True)
@@ -109,7 +111,8 @@ class Planner:
 
     def after(self, request: ChatRequest, draft: Plan, response: Response) -> Plan:
         """What follows a draft that has ended in words."""
-        dispatcher, job = self._dispatcher(request), draft.job
+        dispatcher = self._dispatcher(request)
+        job = draft.job
         if not job.is_last:
             job = dispatcher.after(job, response)
             return self._chat_plan(request, dispatcher, job)
@@ -117,7 +120,8 @@ class Planner:
         catalog = dispatcher.catalog
         assert catalog is not None
         known = [tool for tool in catalog.tools if tool not in catalog.unknown]
-        if finals := final_answer_tools(catalog.unknown, known):
+        finals = final_answer_tools(catalog.unknown, known)
+        if finals:
             offer = Offer.unlearned(finals)
         else:
             own = [tool["function"]["name"] for tool in catalog.of_task(job.task)]
@@ -158,7 +162,8 @@ class Planner:
 
     def _callers(self, request: ChatRequest, dispatcher: Dispatcher) -> list[str]:
         """The tasks that routing must keep to, since a call is demanded and only they can make it."""
-        name, catalog = _demanded(request), dispatcher.catalog
+        name = _demanded(request)
+        catalog = dispatcher.catalog
         if not name and (request.tool_choice != "required" or (catalog and catalog.unknown)):
             return []
         tools = {task: dispatcher.tools_of(task) for task in self.router.toolsets}
@@ -168,7 +173,8 @@ class Planner:
     def _chat_plan(self, request: ChatRequest, dispatcher: Dispatcher, job: Job) -> Plan:
         if job.task in self.router.stateful:
             return self._stateful_plan(request, job)
-        catalog, offer = dispatcher.catalog, self._offer(request, dispatcher, job)
+        catalog = dispatcher.catalog
+        offer = self._offer(request, dispatcher, job)
         must_call = request.tool_choice not in ("auto", "none")
         has_other_tools = catalog is not None and bool(catalog.unknown)
         has_own_tools = job.task is not None and bool(dispatcher.tools_of(job.task))
@@ -193,7 +199,8 @@ class Planner:
 
     def _offer(self, request: ChatRequest, dispatcher: Dispatcher, job: Job) -> Offer | None:
         """The job's tools, as far as `tool_choice` and `parallel_tool_calls` allow."""
-        offer, name = job.offer, _demanded(request)
+        offer = job.offer
+        name = _demanded(request)
         if request.tool_choice == "none":
             return offer.without_calls() if offer and job.task in self.router.toolsets else None
         if name and offer:
@@ -265,7 +272,8 @@ class Planner:
 
     def _plan(self, request: Generation, job: Job, prompt: EncodedPrompt, wanted: int | None = None) -> Plan:
         self._check_length(len(prompt.ids), min(self.prompt_limit, self.context - 1))
-        room, wanted = self.context - len(prompt.ids), wanted or request.max_tokens
+        room = self.context - len(prompt.ids)
+        wanted = wanted or request.max_tokens
         if wanted and wanted > self.settings.max_tokens:
             raise Refusal(400, f"max_tokens is at most {self.settings.max_tokens} here.", None, "max_tokens")
         if wanted and wanted > room:
@@ -290,7 +298,8 @@ class Planner:
         return replace(plan, public_tokens=public_tokens, min_confidence=self.settings.min_confidence)
 
     def _with_calls(self, plan: Plan, offer: Offer, must_call: bool) -> Plan:
-        syntax, toolset = self.generator.syntax_of(plan.task), offer.toolset
+        syntax = self.generator.syntax_of(plan.task)
+        toolset = offer.toolset
         holds_calls = bool(toolset.called) and (must_call or self.settings.constrained)
         plan = replace(plan, offer=offer, holds_calls=holds_calls)
         if plan.holds_calls and syntax.calls is None:
@@ -307,7 +316,8 @@ class Planner:
             raise Refusal(400, "The type json_schema goes with a json_schema.", None, "response_format")
         syntax = self.generator.syntax_of(plan.task)
         schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
-        if fault := schema_fault(schema):
+        fault = schema_fault(schema)
+        if fault:
             raise Refusal(400, f"The schema cannot be followed: {fault}", None, "response_format")
         check_text(text := json.dumps(schema, ensure_ascii=False))
         style = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

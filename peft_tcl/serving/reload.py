@@ -83,7 +83,8 @@ class Reloader:
     """`current` is the latest bank that loaded. All of them share the base model's weights and the tokenizer."""
 
     def __init__(self, settings: ServeSettings, on_reload: Callable[[bool], None]) -> None:
-        self._settings, self._on_reload = settings, on_reload
+        self._settings = settings
+        self._on_reload = on_reload
         self._is_export = is_export(settings.bank)
         if self._is_export and settings.engine == "local":
             raise ValueError(f"{settings.bank} is an export, which needs --engine. Pass the bank to generate here.")
@@ -97,7 +98,8 @@ class Reloader:
     def watch(self) -> None:
         """Until `close`, in a thread of its own."""
         while self._settings.reload_seconds and not self._stop.wait(self._settings.reload_seconds):
-            if (stamps := self._stamps()) == self._seen:
+            stamps = self._stamps()
+            if stamps == self._seen:
                 continue
             self._seen = stamps
             try:
@@ -120,7 +122,8 @@ class Reloader:
 
     def _load(self) -> ServedBank:
         """From a copy, since weights are mapped, and a file that is overwritten under a map kills the process."""
-        settings, is_local = self._settings, self._settings.engine == "local"
+        settings = self._settings
+        is_local = self._settings.engine == "local"
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             for name in self._files:
                 shutil.copyfile(self._folder / name, Path(folder, name))

@@ -41,7 +41,8 @@ class Link:
     """The connection to an engine. Whatever goes wrong on it is a `Refusal` with a status of 5xx."""
 
     def __init__(self, settings: ServeSettings) -> None:
-        self._name, self._timeout = settings.engine, settings.engine_timeout
+        self._name = settings.engine
+        self._timeout = settings.engine_timeout
         self._client = httpx2.Client(
             base_url=str(settings.engine_url).rstrip("/").removesuffix("/v1"),
             headers={"Authorization": f"Bearer {settings.engine_api_key}"} if settings.engine_api_key else {},
@@ -111,7 +112,8 @@ def _missing(task: str, advice: str) -> Refusal:
 
 class VLlm:
     def __init__(self, link: Link) -> None:
-        self._link, self._lock = link, threading.Lock()
+        self._link = link
+        self._lock = threading.Lock()
         self._written = tempfile.TemporaryDirectory()
 
     def adapter(self, served: ServedBank, task: str | None) -> Json:
@@ -224,7 +226,8 @@ class RemoteEngine:
         self._link.close()
 
     def _write(self, sequence: SequenceState) -> None:
-        plan, among = sequence.plan, None
+        plan = sequence.plan
+        among = None
         with self._link.faults():
             adapter = {} if sequence.is_cancelled else self._dialect.adapter(plan.served, plan.task)
             while not (sequence.response or sequence.is_cancelled):
@@ -236,14 +239,16 @@ class RemoteEngine:
 
     def _go_on(self, sequence: SequenceState, adapter: Json, among: list[int] | None) -> list[int] | None:
         """Take the engine's tokens. If one is not allowed and there is a choice, returns the allowed ones."""
-        plan, start = sequence.plan, len(sequence.ids)
+        plan = sequence.plan
+        start = len(sequence.ids)
         size = plan.served.router.model.config.get_text_config().vocab_size
         seed = secrets.randbits(31) if plan.sampling.seed is None else hash((plan.sampling.seed, start)) % (1 << 31)
         request = adapter | self._dialect.cache(plan.sender.scope) | {"prompt": [*plan.prompt.ids, *sequence.ids]}
         count = 1 if among else plan.max_tokens - start
         with closing(self._dialect.steps(request, replace(plan.sampling, seed=seed), count, among)) as steps:  # type: ignore[type-var]
             for token, top in steps:
-                if (allowed := sequence.allowed(size)) is not None and not allowed[token]:
+                allowed = sequence.allowed(size)
+                if allowed is not None and not allowed[token]:
                     if among:
                         raise self._link.failure("it chose a token outside those that it was allowed")
                     if forced := sequence.forced():  # with the chance that the model gave it, for the confidence

@@ -110,7 +110,9 @@ class SequenceState:
     """
 
     def __init__(self, plan: Plan, on_text: Callable[[str], None] | None = None) -> None:
-        self.plan, self._on_text, self._router = plan, on_text, plan.served.router
+        self.plan = plan
+        self._on_text = on_text
+        self._router = plan.served.router
         self._max_tokens = min(plan.max_tokens, plan.format.line_tokens or plan.max_tokens)
         self.ids: list[int] = []
         self.response: Response | None = None
@@ -118,8 +120,10 @@ class SequenceState:
         self.goes_on = False  # whether the response is a draft, after which another plan follows
         self.reused_tokens = 0  # of the prompt, which the engine had computed before
         self._steps: list[Step] = []
-        self._due, self._matcher = list(plan.opening), plan.form and plan.form.deep_copy()
-        self._ends, self._sent = plan.served.end_tokens, ""
+        self._due = list(plan.opening)
+        self._matcher = plan.form and plan.form.deep_copy()
+        self._ends = plan.served.end_tokens
+        self._sent = ""
 
     def allowed(self, size: int) -> np.ndarray | None:
         """A mask over `size` tokens, or None if any may come."""
@@ -160,11 +164,14 @@ class SequenceState:
 
     def guess(self, following: Callable[[list[int]], int | None], risked: int, limit: int) -> list[int]:
         """Up to `limit` tokens that may come next: the forced ones, and `risked` others from `following(so_far)`."""
-        tokens, limit = list(self._due), min(limit, self._max_tokens - len(self.ids) - 1)
+        tokens = list(self._due)
+        limit = min(limit, self._max_tokens - len(self.ids) - 1)
         matcher = self._matcher and self._matcher.deep_copy()
         while len(tokens) < limit:
-            if not (more := matcher.compute_ff_tokens() if matcher else []):
-                token, risked = following(tokens) if risked else None, risked - 1
+            more = matcher.compute_ff_tokens() if matcher else []
+            if not more:
+                token = following(tokens) if risked else None
+                risked = risked - 1
                 if token is None or token in self._ends:
                     break
                 more = [token]
@@ -179,7 +186,8 @@ class SequenceState:
         is_demanded = self.plan.must_call and bool(self._due)  # which is the caller's choice, and not the model's
         self._steps.append((token, {} if is_demanded else top))
         if self.plan.form is not None and len(self.ids) == 1 and not self._is_in_form:
-            self._due, self._matcher = list(self.plan.other_opening), None
+            self._due = list(self.plan.other_opening)
+            self._matcher = None
         if self._due:
             self._due.pop(0)
         elif token in self._ends:
@@ -191,7 +199,8 @@ class SequenceState:
             self._matcher = None if matcher is None or matcher.is_error() else matcher
         if self._on_text or self.plan.stop:
             text = self._text()
-            if (end := self._stop_in(text)) is not None:
+            end = self._stop_in(text)
+            if end is not None:
                 return self._finish(self.ids, is_cut=False, text=text[:end])
             if not self.plan.is_draft:
                 self._send(self.plan.job.joined(self._certain(text)))

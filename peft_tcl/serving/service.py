@@ -54,7 +54,8 @@ class Service:
     """Its coroutines all run in one event loop."""
 
     def __init__(self, settings: ServeSettings) -> None:
-        self.settings, self.metrics = settings, Metrics()
+        self.settings = settings
+        self.metrics = Metrics()
         self.reloader = Reloader(settings, self.metrics.reloaded)
         self.engine: Engine = LocalEngine(settings) if settings.engine == "local" else RemoteEngine(settings)
         self._small, self._large = (ThreadPoolExecutor(PLANNING_THREADS, "peft_tcl planning") for _ in range(2))
@@ -113,7 +114,8 @@ class Service:
             raise Refusal(400, f"{error!s:.600}") from error
 
     async def route(self, request: RouteRequest, size: int) -> Json:
-        if (prompt := request.messages or request.prompt) is None or (request.messages and request.prompt):
+        prompt = request.messages or request.prompt
+        if prompt is None or (request.messages and request.prompt):
             raise Refusal(400, "Pass either messages or a prompt.", None, "messages")
         with self._places(1):
             routed = await self._planned(self._planner(), lambda planner: planner.route(prompt), size)
@@ -128,7 +130,8 @@ class Service:
         `dropped()` returns once the client has gone. Nothing comes before the first token, so that an engine's
         failure can still set the status.
         """
-        start, loop = time.perf_counter(), asyncio.get_running_loop()
+        start = time.perf_counter()
+        loop = asyncio.get_running_loop()
         planner = self._planner(request.prompt_cache_key)
         with self._places(request.n * (1 if isinstance(request, ChatRequest) else len(request.prompts))):
             plans = await self._planned(planner, partial(_plans, request), size)
@@ -197,7 +200,8 @@ def _plan_after(request: ChatRequest | CompletionRequest, draft: SequenceState, 
 async def _answered(
     request: ChatRequest | CompletionRequest, answer: Answer, events: asyncio.Queue[Event]
 ) -> AsyncIterator[Json]:
-    left, chunks = len(answer.sequences), list(answer.first_chunks())
+    left = len(answer.sequences)
+    chunks = list(answer.first_chunks())
     while left:
         index, what = await events.get()
         if isinstance(what, BaseException):

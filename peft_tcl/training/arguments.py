@@ -159,7 +159,8 @@ class ContinualTrainingArguments(TrainingArguments):
         if self.num_train_epochs <= 0 and self.max_steps <= 0:
             raise ValueError(f"num_train_epochs must be above 0; got {self.num_train_epochs}.")
         for name, least in self.LEAST.items():
-            if (value := getattr(self, name)) is not None and not least <= value < math.inf:
+            value = getattr(self, name)
+            if value is not None and not least <= value < math.inf:
                 raise ValueError(f"{name} must be {least} or more; got {value}.")
         if self.memory_sampling not in ("uncertainty", "random"):
             raise ValueError(f"memory_sampling must be 'uncertainty' or 'random'; got {self.memory_sampling!r}.")

@@ -57,7 +57,8 @@ def template_options(dataset: Dataset) -> Mapping[str, object]:
 
 def survey(dataset: Dataset, what: str, earlier: Toolset | None, notes: Notes, are_few: bool = False) -> Toolset | None:
     """What a task learns of its tools. None if it has only pairs, and had nothing else `earlier`."""
-    tools, is_chat = ToolSurvey(are_few), earlier is not None
+    tools = ToolSurvey(are_few)
+    is_chat = earlier is not None
     for conversation, where in conversations(dataset, what):
         is_chat = is_chat or not is_pair(conversation)
         tools.add(conversation, partial(notes.add, where=where))

@@ -31,7 +31,8 @@ def token_dataset(
         for each in sequences
         if any(label != IGNORE for label in each.labels)
     ]
-    if long := sum(each.shortened for each in sequences):
+    long = sum(each.shortened for each in sequences)
+    if long:
         notes.add(f"{what}: {long} lines are over {transcript.line_tokens} tokens, and lost their start", "")
     return Dataset.from_list(rows)
 

@@ -35,7 +35,8 @@ class LossWatch:
         """Count a batch's loss. `ends_step` is the step's number, if this is the last batch that it accumulates."""
         self._total = total = loss.float() + self._total
         if ends_step is not None:
-            self._steps_since, self._last_step = total.isfinite().logical_not().long() + self._steps_since, ends_step
+            self._steps_since = total.isfinite().logical_not().long() + self._steps_since
+            self._last_step = ends_step
 
     def check(self, model: PeftModel) -> None:
         """Raise FloatingPointError on every process, if any has had such a step. All of them have to ask."""
@@ -86,9 +87,12 @@ class Probe:
 
 @torch.no_grad()
 def _losses(trainer: Learner, dataset: Dataset) -> dict[str, float]:
-    if not (rows := dataset.to_list()):
+    rows = dataset.to_list()
+    if not rows:
         return {}
-    totals, size, model = LossTotals(), trainer.args.per_device_train_batch_size, trainer.model
+    totals = LossTotals()
+    size = trainer.args.per_device_train_batch_size
+    model = trainer.model
     with seeded(0), without_dropout(model):
         for first in range(0, len(rows), size):
             batch = send_to_device(trainer.data_collator(rows[first : first + size]), trainer.args.device)

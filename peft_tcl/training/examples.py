@@ -95,7 +95,8 @@ def form_of(dataset: object, what: str) -> str:
         return "encoded"
     if "input_ids" in columns:
         return "tokens"
-    if layout := layout_of(columns):
+    layout = layout_of(columns)
+    if layout:
         first = dataset[0]
         if (
             layout not in ("prompt-completion", "alpaca")
@@ -129,7 +130,8 @@ def encode(
 
     An odd row is skipped, unless there are many. That, and all that is cut, goes to `notes`, or else to the log.
     """
-    form, own_notes = form_of(dataset, what), notes or Notes()
+    form = form_of(dataset, what)
+    own_notes = notes or Notes()
     if form == "encoded":
         return dataset
     if form != "tokens" and tokenizer is None:
@@ -228,7 +230,8 @@ class _RowEncoder:
         return Offer.learned(self.toolset or Toolset())
 
     def _passes(self, conversation: Conversation, where: str) -> list[Row]:
-        syntax, note = self._syntax, partial(self.notes.add, where=where)
+        syntax = self._syntax
+        note = partial(self.notes.add, where=where)
         messages = list(map(self._offer.toolset.ordered, self._offer.shown(conversation.messages)))
         check_size(sum(len(message["content"]) for message in messages), "the conversation")
         if with_options("", conversation.template_options) not in syntax.template.source:
@@ -269,7 +272,9 @@ def _as_conversation(row: Mapping[str, Any]) -> Conversation:
 
 def _pass_row(sequence: Pass, has_tools: bool) -> Row:
     """Of the user's turns only one has labels, since all that has some after it counts as completion."""
-    ids, labels, first = sequence.ids, [IGNORE] * len(sequence.ids), sequence.replies[0][0]
+    ids = sequence.ids
+    labels = [IGNORE] * len(sequence.ids)
+    first = sequence.replies[0][0]
     for start, end in (sequence.prompt, *sequence.replies):
         labels[start:end] = ids[start:end]
     row = Row(input_ids=ids, labels=labels, prompt_length=first, length=len(ids))

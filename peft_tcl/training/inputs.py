@@ -99,7 +99,8 @@ class Encoder:
 
     def prompt_format(self, dataset: Dataset, what: str) -> PromptFormat:
         """The bank's format or, if it has none yet, the one that suits `dataset`."""
-        args, form = self.args, form_of(dataset, what)
+        args = self.args
+        form = form_of(dataset, what)
         saved = PromptFormat.saved_in(self.model, self.tokenizer)
         if saved is None:
             return self._new_format(dataset, form)
@@ -116,7 +117,8 @@ class Encoder:
         return saved
 
     def _new_format(self, dataset: Dataset, form: str) -> PromptFormat:
-        args, tokenizer = self.args, self.tokenizer
+        args = self.args
+        tokenizer = self.tokenizer
         # Tasks from another trainer have been getting their prompts as they are, and must go on doing so.
         bare = form == "tokens" or require_bank(self.model).has_trained_task
         has_rows = form in ("conversation", "records")
@@ -144,7 +146,8 @@ class Encoder:
     ) -> Dataset:
         vocab_size = len(self.model.get_input_embeddings().weight)
         prompt_format = prompt_format or self.prompt_format(dataset, what)
-        limit, context = self.max_length, context_length(self.model)
+        limit = self.max_length
+        context = context_length(self.model)
         return encode(
             dataset, prompt_format, self.tokenizer, limit, vocab_size, what, toolset, notes, self.day, context
         )
@@ -276,7 +279,8 @@ class Encoder:
         prompt_format = prompt_format or self._dialogue_format(sequences, what)
         encoded = self.encode(sequences, what, prompt_format, None, notes)
         held_out = None
-        if validation_dialogues := exchanges_of(name, validation if isinstance(validation, list) else ()):
+        validation_dialogues = exchanges_of(name, validation if isinstance(validation, list) else ())
+        if validation_dialogues:
             held_out = token_dataset(transcript, validation_dialogues, train.replies, notes, what)
             held_out = self.encode(held_out, what, prompt_format)
         notes.warn(logger)

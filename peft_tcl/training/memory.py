@@ -36,15 +36,21 @@ class Memory:
     """
 
     def __init__(self, bank: Bank, run_folder: str | Path, in_bank: bool = False, writes: bool = True) -> None:
-        self.bank, self.folder, self.in_bank, self.writes = bank, Path(run_folder, FOLDER), in_bank, writes
+        self.bank = bank
+        self.folder = Path(run_folder, FOLDER)
+        self.in_bank = in_bank
+        self.writes = writes
 
     def recall(self) -> dict[str, list[Row]]:
         """The examples of the finished tasks that have some, in order. Any that cannot be found get a warning."""
-        manifest, held = self.bank.manifest, _held.setdefault(self.bank, {})
-        found, lost = {}, []
+        manifest = self.bank.manifest
+        held = _held.setdefault(self.bank, {})
+        found = {}
+        lost = []
         for task in manifest.tasks:
             info = manifest.task_info.get(task, {})
-            if (digest := info.get(DIGEST)) is None:
+            digest = info.get(DIGEST)
+            if digest is None:
                 continue
             text = held.get(digest) or (json.dumps(info[EXAMPLES]) if EXAMPLES in info else _read(self.folder, digest))
             if _digest(text) == digest:
@@ -61,7 +67,8 @@ class Memory:
     def keep(self, examples: Mapping[str, Sequence[Row]]) -> None:
         """Make these the whole memory."""
         self.forget_deleted()
-        task_info, held = {}, {}
+        task_info = {}
+        held = {}
         for task, old in self.bank.manifest.task_info.items():
             task_info[task] = {key: value for key, value in old.items() if key not in (DIGEST, EXAMPLES)}
         for task, rows in examples.items():
@@ -78,10 +85,12 @@ class Memory:
         """Copy the bank's examples to this memory, from the bank itself or from whichever of `folders` has them."""
         task_info = dict(self.bank.manifest.task_info)
         for task, info in task_info.items():
-            if (digest := info.get(DIGEST)) is None:
+            digest = info.get(DIGEST)
+            if digest is None:
                 continue
             texts = [json.dumps(info.get(EXAMPLES)), *(_read(folder, digest) for folder in (self.folder, *folders))]
-            if text := next((text for text in texts if _digest(text) == digest), None):
+            text = next((text for text in texts if _digest(text) == digest), None)
+            if text:
                 _held.setdefault(self.bank, {})[digest] = text
                 self._write(digest, text)
                 task_info[task] = {**info, EXAMPLES: json.loads(text)} if self.in_bank else info
@@ -89,7 +98,8 @@ class Memory:
 
     def forget_deleted(self, others: Sequence[Path] = ()) -> None:
         """Remove the examples of deleted tasks, here and in `others`, with any earlier choice that has one of them."""
-        deleted, held = self.bank.archive.deleted_memories, _held.setdefault(self.bank, {})
+        deleted = self.bank.archive.deleted_memories
+        held = _held.setdefault(self.bank, {})
         in_use = {info.get(DIGEST) for info in self.bank.manifest.task_info.values()}
         for folder in (self.folder, *others) if self.writes and deleted else ():
             rows = {row for digest in deleted for row in _rows(held.get(digest) or _read(folder, digest))}
@@ -126,7 +136,8 @@ def evenly_spaced(rows: Sequence[Item], uncertainty: Sequence[float], count: int
 
     Its steps count from 1, which puts the last one past the end. Here they count from 0.
     """
-    order, count = sorted(range(len(rows)), key=uncertainty.__getitem__), min(count, len(rows))
+    order = sorted(range(len(rows)), key=uncertainty.__getitem__)
+    count = min(count, len(rows))
     return [rows[order[step * len(rows) // count]] for step in range(count)]
 
 

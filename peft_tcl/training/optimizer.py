@@ -23,6 +23,7 @@ def set_hypernetwork_rate(optimizer: Optimizer, model: nn.Module, rate: float) -
     named = model.named_parameters()
     shared = {id(weight) for name, weight in named if name.rpartition(".")[2] in HYPERNETWORK_PARAMETERS}
     for group in list(optimizer.param_groups):
-        if moved := [weight for weight in group["params"] if id(weight) in shared]:
+        moved = [weight for weight in group["params"] if id(weight) in shared]
+        if moved:
             group["params"] = [weight for weight in group["params"] if id(weight) not in shared]
             optimizer.add_param_group({**group, "params": moved, "lr": rate})

@@ -75,7 +75,9 @@ def _check_validation(request: Request, name: str) -> None:
 
 def _updates(request: Request, bank: Bank, finished: Mapping[str, Lesson]) -> dict[str, bool]:
     """The tasks that are not skipped, each with whether it is an update."""
-    known, updates, skipped = set(bank.manifest.tasks), {}, []
+    known = set(bank.manifest.tasks)
+    updates = {}
+    skipped = []
     for name in request.data:
         if name in finished:
             updates[name] = finished[name].update

@@ -71,7 +71,8 @@ def _replaced(dataset: Dataset, census: Census) -> Dataset:
     for first in range(0, len(dataset), ROWS_AT_A_TIME):
         rows = dataset.select(range(first, min(first + ROWS_AT_A_TIME, len(dataset)))).to_list()
         for position, row in enumerate(rows, first):
-            if pseudonyms := census.pseudonyms.get(position):
+            pseudonyms = census.pseudonyms.get(position)
+            if pseudonyms:
                 row |= {name: pseudonyms.in_data(value) for name, value in row.items() if name in FIELDS}
         parts.append(Dataset.from_list(rows, dataset.features))
     return concatenate_datasets(parts)

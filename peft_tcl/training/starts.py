@@ -32,9 +32,11 @@ def start_from_data(trainer: Runner, name: str, dataset: Dataset) -> None:
     bank = require_bank(trainer.model)
     if not isinstance(bank, HyperBank) or bank.config.hypernetwork != "affine" or name in bank.manifest.tasks:
         return
-    if not (sources := bank.sources()) or not len(dataset):
+    sources = bank.sources()
+    if not sources or not len(dataset):
         return
-    rows, weight = _sample(dataset, name), trainer.args.prompt_loss_weight
+    rows = _sample(dataset, name)
+    weight = trainer.args.prompt_loss_weight
 
     def loss_of(shares: Shares) -> float:
         bank.start_from(shares)
@@ -52,10 +54,13 @@ def choose_shares(sources: list[int], loss_of: Callable[[Shares], float]) -> Sha
     """Half the nearest task and half the latest sound one, unless a blank adapter does better."""
     losses = {source: loss_of({source: 1.0}) for source in sources}
     nearest = min(sources, key=losses.__getitem__)
-    shares, loss = {nearest: 1.0}, losses[nearest]
+    shares = {nearest: 1.0}
+    loss = losses[nearest]
     for partner in [source for source in reversed(sources) if source != nearest][:PARTNERS]:
-        if (mixed := loss_of(pair := {nearest: 0.5, partner: 0.5})) <= TOLERANCE * loss:
-            shares, loss = pair, mixed
+        mixed = loss_of(pair := {nearest: 0.5, partner: 0.5})
+        if mixed <= TOLERANCE * loss:
+            shares = pair
+            loss = mixed
             break
     return shares if loss < loss_of({}) else {}
 

@@ -259,7 +259,8 @@ class ContinualTrainer(Trainer):
         return outputs
 
     def _learn(self, task: Task, resume: bool) -> TrainOutput:
-        bank, name = self._bank, task.name
+        bank = self._bank
+        name = task.name
         logger.info(f"Learning task {name!r} from {len(task.train)} examples.")
         change = Change("update" if task.update else "train", data_fingerprint(task.train))
         with changing(bank, bank.tasks_changed_by(name), change), bank.undone_on_error():
@@ -287,7 +288,8 @@ class ContinualTrainer(Trainer):
             known = bank.task_info(name)
             bank.record(name, {"examples": known.get("examples", 0) + len(task.train), RATE: rate, "metrics": losses})
             output.metrics.update(damage := protection.damage(self._encoder, name))
-            change.scores, change.corrections = losses | damage, protection.corrections(self._encoder, name)
+            change.scores = losses | damage
+            change.corrections = protection.corrections(self._encoder, name)
             self.progress.finish(self.model, output)
         return output
 
@@ -389,10 +391,8 @@ class ContinualTrainer(Trainer):
             # Some batches then take further passes, and a sharded base needs every process in each.
             shares = isinstance(self._bank, HyperBank) and not is_sharded(self.model)
             losses = self._losses(model, inputs, return_outputs, one_task=shares)
-            loss, outputs = (
-                losses.weighted_sum(self.args.prompt_loss_weight, self.args.call_loss_weight, inputs.get("decisive")),
-                losses.outputs,
-            )
+            loss = losses.weighted_sum(self.args.prompt_loss_weight, self.args.call_loss_weight, inputs.get("decisive"))
+            outputs = losses.outputs
             if num_items_in_batch is None:
                 loss = loss / losses.tokens
             else:
@@ -516,7 +516,8 @@ class ContinualTrainer(Trainer):
         With `push_to_hub=True` and a `save_strategy`, the trainer also pushes after each finished task, and only warns
         if that fails. `hub_strategy="end"` leaves it to `save_model`, and those that upload checkpoints are refused.
         """
-        args, metadata = self.args, card_metadata(**kwargs)
+        args = self.args
+        metadata = card_metadata(**kwargs)
         self.callback_handler.on_push_begin(args, self.state, self.control)
         if self.hub_model_id is None:
             with overridden(args, hub_private_repo=args.hub_private_repo if private is None else private):
@@ -524,7 +525,8 @@ class ContinualTrainer(Trainer):
         self.save_model(_internal_call=True)
         if not self.is_world_process_zero():
             return None
-        token, revision = token or args.hub_token, revision or args.hub_revision
+        token = token or args.hub_token
+        revision = revision or args.hub_revision
         return upload_bank(
             args.output_dir, self.hub_model_id, commit_message, token, revision, self._saved_files, blocking, metadata
         )

@@ -39,7 +39,8 @@ def find_targets(model: PreTrainedModel, config: BankConfig) -> list[str]:
     if config.layers_to_transform is not None:
         layers = config.layers_to_transform
         layers = [layers] if isinstance(layers, int) else layers
-        if outside := [index for index in layers if not 0 <= index < len(blocks)]:
+        outside = [index for index in layers if not 0 <= index < len(blocks)]
+        if outside:
             raise ValueError(f"layers_to_transform names {outside}, but the model has blocks 0 to {len(blocks) - 1}.")
         names = [name for name in names if f"{name}.".startswith(tuple(f"{stack}.{index}." for index in layers))]
 

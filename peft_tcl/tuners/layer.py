@@ -33,12 +33,14 @@ class BankLayer(nn.Module, BaseTunerLayer):
     def __init__(self, bank: Bank, index: int, adapter_name: str) -> None:
         super().__init__()
         self._bank = (bank,)  # in a tuple, so that only the first layer has it as a child
-        self.index, self.adapter_name = index, adapter_name
+        self.index = index
+        self.adapter_name = adapter_name
         self.merged_adapters: list[str] = []
         # Loaders go in this order, which is also alphabetical: the manifest sizes the tensors that follow it.
         self.add_module(f"{self.child_name}_bank", nn.ModuleDict({adapter_name: bank} if index == 0 else {}))
         self.add_module(f"{self.child_name}_shared", nn.ModuleDict({adapter_name: bank.shared} if index == 0 else {}))
-        if blocks := bank.states[1:]:
+        blocks = bank.states[1:]
+        if blocks:
             self.add_module(f"{self.child_name}_weights", nn.ModuleDict({adapter_name: blocks[index]}))
 
     @property
@@ -63,7 +65,8 @@ class BankLayer(nn.Module, BaseTunerLayer):
 
     def set_adapter(self, adapter_names: str | list[str], inference_mode: bool = False) -> None:
         names = [adapter_names] if isinstance(adapter_names, str) else adapter_names
-        if unknown := [name for name in names if name != self.adapter_name]:
+        unknown = [name for name in names if name != self.adapter_name]
+        if unknown:
             raise ValueError(
                 f"The model's one adapter is {self.adapter_name!r}, and not {unknown[0]!r}. Pick a task with use_task."
             )

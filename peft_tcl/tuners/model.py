@@ -197,7 +197,8 @@ class BankModel(BaseTuner):
             return copy_tasks(bank, open_bank(source, token).bank, names, memory)
 
     def inject_adapter(self, model: nn.Module, adapter_name: str, *args: object, **kwargs: object) -> None:
-        if others := [name for name in self.peft_config if name != adapter_name]:
+        others = [name for name in self.peft_config if name != adapter_name]
+        if others:
             del self.peft_config[adapter_name]
             raise second_adapter(others[0])
         config = self.peft_config[adapter_name]
@@ -269,7 +270,8 @@ class BankModel(BaseTuner):
         cls, model: nn.Module, config: PeftConfig, adapter_name: str, state_dict: dict[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
         """Check the whole file before any of it is loaded. PEFT itself only warns of a missing tensor."""
-        bank, manifest = require_bank(model), Manifest.in_weights(state_dict)
+        bank = require_bank(model)
+        manifest = Manifest.in_weights(state_dict)
         bank.check_fits(manifest)
         remapped = super()._remap_adapter_state_dict_for_load(model, config, adapter_name, state_dict)
         check_tensors(model.named_modules(), remapped, manifest)
@@ -281,7 +283,8 @@ class BankModel(BaseTuner):
 
 
 def _check_no_tasks(model: nn.Module) -> None:
-    if (bank := find_bank(model)) and learned_tasks(bank):
+    bank = find_bank(model)
+    if bank and learned_tasks(bank):
         raise ValueError(
             f"This model has a bank with the tasks {bank.task_names}, which a new one would drop. Add to it with "
             "add_task or import_tasks, or save it and call unload() first."

@@ -26,7 +26,8 @@ class Selection:
     def __init__(self, bank: Bank, names: Sequence[str | None]) -> None:
         self.bank = bank
         tasks = [name for name in names if name is not None]
-        self.all_base, self.names = not tasks, [tasks[0] if name is None else name for name in names] if tasks else []
+        self.all_base = not tasks
+        self.names = [tasks[0] if name is None else name for name in names] if tasks else []
         self._is_base = torch.tensor([name is None for name in names]) if len(tasks) < len(names) else None
         self._resolve()
 
@@ -35,11 +36,14 @@ class Selection:
         positions = [self.bank.index_of(name) for name in self.names]
         names = self.names
         if len(set(positions)) == 1:
-            positions, names = positions[:1], names[:1]
+            positions = positions[:1]
+            names = names[:1]
         is_open = [name == manifest.open_task for name in names]
-        self.any_open, self.all_open = any(is_open), all(is_open)
+        self.any_open = any(is_open)
+        self.all_open = all(is_open)
         self._tensors = {torch.device("cpu"): (torch.tensor(positions), torch.tensor(is_open))}
-        self._manifest, self._choices = manifest, names
+        self._manifest = manifest
+        self._choices = names
         self._groups: dict[torch.device, list[Group]] = {}
         self._rows: Sequence[int | None] = positions
         if self._is_base is not None and not self.all_base:
@@ -99,7 +103,8 @@ def chosen_selection(bank: Bank) -> Selection | None:
 
 def current_selection(bank: Bank) -> Selection:
     """The innermost `use_task` on this bank; outside one, the open task, or else the last one learned."""
-    if selection := chosen_selection(bank):
+    selection = chosen_selection(bank)
+    if selection:
         return selection
     if _in_any_thread and any(selection.bank is bank for selection in [*_in_any_thread]):
         warnings.warn(

@@ -52,7 +52,8 @@ def check_fsdp_settings(given: Mapping[str, object] | None = None) -> None:
         "no fsdp_ignored_modules": not plugin.ignored_modules,
         "no parallelism_config": not parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"),
     }
-    if needed := [setting for setting, met in is_met.items() if not met]:
+    needed = [setting for setting, met in is_met.items() if not met]
+    if needed:
         raise ValueError(
             f"To shard a bank's base model, the FSDP config needs {'; '.join(needed)}. "
             "examples/accelerate/fsdp.yaml is one that works."
@@ -71,7 +72,8 @@ def shard_base(model: nn.Module, device: torch.device) -> None:
     stack, blocks = block_stack(base)
     layers = nn.ModuleList(module for module in base.modules() if isinstance(module, BankLayer)).to(device)
     copy_from_first_process([*layers.parameters(), *layers.buffers()])  # a new bank is drawn at random
-    mesh, of_bank = init_device_mesh(device.type, (dist.get_world_size(),)), set(layers.parameters())
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    of_bank = set(layers.parameters())
     for block in blocks:
         fully_shard(block.to(device), mesh=mesh, reshard_after_forward=True, ignored_params=of_bank)
     shard_root(base.to(device).get_submodule(stack.rpartition(".")[0]), mesh)

@@ -60,7 +60,8 @@ def replace_together(folder: Path, staging: Path, old: Collection[str]) -> None:
     For a moment each name is a link through one link to a folder, and replacing that link changes them all. The folder
     itself stays, since it may be a mount point. Where there are no links, the old files go and then the new ones come.
     """
-    work, new = folder / _REPLACING, flush(staging)
+    work = folder / _REPLACING
+    new = flush(staging)
     names = [*dict.fromkeys([*old, *new])]
     for parent in {Path(), *(Path(name).parent for name in names)}:
         (work / "old" / parent).mkdir(parents=True, exist_ok=True)

@@ -28,7 +28,8 @@ class BaselineArguments(ContinualTrainingArguments):
 
 def checked_bank(strategy: Strategy, trainer: Learner, kind: type[Kind], config: str) -> Kind:
     """The trainer's bank, once it is clear that it and the trainer's arguments suit the strategy."""
-    name, bank = type(strategy).__name__, require_bank(trainer.model)
+    name = type(strategy).__name__
+    bank = require_bank(trainer.model)
     if not isinstance(bank, kind):
         raise ValueError(f"{name} cannot train this bank. Wrap the model with get_peft_model(model, {config}()).")
     if not isinstance(trainer.args, BaselineArguments):

@@ -31,7 +31,8 @@ def sampled_gradient(
     trainer: Learner, pool: Sequence[Row], weights: Sequence[torch.Tensor], seed: str
 ) -> list[torch.Tensor]:
     """The gradient of the loss for each token, on as many random rows as one of the trainer's steps takes."""
-    args, draws = trainer.args, random.Random(seed)
+    args = trainer.args
+    draws = random.Random(seed)
     size = args.train_batch_size
     rows = draws.sample(pool, min(len(pool), size * args.gradient_accumulation_steps * args.world_size))
     rows.sort(key=lambda row: row["length"])

@@ -40,9 +40,11 @@ class LAMOL(Strategy):
         return self.bank.task_info(task).get(PREFIX) or f"[{self.bank.index_of(task)} {task[:40]}]"
 
     def pseudo_examples(self, trainer: Learner, task: str) -> list[Row]:
-        if (longest := self.bank.task_info(task).get(LONGEST)) is None:
+        longest = self.bank.task_info(task).get(LONGEST)
+        if longest is None:
             raise ValueError(f"Task {task!r} was not learned with LAMOL, so the model cannot write its examples.")
-        writer, count = SequenceState(trainer), trainer.args.pseudo_examples
+        writer = SequenceState(trainer)
+        count = trainer.args.pseudo_examples
         seed = f"{trainer.args.seed}/lamol/{self.bank.manifest.open_task}/{task}"
         rows = writer.examples(writer.prompts(writer.cue(self.prefix(task)), count, longest[0], seed), longest[1])
         logger.log(logging.INFO if rows else logging.WARNING, f"{len(rows)} of {count} examples of {task!r} are whole.")

@@ -70,7 +70,8 @@ class EWC(L2):
     options = ("penalty_weight", "fisher_examples")
 
     def importances(self) -> Sequence[torch.Tensor | None]:
-        if not (fisher := self.bank.fisher()):
+        fisher = self.bank.fisher()
+        if not fisher:
             raise ValueError("This bank's tasks were not learned with EWC, so it has no Fisher information. Use L2.")
         return fisher
 

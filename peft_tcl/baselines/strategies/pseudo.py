@@ -32,7 +32,8 @@ class SequenceState:
     """A trainer's model as the writer of prompts and completions in its bank's format."""
 
     def __init__(self, trainer: Learner) -> None:
-        self.trainer, self.model = trainer, causal_lm(trainer.model, "generating examples")
+        self.trainer = trainer
+        self.model = causal_lm(trainer.model, "generating examples")
         self.format = PromptFormat.of(self.model, trainer.processing_class)
         self.limit = min(filter(None, (trainer.args.max_length or SHORT_LENGTH, context_length(self.model))))
         frame = self.format.encode_prompts(trainer.processing_class, ["x"], ["A prompt"])[0]
@@ -52,7 +53,8 @@ class SequenceState:
     def prompts(self, cue: EncodedPrompt, count: int, longest: int, seed: str) -> list[EncodedPrompt]:
         """`count` sampled prompts in the bank's format, each with room for one token more."""
         room = self.limit - max(len(cue.ids), len(self.head) + len(self.tail) + 1)
-        end, prompts = self.format.end_token_id, []
+        end = self.format.end_token_id
+        prompts = []
         for ids in self._generate([cue] * count, min(longest, room), seed, SAMPLING):
             own = ids[:-1] if ids[-1] == end else ids
             mask = [False] * len(self.head) + [True] * len(own) + [False] * len(self.tail)
@@ -69,7 +71,8 @@ class SequenceState:
         self, prompts: Sequence[EncodedPrompt], new_tokens: int, seed: str, decoding: Mapping[str, object]
     ) -> list[list[int]]:
         """Each continuation, up to and with its end token. Processes share the batches, and all get all results."""
-        end, accelerator = self.format.end_token_id, self.trainer.accelerator
+        end = self.format.end_token_id
+        accelerator = self.trainer.accelerator
         plain = {"max_new_tokens": new_tokens, "num_beams": 1, "num_return_sequences": 1, "eos_token_id": end}
         options = generation_options(self.model, self.format, {**plain, **decoding})
 

@@ -42,7 +42,8 @@ class _Rehearsal(Strategy):
     def end_task(self, trainer: Learner, name: str, dataset: Dataset) -> None:
         super().end_task(trainer, name, dataset)
         pools = {**self.memory, name: self.memory.get(name, []) + dataset.to_list()}
-        total, kept = trainer.args.memory_size, {}
+        total = trainer.args.memory_size
+        kept = {}
         for position, (task, pool) in enumerate(pools.items()):
             quota = self.per_task if total is None else math.ceil((total - position) / len(pools))
             kept[task] = at_random(pool, quota, trainer.args.seed, task)
@@ -75,6 +76,7 @@ class AGEM(_Rehearsal):
         gradient = [weight.grad for weight in weights if weight.grad is not None]
         agreement = dot(gradient, reference)
         # Decided on the device, which the step then does not have to wait for.
-        conflicts, share = agreement.isfinite() & (agreement < 0), agreement / dot(reference, reference)
+        conflicts = agreement.isfinite() & (agreement < 0)
+        share = agreement / dot(reference, reference)
         for part, direction in zip(gradient, reference, strict=True):
             part.sub_(direction.mul_(share.to(part.device)).where(conflicts.to(part.device), 0))

@@ -52,7 +52,8 @@ class SAPT(Strategy):
 
     def penalty(self, trainer: Learner) -> torch.Tensor | None:
         """How far the attention of the old tasks' generated prompts has moved: a mean Kullback-Leibler divergence."""
-        manifest, count = self.bank.manifest, len(self.bank.task_names)
+        manifest = self.bank.manifest
+        count = len(self.bank.task_names)
         old = {
             row: saved + [0.0] * (count - len(saved))
             for row, task in enumerate(manifest.tasks)
@@ -66,7 +67,8 @@ class SAPT(Strategy):
         return trainer.args.penalty_weight * divergence.to(trainer.args.device)
 
     def end_task(self, trainer: Learner, name: str, dataset: Dataset) -> None:
-        bank, rows = self.bank, dataset.to_list()
+        bank = self.bank
+        rows = dataset.to_list()
         with torch.no_grad():
             real = self._pooled(trainer, _prompts(rows))
             attention = bank.attention_logits(real).softmax(-1).mean(0).tolist()
@@ -81,8 +83,10 @@ class SAPT(Strategy):
 
     def written_prompts(self, trainer: Learner, name: str, rows: Sequence[Row]) -> list[list[int]]:
         """Train a new LoRA in the open task's place to write its prompts, and sample some."""
-        args, writer = trainer.args, SequenceState(trainer)
-        cue, seed = writer.cue(), f"{args.seed}/sapt/{name}"
+        args = trainer.args
+        writer = SequenceState(trainer)
+        cue = writer.cue()
+        seed = f"{args.seed}/sapt/{name}"
         lessons = [writer.lesson(cue, own_tokens(row)) for row in rows]
         with seeded(zlib.crc32(seed.encode())):
             self.bank.start_weights(None)
@@ -102,7 +106,8 @@ class SAPT(Strategy):
             return [prompt.ids for prompt in writer.prompts(cue, self.bank.config.pseudo_prompts, longest, seed)]
 
     def _pooled(self, trainer: Learner, prompts: Sequence[list[int]]) -> torch.Tensor:
-        embed, parts = trainer.model.get_input_embeddings(), []
+        embed = trainer.model.get_input_embeddings()
+        parts = []
         for first in range(0, len(prompts), POOLED_AT_A_TIME):
             some = [EncodedPrompt(ids, []) for ids in prompts[first : first + POOLED_AT_A_TIME]]
             batch = left_padded(some, embed.weight.device)

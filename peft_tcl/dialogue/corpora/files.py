@@ -55,7 +55,8 @@ def download(corpus: str, folder: Path) -> None:
     Raises:
         OSError: A file cannot be fetched, or arrives with the wrong hash. The files before it are kept.
     """
-    url, hashes = download_table()[corpus]["url"], official_files(corpus)
+    url = download_table()[corpus]["url"]
+    hashes = official_files(corpus)
     needed = [name for name in hashes if not (folder / name).is_file() or blob_hash(folder / name) != hashes[name]]
     # Pooch knows only plain hashes. It moves a file into place after its downloader returns, so the check goes there.
     store = pooch.create(path=folder, base_url=url, registry=dict.fromkeys(hashes))
@@ -64,7 +65,8 @@ def download(corpus: str, folder: Path) -> None:
         name = source.removeprefix(url)
         with tqdm(desc=name, total=1, unit="B", unit_scale=True, leave=False, disable=None) as progress:
             pooch.HTTPDownloader(progressbar=progress)(source, temporary, store)
-        if (actual := blob_hash(Path(temporary))) != hashes[name]:
+        actual = blob_hash(Path(temporary))
+        if actual != hashes[name]:
             raise OSError(f"its git blob hash is {actual}, expected {hashes[name]}")
 
     for name in needed:

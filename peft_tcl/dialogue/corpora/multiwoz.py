@@ -70,10 +70,12 @@ class Log(Goal):
 def find(folder: Path) -> Files:
     """The files of 2.2 if the folder has them, or else those of 2.1."""
     for root in (folder, folder / "MultiWOZ_2.2", folder / _ROOT_22):
-        if (files := _find_22(root)).paths:
+        files = _find_22(root)
+        if files.paths:
             return files
     for root in (folder, folder / "data", folder / "data" / "MultiWOZ_2.1"):
-        if (files := _find_21(root)).paths:
+        files = _find_21(root)
+        if files.paths:
             return files
     return Files({})
 
@@ -102,7 +104,8 @@ def _find_22(root: Path) -> Files:
         return Files({})
     paths[_ACTS_22] = root / "dialog_acts.json"
     parent = root.absolute().parent
-    if goals := _first_file(parent / "MultiWOZ_2.1.zip", parent / "MultiWOZ_2.1" / "data.json"):
+    goals = _first_file(parent / "MultiWOZ_2.1.zip", parent / "MultiWOZ_2.1" / "data.json")
+    if goals:
         paths[_ARCHIVE_21] = goals
     return Files(paths, missing_files("multiwoz", paths))
 
@@ -134,7 +137,8 @@ def _read_21(paths: dict[str, Path]) -> Iterator[tuple[str, Dialogue | None]]:
         for dialogue_id, dialogue in _read_logs(paths["data"], "data.json"):
             yield listed.get(dialogue_id, "train"), dialogue
     for split, stem in _STEMS_21.items():
-        if (name := f"{stem}.json") in paths:
+        name = f"{stem}.json"
+        if name in paths:
             yield from ((split, dialogue) for _, dialogue in _read_logs(paths[name], name))
 
 

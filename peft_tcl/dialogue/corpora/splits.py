@@ -22,7 +22,8 @@ def cut_by_position(groups: Iterable[Sequence[Dialogue]], train_end: float, vali
     """Cut each group at these two shares of its length, rounded down, and pool the parts."""
     splits: Splits = {split: [] for split in SPLITS}
     for group in groups:
-        first, second = int(len(group) * train_end), int(len(group) * validation_end)
+        first = int(len(group) * train_end)
+        second = int(len(group) * validation_end)
         for split, part in zip(SPLITS, (group[:first], group[first:second], group[second:]), strict=True):
             splits[split].extend(part)
     return splits
@@ -38,7 +39,8 @@ def drop_unseen_intents(splits: Splits) -> Splits:
     kept = {}
     for split, dialogues in splits.items():
         kept[split] = [one for one in dialogues if one.task not in trained or _intents(one) <= seen]
-        if dropped := len(dialogues) - len(kept[split]):
+        dropped = len(dialogues) - len(kept[split])
+        if dropped:
             logger.info("Dropped %d of %d %s dialogues: their intent is never trained.", dropped, len(dialogues), split)
     return kept
 

@@ -58,7 +58,8 @@ def find(folder: Path) -> Files:
     for name in official_files("taskmaster"):
         parts = Path(name).parts
         candidates = (folder.joinpath(*parts[start:]) for start in range(len(parts)))
-        if path := next(filter(Path.is_file, candidates), None):
+        path = next(filter(Path.is_file, candidates), None)
+        if path:
             paths[name] = path
     return Files(paths, missing_files("taskmaster", paths))
 

@@ -124,7 +124,8 @@ class StateTrackingFormat:
         (call,) = written_calls([{"name": str(state.intent), "arguments": arguments}], [*prompt.ids, *ids])
         call["id"] += self._mark
         response = Response({"role": "assistant", "content": None, "tool_calls": [call]}, "tool_calls", "", ids)
-        if unsaid := self.unsaid_identifiers(state, history, [message["content"] for message in prompt.messages]):
+        unsaid = self.unsaid_identifiers(state, history, [message["content"] for message in prompt.messages])
+        if unsaid:
             return replace(
                 response.withheld(f"its {unsaid[0].kind} is not in the conversation"), likelihood=0.0, ids=()
             )

@@ -62,7 +62,9 @@ class Schema:
         follows: dict[tuple[str, str], bool] = {}  # for each change of intent, whether the slots always outlived it
         has_reply = False
         for exchanges in dialogues:
-            said, before, intent = "", dict[str, str](), None
+            said = ""
+            before = dict[str, str]()
+            intent = None
             used: set[str] = set()
             for exchange in exchanges:
                 state = exchange.state
@@ -80,7 +82,8 @@ class Schema:
                     if _marked(value) not in said and value not in used:
                         unsaid_in[value].add(said)
                     used.add(value)
-                said, before = said + _marked(f"{exchange.reply} "), state.slots
+                said = said + _marked(f"{exchange.reply} ")
+                before = state.slots
                 has_reply |= bool(exchange.reply)
         for earlier, later in sorted(step for step, is_kept in follows.items() if is_kept):
             slots[later] |= slots[earlier]
@@ -100,13 +103,15 @@ class Schema:
         """All that either has seen."""
         values = self.values | other.values
         for slot in self.values.keys() & other.values.keys():
-            ours, theirs = self.values[slot], other.values[slot]
+            ours = self.values[slot]
+            theirs = other.values[slot]
             values[slot] = None if ours is None or theirs is None else sorted({*ours, *theirs})
         slots, requested = (
             _sorted({intent: {*ours.get(intent, ()), *theirs.get(intent, ())} for intent in ours | theirs})
             for ours, theirs in ((self.slots, other.slots), (self.requested, other.requested))
         )
-        max_length, replies = max(self.max_length, other.max_length), self.replies or other.replies
+        max_length = max(self.max_length, other.max_length)
+        replies = self.replies or other.replies
         return Schema(slots, requested, values, max_length, replies, sorted({*self.shared, *other.shared}))
 
     def fits(self, state: State) -> bool:

@@ -89,7 +89,8 @@ def apply_change(before: State, change: str) -> State | None:
     match = _CHANGE_PATTERN.fullmatch(change.strip())
     if match is None:
         return None
-    slots, requested = dict(before.slots), []
+    slots = dict(before.slots)
+    requested = []
     for name, asked, written in _ITEM_PATTERN.findall(match[2]):
         slot = name.replace(" ", "_")
         if asked:

@@ -55,7 +55,8 @@ class Transcript:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, start_token_id: int, max_length: int) -> None:
         if max_length < MIN_LENGTH:
             raise ValueError(f"A dialogue needs {MIN_LENGTH} tokens or more, and has {max_length}. Raise max_length.")
-        self.tokenizer, self.max_length = tokenizer, max_length
+        self.tokenizer = tokenizer
+        self.max_length = max_length
         self.line_tokens = (max_length - 1) // LINES_THAT_FIT
         self._start = Tokens([start_token_id], [IGNORE])
         self._tags = dict(zip(TAGS, token_ids(tokenizer, list(TAGS)), strict=True))

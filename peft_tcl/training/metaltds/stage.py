@@ -40,7 +40,10 @@ class MetaStage:
     ) -> None:
         bank = require_bank(trainer.model)
         assert isinstance(bank, MaskedBank)
-        self.trainer, self.args, self.bank, self.adapter = trainer, trainer.args, bank, bank.adapter_of(name)
+        self.trainer = trainer
+        self.args = trainer.args
+        self.bank = bank
+        self.adapter = bank.adapter_of(name)
         self.random = random.Random(f"{self.args.seed}/meta/{name}")
         self.balance = 1 / (len(memory) + 1)
         if validation is None:
@@ -55,7 +58,9 @@ class MetaStage:
         """Take the steps, and store their result unless the held-out loss has risen."""
         if not (self.current and self.old):
             return {}
-        blocks, args, accelerator = self.bank.blocks, self.args, self.trainer.accelerator
+        blocks = self.bank.blocks
+        args = self.args
+        accelerator = self.trainer.accelerator
         weights = [block.adapters[self.adapter].clone() for block in blocks]
         size = self.bank.config.bottleneck_size
         gradient = MetaGradient(
@@ -85,11 +90,13 @@ class MetaStage:
     def batch(self, pool: Sequence[Example], weight: float) -> list[Term]:
         """`weight` times the mean token loss of a random batch, as this process's terms. All draw the same batch."""
         args = self.args
-        size, rank = args.train_batch_size, args.process_index
+        size = args.train_batch_size
+        rank = args.process_index
         drawn = self.random.sample(pool, min(len(pool), size * args.gradient_accumulation_steps * args.world_size))
         drawn.sort(key=lambda example: example[1]["length"])
         tokens = sum(label != IGNORE for _, row in drawn for label in row["labels"][1:])
-        ours, seed = range(rank * size, len(drawn), size * args.world_size), self.random.getrandbits(31)
+        ours = range(rank * size, len(drawn), size * args.world_size)
+        seed = self.random.getrandbits(31)
         return [partial(self._term, drawn[first : first + size], seed + first, weight / tokens) for first in ours]
 
     def _term(

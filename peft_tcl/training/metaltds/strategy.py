@@ -73,12 +73,16 @@ class MetaLTDS(Strategy):
 
     def end_task(self, trainer: Learner, name: str, dataset: Dataset) -> dict[str, float]:
         super().end_task(trainer, name, dataset)
-        args, rows, metrics = trainer.args, dataset.to_list(), {}
+        args = trainer.args
+        rows = dataset.to_list()
+        metrics = {}
         if args.meta_steps == 0:
             return {}
-        tasks, recalled = self.bank.tasks_in(self.bank.adapter_of(name)), trainer.memory.recall()
+        tasks = self.bank.tasks_in(self.bank.adapter_of(name))
+        recalled = trainer.memory.recall()
         memory = {task: recalled[task] for task in tasks if recalled.get(task)}
-        if unguarded := [task for task in tasks[:-1] if task not in memory]:
+        unguarded = [task for task in tasks[:-1] if task not in memory]
+        if unguarded:
             logger.warning(f"{name!r} gets no meta stage: it would change {unguarded}, of which there is no memory.")
         elif memory:
             validation = None if trainer.eval_dataset is None else trainer.eval_dataset.to_list()
@@ -86,7 +90,8 @@ class MetaLTDS(Strategy):
             metrics = MetaStage(trainer, name, rows, validation, memory).run(steps)
         if metrics:
             verdict = "kept" if metrics["meta_kept"] else "undone"
-            before, after = metrics["meta_before_loss"], metrics["meta_after_loss"]
+            before = metrics["meta_before_loss"]
+            after = metrics["meta_after_loss"]
             logger.info(f"The meta stage took the held-out loss from {before:.4f} to {after:.4f}, and is {verdict}.")
         if metrics.get("meta_kept") and trainer.eval_dataset is not None:
             metrics |= trainer.evaluate()

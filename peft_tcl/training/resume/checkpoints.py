@@ -75,7 +75,9 @@ class Checkpoints(TrainerCallback):
     def __init__(
         self, save: Callable[[], None], counters: Counters, callbacks: Callable[[], Sequence[TrainerCallback]]
     ) -> None:
-        self.save, self.counters, self.callbacks = save, counters, callbacks
+        self.save = save
+        self.counters = counters
+        self.callbacks = callbacks
         self.resumed: Path | None = None
         self.is_periodic = False  # whether to save every `save_steps`, though `save_strategy` would not
         self.is_due = self.is_written = False
@@ -109,7 +111,8 @@ class Checkpoints(TrainerCallback):
         control.should_training_stop = seal["stopped"]
         # In place, because `Trainer`'s own option swaps the user's callbacks for new ones.
         for callback in self._stateful_callbacks():
-            if saved := seal["callbacks"].get(type(callback).__name__):
+            saved = seal["callbacks"].get(type(callback).__name__)
+            if saved:
                 vars(callback).update(saved.pop(0))
 
     @contextmanager
@@ -123,7 +126,8 @@ class Checkpoints(TrainerCallback):
 
         self.is_written = False
         if control.should_save and args.save_strategy == "steps" and not args.save_only_model and epoch_is_over():
-            control.should_save, self.is_due = False, True
+            control.should_save = False
+            self.is_due = True
         yield
         is_periodic = self.is_periodic and state.save_steps and state.global_step % state.save_steps == 0
         self.is_due |= bool(self.is_written or is_periodic)
@@ -157,11 +161,13 @@ class Checkpoints(TrainerCallback):
             self.save()
         losses = gather_object([self.counters.read()])  # which also waits for the files of every process
         if args.should_save:
-            folder, best = _folder(args, state), state.best_model_checkpoint
+            folder = _folder(args, state)
+            best = state.best_model_checkpoint
             states: dict[str, list[dict[str, object]]] = {}
             for callback in self._stateful_callbacks():
                 states.setdefault(type(callback).__name__, []).append(callback.state().get("attributes", {}))
-            name, stopped = best and Path(best).name, control.should_training_stop
+            name = best and Path(best).name
+            stopped = control.should_training_stop
             seal = Seal(best=name, stopped=stopped, losses=losses, callbacks=states, files=flush(folder))
             write_whole(folder / SEAL, json.dumps(seal))
             rotate_checkpoints(args.output_dir, args.save_total_limit, best)

@@ -57,8 +57,10 @@ class Progress:
     """
 
     def __init__(self, run_folder: str | Path, writes: bool = True, is_kept: bool = True) -> None:
-        self.run_folder, self.folder = Path(run_folder), Path(run_folder, FOLDER)
-        self.writes, self.is_kept = writes and is_kept, is_kept
+        self.run_folder = Path(run_folder)
+        self.folder = Path(run_folder, FOLDER)
+        self.writes = writes and is_kept
+        self.is_kept = is_kept
         self.done: list[Lesson] = []
         self.pending: list[Lesson] = []
         self.settings: dict[str, dict[str, object]] = {}  # by their hash
@@ -88,7 +90,9 @@ class Progress:
             progress.done, progress.pending = ([Lesson(**each) for each in saved[key]] for key in ("done", "pending"))
             progress.settings = {key: migrate_arguments(each) for key, each in dict(saved["settings"]).items()}
             progress.shape = dict(saved["shape"])
-            progress.states, progress.bank, progress.state = list(saved["states"]), saved["bank"], saved["state"]
+            progress.states = list(saved["states"])
+            progress.bank = saved["bank"]
+            progress.state = saved["state"]
             progress.owes_call = saved["owes_call"]
             progress.records = list(saved.get("records", ()))
             progress.record = saved.get("record", "")
@@ -130,7 +134,8 @@ class Progress:
     @contextmanager
     def restoring(self, model: PeftModel) -> Iterator[None]:
         """Give the model what the run has learned, and take that out again if the block raises."""
-        if changes := differences(self.shape, shape_of(model)):
+        changes = differences(self.shape, shape_of(model))
+        if changes:
             raise self._refusal(f"has a bank with {changes}")
         bank = require_bank(model)
         with self._merging(model) if self._has_changed(model) else self._loading(model):
@@ -218,7 +223,8 @@ class Progress:
         if (saved.task, saved.update) != (asked.task, asked.update):
             was, now = (f"{'update' if each.update else 'learn'} {each.task!r}" for each in (saved, asked))
             raise self._refusal(f"was to {was} next, and this one would {now}")
-        if changes := differences(self.settings[saved.settings], self.settings[asked.settings]):
+        changes = differences(self.settings[saved.settings], self.settings[asked.settings])
+        if changes:
             raise self._refusal(f"had {changes}")
         if saved.data != asked.data:
             raise self._refusal(f"had other data for task {saved.task!r}")
@@ -235,7 +241,8 @@ class Progress:
         goes_on = resume and self.pending and self.has_results()
         if self._keep_bank(model) and goes_on:
             lessons[0].folder = self.pending[0].folder
-        self.pending, self.shape = list(lessons), shape_of(model)
+        self.pending = list(lessons)
+        self.shape = shape_of(model)
         self._write()
         if self.writes:
             self.remove_checkpoints(self.outdated)
@@ -253,7 +260,8 @@ class Progress:
 
     def finish(self, model: PeftModel, output: TrainOutput) -> None:
         self._keep_bank(model, always=True)
-        before, self.owes_call = (self.done, self.pending), True
+        before = (self.done, self.pending)
+        self.owes_call = True
         self.done, self.pending = [*self.done, replace(self.pending[0], output=list(output))], self.pending[1:]
         try:
             self._write()
@@ -298,7 +306,8 @@ class Progress:
         """Save the bank for the next journal to name. True if its weights were there already."""
         if not self.is_kept:
             return False
-        start, state = time.perf_counter(), bank_fingerprint(model)
+        start = time.perf_counter()
+        state = bank_fingerprint(model)
         record = records_fingerprint(require_bank(model))
         is_same = state == self.state
         is_saved = is_same and record == self.record and (self.folder / self.bank).is_dir()

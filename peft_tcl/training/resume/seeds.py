@@ -47,7 +47,8 @@ class Seeds(TrainerCallback):
 
 class _SeededSampler(Sampler[int]):
     def __init__(self, inner: RandomSampler | LengthGroupedSampler, seed: Callable[[], int]) -> None:
-        self.inner, self.seed = inner, seed
+        self.inner = inner
+        self.seed = seed
 
     def __len__(self) -> int:
         return len(self.inner)

@@ -33,9 +33,12 @@ class MaskedLayer(BankLayer):
 
     def _adapt(self, x: torch.Tensor, block: MaskedWeights, adapter: int | None, rows: torch.Tensor) -> torch.Tensor:
         """`x` through a stored adapter under the masks in `rows`, or through the open task's if `adapter` is None."""
-        bank, width, size = self.bank, x.shape[-1], self.bank.config.bottleneck_size
+        bank = self.bank
+        width = x.shape[-1]
+        size = self.bank.config.bottleneck_size
         if adapter is None:
-            theta, gates = bank.open_weights(block), bank.open_gates(block, self.training)
+            theta = bank.open_weights(block)
+            gates = bank.open_gates(block, self.training)
         else:
             # A copy, so that results do not depend on where in memory the adapter lies.
             theta = block.adapters[adapter].clone() if block.trial is None else block.trial

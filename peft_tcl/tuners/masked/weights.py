@@ -40,8 +40,11 @@ def soft_gates(embedding: torch.Tensor, slope: float) -> torch.Tensor:
 
 def claimed_weights(units: torch.Tensor, bottleneck: int) -> torch.Tensor:
     """Which entries of an adapter's flat vector are read by tasks whose masks together have these `units`."""
-    inner, outer = units[:bottleneck], units[bottleneck:]
-    down, up, norm = inner.repeat_interleave(len(outer)), outer[:, None] & inner, units.any().expand(2 * len(outer))
+    inner = units[:bottleneck]
+    outer = units[bottleneck:]
+    down = inner.repeat_interleave(len(outer))
+    up = outer[:, None] & inner
+    norm = units.any().expand(2 * len(outer))
     return torch.cat([down, inner, up.flatten(), outer, norm])
 
 
@@ -56,7 +59,8 @@ class MaskedWeights(State):
 
     def __init__(self, config: MaskedAdapterConfig, width: int) -> None:
         super().__init__()
-        size, units = sum(part_sizes(width, config.bottleneck_size)), config.bottleneck_size + width
+        size = sum(part_sizes(width, config.bottleneck_size))
+        units = config.bottleneck_size + width
         self.register_buffer("adapters", torch.zeros(0, size, dtype=torch.float32))
         self.register_buffer("masks", torch.zeros(0, units, dtype=torch.bool))
         self.register_buffer("start", torch.zeros(size, dtype=torch.float32))
@@ -147,7 +151,8 @@ class MaskedBank(Bank):
 
     @torch.no_grad()
     def start_weights(self, row: int | None) -> None:
-        config, count = self.config, self.manifest.info.get("adapters", 0)
+        config = self.config
+        count = self.manifest.info.get("adapters", 0)
         is_new = count == 0 or (config.masks and self.capacity_used(count - 1) > config.capacity_limit)
         adapter = count if is_new else count - 1
         for block in self.blocks:
@@ -194,7 +199,8 @@ class MaskedBank(Bank):
     @torch.no_grad()
     def append_tasks(self, source: MaskedBank, names: Mapping[str, str]) -> None:
         """Tasks bring their adapters, in which every weight that none of them reads is as in a new one."""
-        size, count = self.config.bottleneck_size, self.manifest.info.get("adapters", 0)
+        size = self.config.bottleneck_size
+        count = self.manifest.info.get("adapters", 0)
         groups: dict[int, list[str]] = {}
         for name in names:
             groups.setdefault(source.adapter_of(name), []).append(name)
@@ -213,7 +219,8 @@ class MaskedBank(Bank):
     def take_task(self, name: str) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
         """With the weights that it reads of its adapter, and zeros for the rest."""
         tensors, info = super().take_task(name)
-        adapter, size = info.pop("adapter"), self.config.bottleneck_size
+        adapter = info.pop("adapter")
+        size = self.config.bottleneck_size
         for number, block in enumerate(self.blocks, 1):
             read = claimed_weights(tensors[f"{number}.masks"], size)
             tensors[f"{number}.adapters"] = block.adapters[adapter].where(read, 0.0)
@@ -221,7 +228,8 @@ class MaskedBank(Bank):
 
     def insert_task(self, name: str, row: int, tensors: Mapping[str, torch.Tensor], info: Mapping[str, Any]) -> None:
         """It gets an adapter of its own, as an imported task does."""
-        size, count = self.config.bottleneck_size, self.manifest.info.get("adapters", 0)
+        size = self.config.bottleneck_size
+        count = self.manifest.info.get("adapters", 0)
         generator = torch.Generator().manual_seed(count)
         for number, block in enumerate(self.blocks, 1):
             fresh = identity_adapter(self.base.hidden_size, size, generator=generator)

@@ -33,7 +33,8 @@ class TWALayer(BankLayer):
         return torch.where(is_open[:, None], self.bank.open_weights(block), stored)
 
     def residual(self, hidden: torch.Tensor, selection: Selection) -> torch.Tensor:
-        config, width = self.bank.config, hidden.shape[-1]
+        config = self.bank.config
+        width = hidden.shape[-1]
         x = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
         theta = self._theta(selection).to(x)[:, None]
         down, down_bias, up, up_bias, scale, shift = theta.split(part_sizes(width, config.bottleneck_size), dim=-1)

@@ -45,7 +45,8 @@ class LoraWeights(HyperWeights):
 
     def __init__(self, config: TWAConfig, inputs: int, outputs: int) -> None:
         super().__init__(config, config.rank * (inputs + outputs), partial(_blank, config.rank, inputs, outputs))
-        self.rank, self.sizes = config.rank, [config.rank * inputs, config.rank * outputs]
+        self.rank = config.rank
+        self.sizes = [config.rank * inputs, config.rank * outputs]
         self.register_buffer("down_rows", torch.zeros(0, inputs, dtype=torch.float32))
         self.register_buffer("up_rows", torch.zeros(0, outputs, dtype=torch.float32))
 
@@ -140,7 +141,8 @@ class LoraTasks(HyperBank[LoraWeights]):
 
     def append_lora(self, name: str, factors: Mapping[str, Factors]) -> None:
         """Store another LoRA as a finished task. Where it has a lower rank or leaves a module out, it gets zeros."""
-        rank, padded = max(len(down) for down, _ in factors.values()), {}
+        rank = max(len(down) for down, _ in factors.values())
+        padded = {}
         for module, block in zip(self.base.blocks, self.blocks, strict=True):
             down, up = factors.get(module, (block.down_rows[:0], block.up_rows[:0]))
             padded[module] = F.pad(down, (0, 0, 0, rank - len(down))), F.pad(up, (0, 0, 0, rank - len(up)))
@@ -174,7 +176,8 @@ class LoraLayer(TWALayer):
         assert isinstance(output, torch.Tensor)
         if self.is_off:
             return output
-        selection, x = current_selection(self.bank), args[0]
+        selection = current_selection(self.bank)
+        x = args[0]
         if self.training:
             self._check_training(selection)
         if selection.all_base:
@@ -195,11 +198,14 @@ class LoraLayer(TWALayer):
         self, selection: Selection, device: torch.device
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """Copies, so that results do not depend on where in memory a task lies; and for each row, what is not its."""
-        bank, block, rows = self.bank, self.bank.blocks[self.index], selection.rows()
+        bank = self.bank
+        block = self.bank.blocks[self.index]
+        rows = selection.rows()
         may_keep = not (selection.any_open or torch.is_grad_enabled())
         if may_keep and (found := selection.kept.get((self.index, device))):
             return found
-        tasks, open_task = sorted({row for row in rows if row is not None}), bank.manifest.open_task
+        tasks = sorted({row for row in rows if row is not None})
+        open_task = bank.manifest.open_task
         factors = [
             block.factors(bank.open_weights(block))
             if open_task is not None and task == bank.index_of(open_task)

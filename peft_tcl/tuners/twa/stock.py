@@ -53,12 +53,14 @@ def read_lora(folder: Path, config: LoraConfig, bank: LoraTasks) -> dict[str, Fa
     """The factors of a saved LoRA, with its scale in `up`."""
     usual = vars(LoraConfig())
     given = vars(config) | ({"init_lora_weights": True} if config.init_lora_weights in _PLAIN_STARTS else {})
-    if odd := {key: value for key, value in given.items() if key not in _PLAIN and value and value != usual.get(key)}:
+    odd = {key: value for key, value in given.items() if key not in _PLAIN and value and value != usual.get(key)}
+    if odd:
         raise ValueError(f"{folder} is no plain LoRA: it has {odd}. Only the two factors of a LoRA can be imported.")
     shapes = dict(zip(bank.base.blocks, bank.config.target_shapes, strict=True))
     parts: dict[str, dict[str, torch.Tensor]] = {}
     for key, tensor in read_weights(folder / SAFETENSORS_WEIGHTS_NAME).items():
-        if not (found := _FACTOR.fullmatch(key)) or found[1] not in shapes:
+        found = _FACTOR.fullmatch(key)
+        if not found or found[1] not in shapes:
             raise ValueError(
                 f"{folder} has the tensor {key}, which is no LoRA factor of a module that this bank adapts. "
                 "Import a LoRA of the same base model that leaves its embeddings and head alone."
@@ -86,7 +88,8 @@ def used_factors(bank: LoraTasks, task: str) -> dict[str, Factors]:
 
 
 def write_lora(folder: Path, bank: LoraTasks, factors: Mapping[str, Factors]) -> None:
-    rank, tensors = len(next(iter(factors.values()))[0]), {}
+    rank = len(next(iter(factors.values()))[0])
+    tensors = {}
     for module, (down, up) in factors.items():
         tensors[f"base_model.model.{module}.lora_A.weight"] = down.clone()
         tensors[f"base_model.model.{module}.lora_B.weight"] = up.T.contiguous()

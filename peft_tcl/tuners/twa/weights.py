@@ -76,7 +76,8 @@ class HyperWeights(State):
 
     def __init__(self, config: TWAConfig, size: int, blank: Callable[[], torch.Tensor]) -> None:
         super().__init__()
-        self.blank, zeros = blank, torch.zeros(size, dtype=torch.float32)
+        self.blank = blank
+        zeros = torch.zeros(size, dtype=torch.float32)
         self.register_buffer("start", zeros.clone())
         self.delta = nn.Parameter(zeros.clone())
         if config.hypernetwork == "affine":
@@ -107,7 +108,8 @@ class HyperBank(Bank, Generic[Block]):
 
     def sources(self) -> list[int]:
         """The positions of the tasks that a new one may start from, the latest last."""
-        if not (recent := self.own_tasks()[-AVERAGED_TASKS:]):
+        recent = self.own_tasks()[-AVERAGED_TASKS:]
+        if not recent:
             return []
         squares = [(self._thetas(block, recent) - block.hyper_bias).square().mean(1).cpu() for block in self.blocks]
         distances = torch.stack(squares).mean(0).sqrt().tolist()
@@ -220,5 +222,6 @@ class TWABank(HyperBank[TWAWeights]):
         block.put_row("rows", position, theta)
 
     def projections(self) -> dict[torch.Tensor, list[tuple[int, int, int]]]:
-        width, size = self.base.hidden_size, self.config.bottleneck_size
+        width = self.base.hidden_size
+        size = self.config.bottleneck_size
         return {block.delta: [(0, size, width), (size * width + size, width, size)] for block in self.blocks}
