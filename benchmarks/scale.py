@@ -37,7 +37,7 @@ def save_base(folder: Path, args: argparse.Namespace) -> str:
     shape = {"n_embd": args.width, "n_layer": args.layers, "n_head": 2, "n_positions": 64}
     config = GPT2Config(vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, **shape)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({"<s>": 0} | {str(i): i for i in range(1, VOCABULARY)}, unk_token="<s>"))
+    words = Tokenizer(models.WordLevel({"<s>": 0} | {f"w{i}": i for i in range(1, VOCABULARY)}, unk_token="<s>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>", eos_token="<s>").save_pretrained(folder)
     return str(folder)
@@ -50,7 +50,7 @@ def tokens_of(task: int, count: int) -> list[list[int]]:
 
 
 def prompts_of(task: int, count: int) -> list[str]:
-    return [" ".join(map(str, ids)) for ids in tokens_of(task, count)]
+    return [" ".join(f"w{i}" for i in ids) for ids in tokens_of(task, count)]
 
 
 class GrowingBank:
