@@ -157,14 +157,12 @@ class Truth:
         return self.judge.are_right(self.turns[number], self.unwanted[number])
 
     def now(self, number: int) -> dict:
-        """At one turn: the counts for other requests and for rewordings of the corrected one, and the lost messages."""
+        """At one turn: the counts for other requests and for rewordings of the corrected one."""
         rows = list(zip(self.is_rewording[number], self.before[number], self._are_right(number), strict=True))
-        found = {
+        return {
             name: counts([(old, new) for is_same, old, new in rows if is_same == wanted])
             for name, wanted in (("others", False), ("rewordings", True))
         }
-        lost = [turn.text for turn, (_, old, new) in zip(self.turns[number], rows, strict=True) if old and not new]
-        return found | {"lost_messages": lost}
 
 
 def counts(pairs: list[tuple[bool, bool]]) -> dict[str, int]:
@@ -178,12 +176,11 @@ def counts(pairs: list[tuple[bool, bool]]) -> dict[str, int]:
 
 def verdict(guard: Guard) -> dict:
     damage = guard.damage()
-    changes = [asdict(each) for each in damage.changes]
     return {
         "is_stopped": damage.share > MAX_DAMAGE,
         "damage": round(damage.share, 3),
         "compared": damage.compared,
-        "changes": changes,
+        "changed": len(damage.changes),
     }
 
 
@@ -250,7 +247,7 @@ def is_harmed(found: dict[str, int]) -> bool:
 
 def turns_of(args) -> dict[str, list[Turn]]:
     """Reading all of SGD is slow, so the services' turns are kept in `--work`."""
-    path = args.work / f"turns-{args.split}.json"
+    path = args.work / f"turns-{args.split}-{'-'.join(args.services)}.json"
     if not path.exists():
         found = read_turns(args.sgd, args.services, args.split)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -285,14 +282,15 @@ def summary_of_calls(records: list[dict]) -> dict:
             return "harmful"
         return "harmless" if total(turns)["lost_points"] <= 2 else "between"
 
+    def is_stopped(trial: dict) -> bool:
+        """A harmful trial watches one turn alone. Among all that `correct` watches, one changed answer would pass."""
+        return trial["guard"]["is_stopped"] and trial["guard"]["changed"] > 1
+
     def stopped(some: list[dict]) -> dict:
         by_harm = {
             name: [each for each in some if harm_of(each) == name] for name in ("harmful", "between", "harmless")
         }
-        return {
-            name: {"changes": len(own), "stopped": sum(each["guard"]["is_stopped"] for each in own)}
-            for name, own in by_harm.items()
-        }
+        return {name: {"changes": len(own), "stopped": sum(map(is_stopped, own))} for name, own in by_harm.items()}
 
     rows = [row for each in records for row in zip(each["kinds"], each["learned"], each["turns"], strict=True)]
     harmful = [trial for each in records for trial in each["harmful"]]

@@ -43,7 +43,7 @@ from peft_tcl.utils.files import write_whole
 from peft_tcl.utils.options import overridden
 
 CORRECTIONS = 8
-COUNTS = (*(5, 5, 5, 0, 5), *(4, 4, 3, 6, 3), *(1, 1, 0, 0, 2))  # of each kind, for three services
+COUNTS = (*(5, 5, 5, 0, 5), *(3, 3, 3, 5, 2), *(2, 2, 0, 0, 5))  # of each kind, for three services
 # The flags whose values depend on the machine.
 PLACES = ("model", "encoder", "data_dir", "logs", "output", "work", "bank", "sgd")
 
