@@ -70,7 +70,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     from ..assistant import correct_dialogues
     from ..training import ContinualTrainer, ContinualTrainingArguments
-    from ..training.correction.routes import check_one_task_each, pin_back
+    from ..training.correction.routes import check_one_task_each, route_back
 
     if not (args.output_dir or args.dry_run) and is_hub_id(args.bank):
         raise ValueError(f"{args.bank} is no folder to change in place. Pass --output-dir if it is a Hub id.")
@@ -98,7 +98,7 @@ def run(args: Namespace) -> Result:
             reports = [
                 correct(task, rows, others.get(task), max_damage=args.max_damage) for task, rows in tasks.items()
             ]
-            pin_back(require_bank(model), requests)
+            route_back(require_bank(model), requests)
         except (ValueError, FloatingPointError) as error:
             reason, _, changes = str(error).partition("\n")
             raise ValueError(f"{reason} Nothing was saved.\n{changes}".strip()) from error

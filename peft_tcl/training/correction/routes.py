@@ -20,8 +20,8 @@ def check_one_task_each(requests: Requests) -> None:
                 raise ValueError(f"The request {turns[-1][:80]!r} is given to {names}. Keep one of the two.")
 
 
-def pin_back(bank: Bank, requests: Requests) -> None:
-    """Pin those that had been going the right way, until a pin of a like request took them."""
+def route_back(bank: Bank, requests: Requests) -> None:
+    """Override those that had been going the right way, until the override of a like request took them."""
     check_one_task_each(requests)  # So each is taken once at most.
     while taken := _first_taken(bank, requests):
         task, holder, turns = taken
@@ -30,11 +30,11 @@ def pin_back(bank: Bank, requests: Requests) -> None:
 
 
 def _first_taken(bank: Bank, requests: Requests) -> tuple[str | None, str, list[Sequence[str]]] | None:
-    """A task with requests that are pinned elsewhere, the task that is to hold their own pins, and those requests."""
-    if (pins := Overrides.of(bank)) is None:
+    """A task whose requests an override sends elsewhere, the task that is to hold their own, and those requests."""
+    if (overrides := Overrides.of(bank)) is None:
         return None
     for task, own in requests.items():
         wanted = (None, NO_TASK if task is None else bank.index_of(task))
-        if taken := [(turns, to) for turns in own if (to := pins.along(turns)[-1]) not in wanted]:
+        if taken := [(turns, to) for turns in own if (to := overrides.along(turns)[-1]) not in wanted]:
             return task, task or bank.task_names[taken[0][1] or 0], [turns for turns, _ in taken]
     return None

@@ -102,7 +102,7 @@ def apply(
     max_damage: float,
     notes: Notes,
 ) -> CorrectionReport:
-    """Learn the replies and pin the requests, or do neither. `routes` says, by place, where each request goes now."""
+    """Learn the replies and route the requests, or do neither. `routes` says, by place, where each goes now."""
     bank, start = require_bank(encoder.model), time.perf_counter()
     taught = [each for each in corrections if each.example is not None]
     if taught and task is None:
