@@ -156,7 +156,6 @@ def public_names():
     for name in ("train_task", "train_tasks", "correct_task", "evaluate_task"):
         found[f"trainer.{name}"] = getattr(ContinualTrainer, name)
     found["assistant.say"] = peft_tcl.Assistant.say
-    del found["CorrectionReport"]  # `trainer.correct_task` has its example.
     return {name: each for name, each in found.items() if callable(each)}
 
 

@@ -69,7 +69,8 @@ def correct_dialogues(
         >>> outputs = train_dialogues(trainer, dialogues)
         >>> report = correct_dialogues(trainer, "taxi", dialogues["taxi"][:1], max_damage=1.0)
     """
-    encoder, notes = Encoder(trainer.model, trainer.processing_class, trainer.args), Notes()
+    encoder = Encoder(trainer.model, trainer.processing_class, trainer.args)
+    notes = Notes()
     check_can_correct(encoder, name, max_damage)
     decoder = Decoder(trainer.model, trainer.processing_class)
     if name is not None and name not in decoder.schemas:
@@ -107,7 +108,8 @@ def correct_dialogues(
 
 
 def _correction(decoder: Decoder, task: str | None, place: str, talk: Sequence[Exchange], notes: Notes) -> Correction:
-    last, request = talk[-1], list[Message]()
+    last = talk[-1]
+    request = list[Message]()
     for exchange in talk:
         request += [Message(role="user", content=exchange.user), Message(role="assistant", content=exchange.reply)]
     if task is None:
@@ -141,11 +143,13 @@ def _rehearsal(decoder: Decoder, speaker: Speaker, corrected: Sequence[Sequence[
 
     It has never learned to write a user's words, but it has read them, and its sketch keeps it to their vocabulary.
     """
-    task, seed = speaker.task, speaker.encoder.args.seed
+    task = speaker.task
+    seed = speaker.encoder.args.seed
     transcript = decoder.transcripts[task]
     starts = [list(talk[:count]) for talk in corrected for count in range(len(talk))]
     talks = [list(each) for each in islice(cycle(sampled(starts, len(starts), f"{seed}/rehearsal")), DIALOGUES)]
-    firsts, avoided = list(map(len, talks)), {each.user.casefold() for talk in corrected for each in talk}
+    firsts = list(map(len, talks))
+    avoided = {each.user.casefold() for talk in corrected for each in talk}
     for number in range(ROUNDS):
         prompts = [EncodedPrompt(transcript.user_prompt(talk), []) for talk in talks]
         texts = map(one_line, requests_after(decoder.router, task, prompts, seed + number, transcript.line_tokens - 4))
@@ -178,7 +182,8 @@ def _alternatives(decoder: Decoder, speaker: Speaker, corrected: Mapping[str, Se
         and (stance_of(text) is None or stance_of(text) != stance_of(talk[-1].user))
     ]
     states = decoder.track([(speaker.task, history, text) for _, history, text in asked])
-    transcript, examples = decoder.transcripts[speaker.task], Examples()
+    transcript = decoder.transcripts[speaker.task]
+    examples = Examples()
     for (place, history, text), tracked in zip(asked, states, strict=True):
         talk = [*history, Exchange(text, tracked.state)]
         answers = _answers(speaker, transcript, SOURCE.format(place), talk, len(history))

@@ -74,8 +74,10 @@ def run(args: Namespace) -> Result:
 
     if not (args.output_dir or args.dry_run) and is_hub_id(args.bank):
         raise ValueError(f"{args.bank} is no folder to change in place. Pass --output-dir if it is a Hub id.")
-    folder, output = locate(args.bank), args.output_dir or args.bank
-    given, others = _read(args), _other_examples(args)
+    folder = locate(args.bank)
+    output = args.output_dir or args.bank
+    given = _read(args)
+    others = _other_examples(args)
     with nullcontext() if args.dry_run else locked(output), tempfile.TemporaryDirectory() as scratch:
         if args.output_dir and not args.dry_run:
             check_new_folder(output)
@@ -170,7 +172,8 @@ def _by_task(
 
     from ..training.correction.examples import request_alone
 
-    known, file_name = model.task_names, _file_name(args.data)
+    known = model.task_names
+    file_name = _file_name(args.data)
     tasks: dict[str | None, list[dict[str, str]]] = {}
     for name, rows in given.items():
         name = args.task or name

@@ -90,7 +90,8 @@ def alternatives(speaker: Speaker, talks: Mapping[str, Sequence[Message]], seed:
     counts = [WRITTEN_OPENINGS if turn.is_opening else WRITTEN for turn in turns]
     histories = [turn.history for turn, count in zip(turns, counts, strict=True) for _ in range(count)]
     all_written = iter(speaker.requests(histories, seed))
-    watched, asked = [], []
+    watched = []
+    asked = []
     for number, (turn, count) in enumerate(zip(turns, counts, strict=True)):
         borrowed = sampled([text for text in heard if text != turn.said], BORROWED, f"{seed}/{number}")
         written = list(islice(all_written, count))
@@ -101,7 +102,8 @@ def alternatives(speaker: Speaker, talks: Mapping[str, Sequence[Message]], seed:
         asked.append([text for text in others if not speaker.rewordings.are_alike(text, turn.said)])
 
     pairs = [(turn, text) for turn, texts in zip(turns, asked, strict=True) for text in texts]
-    replies, found = iter(_replies(speaker, pairs, speaks_first)), Examples()
+    replies = iter(_replies(speaker, pairs, speaks_first))
+    found = Examples()
     for turn, own, texts in zip(turns, watched, asked, strict=True):
         for answer in _to_keep(speaker, turn, list(islice(replies, len(texts)))):
             (found.held_out if answer.request in own else found.rehearsed).append(answer)
@@ -132,7 +134,8 @@ def _replies(speaker: Speaker, asked: Sequence[tuple[_Turn, str]], speaks_first:
         turn, text = asked[index]
         if tokens[-1] in speaker.ends:
             return True
-        if tool := speaker.tool_in(tokens):
+        tool = speaker.tool_in(tokens)
+        if tool:
             return not turn.needs_arguments(text, tool)
         is_text = not speaks_first and speaker.calls_text(tokens) is None and speaker.has_text(tokens)
         return is_text and len(tokens) >= text_tokens
@@ -146,7 +149,8 @@ def _replies(speaker: Speaker, asked: Sequence[tuple[_Turn, str]], speaks_first:
 
 def _to_keep(speaker: Speaker, turn: _Turn, replies: Sequence[_Reply]) -> Iterator[Answer]:
     """Leaves out the calls whose values the task had to guess. Where a yes or no was due, assents always stay."""
-    stance, unwanted = stance_of(turn.said), _start_of_text(speaker, turn)
+    stance = stance_of(turn.said)
+    unwanted = _start_of_text(speaker, turn)
     whole = [reply for reply in replies if reply.text in PHRASES[:WHOLE_CALLS] and reply.tool]
     guessed = {reply.tool for reply in whole} - {reply.tool for reply in whole if not reply.is_guess}
     for reply in replies:

@@ -51,7 +51,8 @@ def corrections_in(dataset: Dataset, what: str, notes: Notes) -> list[Correction
 def _read(dataset: Dataset, what: str, notes: Notes) -> Iterator[Correction]:
     for row, where in rows_of(dataset, what):
         try:
-            if (request := request_alone(row)) is not None:
+            request = request_alone(row)
+            if request is not None:
                 yield Correction(where, request)
             else:
                 yield _with_reply(conversation_of(row, notes, where), row, where)

@@ -121,13 +121,15 @@ def fit(
     replies: Replies, new: Sequence[Row], earlier: Sequence[Row], rehearsed: Sequence[Anchor], near: Sequence[Anchor]
 ) -> int:
     """Change the open task, and return the number of steps. `earlier` are the corrections that it has had before."""
-    kfac, steps = KFAC(replies.model, replies.frozen_blocks), 0
+    kfac = KFAC(replies.model, replies.frozen_blocks)
+    steps = 0
     goal, enough = (NEAR_GOAL, NEAR_ENOUGH) if near else (GOAL, ENOUGH)
     corrections = [_Demand.to_learn(row, goal, enough) for row in new]
     corrections += [_Demand.to_learn(row, goal, LIKELY) for row in earlier]
     held = [_Demand.to_hold(each) for each in near if _given_odds(each).isfinite().any()]
     written = [_Demand.to_keep(each) for each in rehearsed if _given_odds(each).isfinite().any()]
-    in_hand, limit = corrections[: min(len(new), IN_HAND)], MAX_STEPS * math.ceil(len(new) / IN_HAND)
+    in_hand = corrections[: min(len(new), IN_HAND)]
+    limit = MAX_STEPS * math.ceil(len(new) / IN_HAND)
     with kfac.watching():
         taught = [*earlier, *new]
         _protect(replies, kfac, [*rehearsed, *near, *map(Anchor, taught, replies.chances(taught))])
@@ -143,7 +145,8 @@ def fit(
 
 def _protect(replies: Replies, kfac: KFAC, anchors: Sequence[Anchor]) -> None:
     """Show `kfac` what the task is fairly sure of in these replies."""
-    args, scores = replies.encoder.args, []
+    args = replies.encoder.args
+    scores = []
     generator = torch.Generator().manual_seed(args.seed)
     wording = 1 / max(args.call_loss_weight, 1) ** 0.5
     for row, chances, is_avoided in anchors:
@@ -164,7 +167,9 @@ def _settle(replies: Replies, kfac: KFAC, demands: Sequence[_Demand], limit: int
 
     Steps get shorter whenever one has made matters worse, since the model is then far from linear.
     """
-    pace, last, spare = 1.0, math.inf, NEAR_STEPS
+    pace = 1.0
+    last = math.inf
+    spare = NEAR_STEPS
 
     def look() -> tuple[list[torch.Tensor], float, bool]:
         """The chances, what the corrections lack, and whether that is the end."""
@@ -192,7 +197,8 @@ def _settle(replies: Replies, kfac: KFAC, demands: Sequence[_Demand], limit: int
 
 
 def _step(replies: Replies, kfac: KFAC, aims: Sequence[_Aim], pace: float) -> None:
-    passes, order = [], []
+    passes = []
+    order = []
     for indexes, terms in replies.scores([aim.score for aim in aims]):
         passes.append(kfac.gradients(terms))
         order += [aims[index] for index in indexes]

@@ -76,7 +76,9 @@ class Guard:
         relisted: Callable[[Row], Row],
         taught: Sequence[Sequence[Message]] = (),
     ) -> None:
-        self._speaker, self._relisted, self._taught = speaker, relisted, taught
+        self._speaker = speaker
+        self._relisted = relisted
+        self._taught = taught
         self._old_weights = _weights_of(speaker)
         with use_task(speaker.encoder.model, speaker.task):
             all_anchors = anchors_of(speaker.replies, answers, relisted)
@@ -140,7 +142,8 @@ def _worst_share(answers: Sequence[Answer], changed: Sequence[Answer]) -> tuple[
     def group(answer: Answer) -> str:
         return "the real examples" if answer.is_real else answer.source
 
-    sizes, losses = Counter(map(group, answers)), Counter(map(group, changed))
+    sizes = Counter(map(group, answers))
+    losses = Counter(map(group, changed))
     shares = {"": len(changed) / max(len(answers), 1)}
     shares |= {name: count / sizes[name] for name, count in losses.items() if count > 1}
     worst = max(shares, key=shares.__getitem__)
@@ -160,7 +163,8 @@ def _weights_of(speaker: Speaker) -> list[torch.Tensor]:
 
 @contextmanager
 def _with_weights(speaker: Speaker, weights: Sequence[torch.Tensor]) -> Iterator[None]:
-    bank, present = _bank_of(speaker), _weights_of(speaker)
+    bank = _bank_of(speaker)
+    present = _weights_of(speaker)
 
     @torch.no_grad()
     def store(thetas: Sequence[torch.Tensor]) -> None:

@@ -32,8 +32,10 @@ def earlier_corrections(encoder: Encoder, task: str, new: Iterable[Row], toolset
     if not kept:
         return []
     if _listing(encoder, Toolset.of(bank, task)) != _listing(encoder, toolset):
-        old_rows, kept = kept, list(map(relisting(encoder, Toolset.of(bank, task), toolset), kept))
-        if count := sum(old is new for old, new in zip(old_rows, kept, strict=True)):
+        old_rows = kept
+        kept = list(map(relisting(encoder, Toolset.of(bank, task), toolset), kept))
+        count = sum(old is new for old, new in zip(old_rows, kept, strict=True))
+        if count:
             logger.warning(f"{count} earlier correction(s) of {task!r} cannot get its new schemas. Make them again.")
     asked = set(map(_request, new))
     return [row for row in kept if _request(row) not in asked]
@@ -41,7 +43,8 @@ def earlier_corrections(encoder: Encoder, task: str, new: Iterable[Row], toolset
 
 def relisting(encoder: Encoder, old: Toolset | None, new: Toolset | None) -> Callable[[Row], Row]:
     """What puts the `new` schemas into a row that has the `old` ones."""
-    before, after = _listing(encoder, old), _listing(encoder, new)
+    before = _listing(encoder, old)
+    after = _listing(encoder, new)
     return (lambda row: row) if before == after else partial(_relisted, before=before, after=after)
 
 
@@ -58,19 +61,22 @@ def _relisted(row: Row, before: list[int], after: list[int]) -> Row:
     head = shared_length(before, after)
     tail = shared_length(before[head:][::-1], after[head:][::-1])
     start = max(head - ANCHOR, 0)
-    old, new = before[start : len(before) - tail], after[start : len(after) - tail]
+    old = before[start : len(before) - tail]
+    new = after[start : len(after) - tail]
     ids = row["input_ids"]
     place = next((place for place in range(row["prompt_length"]) if ids[place : place + len(old)] == old), None)
     if place is None or not old:
         return row
-    end, growth = place + len(old), len(new) - len(old)
+    end = place + len(old)
+    growth = len(new) - len(old)
     changed = Row(
         input_ids=[*ids[:place], *new, *ids[end:]],
         labels=[*row["labels"][:place], *[IGNORE] * len(new), *row["labels"][end:]],
         prompt_length=row["prompt_length"] + growth,
         length=row["length"] + growth,
     )
-    if marks := row.get("decisive"):
+    marks = row.get("decisive")
+    if marks:
         changed["decisive"] = [*marks[:place], *[False] * len(new), *marks[end:]]
     return changed
 

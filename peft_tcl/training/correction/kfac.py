@@ -84,7 +84,8 @@ class KFAC:
             self._products.append(_Product(key, inputs.detach(), outputs, is_transposed))
 
     def _sides(self, scores: torch.Tensor) -> Iterator[tuple[Key, Sides]]:
-        products, self._products = self._products, []
+        products = self._products
+        self._products = []
         gradients = torch.autograd.grad(scores.sum(), [each.outputs for each in products], allow_unused=True)
         for product, gradient in zip(products, gradients, strict=True):
             if gradient is None:  # as for keys and values that are held constant
@@ -114,7 +115,8 @@ class KFAC:
 
         A row that is at odds with others falls short, the more so the greater its `slack`.
         """
-        directions, kernel = {}, torch.zeros(len(rises), len(rises), dtype=torch.float64)
+        directions = {}
+        kernel = torch.zeros(len(rises), len(rises), dtype=torch.float64)
         for key in passes[0]:
             gradients = torch.cat([each[key].whole() for each in passes])
             directions[key] = torch.cat([each[key].between(*self._inverse(key)) for each in passes])
@@ -152,13 +154,16 @@ def _matrices(bank: HyperBank, layers: Collection[int]) -> dict[Key, torch.Tenso
     }
     narrow = {key: each for key, each in found.items() if max(each.shape) <= bank.base.hidden_size} or found
     entries = sum(size**2 for each in narrow.values() for size in each.shape)
-    keys, count = list(narrow), max(min(len(narrow) * MAX_ENTRIES // entries, len(narrow)), 1)
+    keys = list(narrow)
+    count = max(min(len(narrow) * MAX_ENTRIES // entries, len(narrow)), 1)
     return {key: narrow[key] for key in (keys[number * len(keys) // count] for number in range(count))}
 
 
 def least_shares(kernel: torch.Tensor, rises: torch.Tensor) -> torch.Tensor:
     """The `a >= 0` with the least `a @ kernel @ a` for which `kernel @ a >= rises`, by Hildreth's method."""
-    matrix, wanted, shares = kernel.numpy(), rises.numpy(), np.zeros(len(rises))
+    matrix = kernel.numpy()
+    wanted = rises.numpy()
+    shares = np.zeros(len(rises))
     movable = np.flatnonzero(matrix.diagonal() > 0)
     for _ in range(SWEEPS):
         for row in movable:

@@ -40,8 +40,11 @@ class Lesson:
     """Made while the task is finished, and as it was. `new` and `earlier` are the rows of its corrections."""
 
     def __init__(self, speaker: Speaker, taught: Sequence[Correction], setting: Setting, notes: Notes) -> None:
-        self._speaker, self._taught, self._setting = speaker, taught, setting
-        encoder, task = speaker.encoder, speaker.task
+        self._speaker = speaker
+        self._taught = taught
+        self._setting = setting
+        encoder = speaker.encoder
+        task = speaker.task
         self._relisted = relisting(encoder, self._speaker.toolset, setting.toolset)
         self._groups = [
             encoder.encode(each.example, each.place, None, setting.toolset, notes).to_list() for each in taught
@@ -80,7 +83,9 @@ class Lesson:
 
     def learn(self, rehearsed: Sequence[Answer]) -> int:
         """Change the task, and return the number of steps."""
-        model, task, replies = self._speaker.encoder.model, self._speaker.task, self._speaker.replies
+        model = self._speaker.encoder.model
+        task = self._speaker.task
+        replies = self._speaker.replies
         with use_task(model, task):
             all_anchors = anchors_of(replies, rehearsed, self._relisted)
             others = wording_of(replies, rehearsed, self._relisted)

@@ -156,7 +156,8 @@ class PrefixTree:
         return [some[first : first + size] for some in (known, new) for first in range(0, len(some), size)]
 
     def _run(self, places: Sequence[Place], wanted: list[int], writes: bool = True) -> torch.Tensor:
-        model, device = self._model, self._model.device
+        model = self._model
+        device = self._model.device
         nodes = [place.node for place in places]
         ancestors = torch.zeros(len(places), len(self._tokens), dtype=torch.bool)
         for row, (path, position) in enumerate(places):

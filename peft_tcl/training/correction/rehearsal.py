@@ -23,10 +23,12 @@ def rehearsal(
         new: The conversations that it is about to learn. Ours go on from their earlier turns, and avoid their requests.
         cut_replies: Keep the replies that ran out of tokens.
     """
-    toolset, seed = speaker.toolset, speaker.encoder.args.seed
+    toolset = speaker.toolset
+    seed = speaker.encoder.args.seed
     talks = [list(start) for start in islice(cycle(_starts(new, seed) if toolset else [[]]), count)]
     avoided = [turns[-1] for turns in map(user_turns, new) if len(turns) == 1]
-    going_on, done = list(range(count)), set()
+    going_on = list(range(count))
+    done = set()
     for number in range(ROUNDS if toolset and toolset.called and not any(map(user_turns, talks)) else 1):
         requests = speaker.requests([talks[row] for row in going_on], seed + number)
         asked = {
@@ -37,7 +39,8 @@ def rehearsal(
         going_on = []
         written = speaker.write(speaker.prompts([*asked.values()]))
         for (row, messages), tokens in zip(asked.items(), written, strict=True):
-            if reply := speaker.message(tokens, cut_replies):
+            reply = speaker.message(tokens, cut_replies)
+            if reply:
                 talks[row] = [*messages, reply]
                 done.add(row)
                 going_on += [] if "tool_calls" in reply else [row]

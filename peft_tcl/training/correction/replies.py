@@ -88,7 +88,8 @@ class Replies:
             yield list(some), torch.stack(terms)
 
     def _losses(self, rows: Sequence[Row]) -> Iterator[dict[int, torch.Tensor]]:
-        device, is_fused = self.model.device, self.encoder.args.fused_loss
+        device = self.model.device
+        is_fused = self.encoder.args.fused_loss
         for some in self._batches([row["length"] for row in rows]):
             batch = {key: each.to(device) for key, each in collate([rows[row] for row in some]).items()}
             with self._running():
@@ -154,7 +155,9 @@ class _Writer:
     def __init__(self, indexes: Sequence[int], width: int, is_enough: IsEnough, choose: Choose | None) -> None:
         self.written: dict[int, Tokens] = {index: [] for index in indexes}
         self._done: set[int] = set()
-        self._width, self._is_enough, self._choose = width, is_enough, choose
+        self._width = width
+        self._is_enough = is_enough
+        self._choose = choose
 
     def scores(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         return self._choose(input_ids[:, self._width :], scores) if self._choose else scores
@@ -263,7 +266,8 @@ class TreeReplies(Replies):
                 if choose:
                     logits = choose(torch.tensor([so_far[index] for index in indexes], dtype=torch.long), logits)
                 chosen[indexes] = logits.argmax(1).cpu()
-        found, rest = {}, iter(chosen.tolist())
+        found = {}
+        rest = iter(chosen.tolist())
         for index, draft in drafts.items():
             own = list(islice(rest, len(draft) + 1))
             agreed = next((count for count, token in enumerate(draft) if token != own[count]), len(draft))
@@ -273,7 +277,8 @@ class TreeReplies(Replies):
 
 def replies_of(encoder: Encoder, has_conversations: bool, upper_only: bool = False) -> Replies:
     """The quickest way to run a task, which must be in force. With `upper_only`, its lower blocks will not change."""
-    replies, model = Replies(encoder), causal_lm(encoder.model, "a correction")
+    replies = Replies(encoder)
+    model = causal_lm(encoder.model, "a correction")
     if not has_conversations:
         return replies
     with without_dropout(model), replies.autocast():
@@ -331,6 +336,7 @@ def single_replies(row: Row) -> list[Row]:
     found = []
     for start, end in zip(starts, ends, strict=True):
         found.append(row_of(row["input_ids"][:start], row["labels"][start:end]))
-        if marks := row.get("decisive"):
+        marks = row.get("decisive")
+        if marks:
             found[-1]["decisive"] = marks[:end]
     return found

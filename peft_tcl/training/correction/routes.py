@@ -15,7 +15,8 @@ def check_one_task_each(requests: Requests) -> None:
     owners: dict[str, str | None] = {}
     for task, own in requests.items():
         for turns in own:
-            if (first := owners.setdefault(key_of(turns), task)) != task:
+            first = owners.setdefault(key_of(turns), task)
+            if first != task:
                 names = " and to ".join(repr(each) if each else "no task" for each in (first, task))
                 raise ValueError(f"The request {turns[-1][:80]!r} is given to {names}. Keep one of the two.")
 
@@ -31,10 +32,12 @@ def route_back(bank: Bank, requests: Requests) -> None:
 
 def _first_taken(bank: Bank, requests: Requests) -> tuple[str | None, str, list[Sequence[str]]] | None:
     """A task whose requests an override sends elsewhere, the task that is to hold their own, and those requests."""
-    if (overrides := Overrides.of(bank)) is None:
+    overrides = Overrides.of(bank)
+    if overrides is None:
         return None
     for task, own in requests.items():
         wanted = (None, NO_TASK if task is None else bank.index_of(task))
-        if taken := [(turns, to) for turns in own if (to := overrides.along(turns)[-1]) not in wanted]:
+        taken = [(turns, to) for turns in own if (to := overrides.along(turns)[-1]) not in wanted]
+        if taken:
             return task, task or bank.task_names[taken[0][1] or 0], [turns for turns, _ in taken]
     return None

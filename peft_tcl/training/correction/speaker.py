@@ -42,7 +42,8 @@ class Speaker:
 
     def __init__(self, encoder: Encoder, task: str, upper_only: bool = False) -> None:
         assert encoder.tokenizer is not None
-        self.encoder, self.task = encoder, task
+        self.encoder = encoder
+        self.task = task
         self.router = Router(encoder.model, encoder.tokenizer)
         self.generator = Generator(self.router)
         self.toolset = self.router.toolsets.get(task)
@@ -131,7 +132,8 @@ class Speaker:
 
     def tool_in(self, tokens: Tokens) -> str | None:
         """The first tool that a reply calls, once its name is whole."""
-        text, calls = self.calls_text(tokens), self.generator.syntax.calls
+        text = self.calls_text(tokens)
+        calls = self.generator.syntax.calls
         if text is None or calls is None or self.toolset is None:
             return None
         places = {name: text.find(name + calls.middle[:1]) for name in sorted(self.toolset.called, key=len)}

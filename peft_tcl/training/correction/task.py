@@ -60,6 +60,12 @@ class CorrectionReport:
         damage: Their share of all, or of one group if two or more of it have changed and that is more. A group is the
             other messages at one corrected turn, the variations, the written requests or the real examples.
         earlier_held, earlier: Of the replies of its earlier corrections, how many it still gives.
+        steps, seconds: What the correction took.
+
+    Example:
+        >>> from datasets import Dataset
+        >>> trainer.correct_task("weather", Dataset.from_list([{"prompt": "Is it wet out?"}])).changes
+        []
     """
 
     task: str | None
@@ -103,7 +109,8 @@ def apply(
     notes: Notes,
 ) -> CorrectionReport:
     """Learn the replies and route the requests, or do neither. `routes` says, by place, where each goes now."""
-    bank, start = require_bank(encoder.model), time.perf_counter()
+    bank = require_bank(encoder.model)
+    start = time.perf_counter()
     taught = [each for each in corrections if each.example is not None]
     if taught and task is None:
         raise ValueError(f"{taught[0].place} has a reply, and no task to learn it. Name its task, or leave it out.")
@@ -118,7 +125,8 @@ def apply(
             report = _teach(lesson, task, taught, max_damage, change, report)
             bank.record(task, setting.info)
         for holder in holders:
-            if own := [user_turns(each.request) for each in wrong if task or routes[each.place] == holder]:
+            own = [user_turns(each.request) for each in wrong if task or routes[each.place] == holder]
+            if own:
                 add_overrides(bank, holder, [turns for turns in own if turns], belong=task is not None)
         change.scores = {name: getattr(report, name) for name in ("fixed", "rerouted", "changed", "compared")}
     notes.warn(logger)
@@ -136,7 +144,8 @@ def check_can_correct(encoder: Encoder, task: str | None, max_damage: float) -> 
             "A correction is a few small steps, and takes one process. Run it without `accelerate launch`."
         )
     bank.check_separable("correct")
-    if (open_task := bank.manifest.open_task) is not None:
+    open_task = bank.manifest.open_task
+    if open_task is not None:
         raise ValueError(f"Task {open_task!r} is still open, and only a bank of finished tasks can be corrected.")
     if task is not None:
         bank.index_of(task)
@@ -145,7 +154,8 @@ def check_can_correct(encoder: Encoder, task: str | None, max_damage: float) -> 
 def _routes(encoder: Encoder, corrections: Sequence[Correction]) -> dict[str, str | None]:
     """By place, where each request goes now, under the bank's own threshold if it has one."""
     assert encoder.tokenizer is not None
-    router, asked = Router(encoder.model, encoder.tokenizer), [each for each in corrections if each.request]
+    router = Router(encoder.model, encoder.tokenizer)
+    asked = [each for each in corrections if each.request]
     threshold = 0.0 if ScoreFusion.of(router.tasks.bank) else None
     prompts = router.encode([each.request[0]["content"] if len(each.request) == 1 else each.request for each in asked])
     return {each.place: out.task for each, out in zip(asked, router.choose(prompts, threshold=threshold), strict=True)}
@@ -160,7 +170,8 @@ def _teach(
     examples = lesson.examples(before)
     guard = lesson.guard(examples.held_out)
     steps = lesson.learn(examples.rehearsed)
-    after, earlier_held = lesson.are_learned(), lesson.earlier_held()
+    after = lesson.are_learned()
+    earlier_held = lesson.earlier_held()
     damage = guard.damage()
     if damage.share > max_damage:
         raise ValueError(
@@ -254,9 +265,11 @@ def _real(dataset: Dataset | None, speaker: Speaker) -> list[Answer]:
 
 def _toolset(encoder: Encoder, task: str, taught: Sequence[Correction], notes: Notes) -> Toolset | None:
     """The task's tools with those of the corrections. The bank's format learns to render any that are its first."""
-    bank, logs = require_bank(encoder.model), [each.example[0] for each in taught if each.example and each.taught]
+    bank = require_bank(encoder.model)
+    logs = [each.example[0] for each in taught if each.example and each.taught]
     toolset = Toolset.of(bank, task)
-    if logs := [row for row in logs if "messages" in row]:
+    logs = [row for row in logs if "messages" in row]
+    if logs:
         toolset = survey(Dataset.from_list(logs), "The corrections", toolset, notes, are_few=True)
     if logs and toolset and toolset.called and encoder.tokenizer:
         prompt_format = encoder.prompt_format(Dataset.from_list(logs), "The corrections")

@@ -48,7 +48,8 @@ class Protection:
         """Before the task is opened. An update with half as many examples as the task has had rehearses none."""
         if not task.update:
             return cls()
-        bank, args = require_bank(encoder.model), encoder.args
+        bank = require_bank(encoder.model)
+        args = encoder.args
         info = bank.task_info(task.name)
         can_write = encoder.tokenizer and isinstance(bank, HyperBank) and DIALOGUE not in info
         can_write = can_write and form_of(task.given, task.name) != "tokens"
@@ -67,7 +68,8 @@ class Protection:
         if not rehearses and args.max_damage is None:
             return cls(repeated, earlier)
 
-        speaker, talks = Speaker(encoder, task.name), _conversations_of(task)
+        speaker = Speaker(encoder, task.name)
+        talks = _conversations_of(task)
         rehearsed, examples = _written(
             speaker, talks, min(count, missing) if rehearses else count // HELD_OUT, rehearses
         )
@@ -94,7 +96,8 @@ class Protection:
 
     def corrections(self, encoder: Encoder, task: str) -> dict[str, bytes]:
         """For the task's next version. Those that an update without rehearsal has undone must not come back."""
-        if (kept := self.earlier) is None:
+        kept = self.earlier
+        if kept is None:
             return {}
         if kept and not encoder.args.rehearse:
             with use_task(encoder.model, task):
@@ -105,7 +108,8 @@ class Protection:
         """Once the task is stored, the share of its other answers that have changed, as a metric."""
         if self.guard is None:
             return {}
-        damage, given_limit = self.guard.damage(), encoder.args.max_damage
+        damage = self.guard.damage()
+        given_limit = encoder.args.max_damage
         limit = MAX_DAMAGE if given_limit is None else given_limit
         if not damage.compared:
             if given_limit is not None:
@@ -137,7 +141,8 @@ def _written(
     speaker: Speaker, talks: dict[str, list[Message]], count: int, rehearses: bool
 ) -> tuple[list[Row], Examples]:
     """The rows to train on, and the answers to watch. One process writes them, so that all have the same."""
-    encoder, seed = speaker.encoder, speaker.encoder.args.seed
+    encoder = speaker.encoder
+    seed = speaker.encoder.args.seed
     rows: list[Row] = []
     examples = Examples()
     if encoder.args.process_index == 0 or is_sharded(encoder.model):

@@ -32,7 +32,8 @@ def variations(conversations: Sequence[Talk], toolset: Toolset, seed: int) -> It
     for talk in talks:
         for key, value in _said(talk).items():
             values[_call(talk)["name"]][key].append(value)
-    names, schemas = (_call(talk)["name"] for talk in talks), toolset.schemas
+    names = (_call(talk)["name"] for talk in talks)
+    schemas = toolset.schemas
     each = [_of(talk, schemas.get(name, {}), values[name], random) for talk, name in zip(talks, names, strict=True)]
     seen = {repr(talk[:-1]) for talk in conversations}
     for varied in filter(None, chain.from_iterable(zip_longest(*each))):
@@ -44,7 +45,8 @@ def variations(conversations: Sequence[Talk], toolset: Toolset, seed: int) -> It
 
 def _of(talk: Talk, schema: Schema, values: Mapping[str, list[Value]], random: Random) -> Iterator[list[Message]]:
     """In turn with an argument less, with other values, and with an argument more. `values` are said in some talk."""
-    said, arguments = _said(talk), _call(talk)["arguments"]
+    said = _said(talk)
+    arguments = _call(talk)["arguments"]
     optional = [key for key in said if key not in schema.get("required", ())]
     # Words at the end of the user's turn would bear on every call that follows it.
     is_only_call = len(talk) > 1 and talk[-2]["role"] == "user" and len(talk[-1]["tool_calls"]) == 1
@@ -107,7 +109,8 @@ def _values(part: object) -> Iterator[Value]:
 
 def _replaced(talk: Talk, changes: Mapping[str, Value | None]) -> list[Message]:
     """With other values for said arguments, or with none. One pass, so that no new value is taken for an old one."""
-    arguments, new = _call(talk)["arguments"], list(changes.values())
+    arguments = _call(talk)["arguments"]
+    new = list(changes.values())
     pattern = re.compile(f"((?:\0 )?)(?:{'|'.join(f'({_pattern(arguments[key])})' for key in changes)})")
 
     def words(found: re.Match[str]) -> str:

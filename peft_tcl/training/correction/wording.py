@@ -89,7 +89,8 @@ class Rewordings:
     def are_alike(self, first: str, second: str) -> bool:
         if stance_of(first) != stance_of(second):
             return False
-        ours, theirs = set(words_of(first)), set(words_of(second))
+        ours = set(words_of(first))
+        theirs = set(words_of(second))
         if len(ours & theirs) >= SAME_WORDS * len(ours | theirs) or (is_bare(first) and is_bare(second)):
             return True
         if self.encoder is None:
