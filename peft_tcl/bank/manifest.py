@@ -30,6 +30,7 @@ RATE = "learning_rate"  # that of the highest rate at which a task has been trai
 ENDINGS = "endings"  # that of the counts of its prompts' last tokens
 UNCOUNTED = "uncounted"  # that of how much its sketch leaves out as rare
 PINS = "pins"  # that of the requests which corrections gave to the task, or took from it
+CALIBRATION = "calibration"  # that of the confidence from which its answers are proved right
 STOCK_LORA = "stock_lora"  # that of a task which was imported from a LoRA folder, with its rank
 EXPORTED = "exported"  # in an export's router, the name of the adapter that has the task's weights
 # In a saved chat template, what comes before this only adds tools to the template that follows.

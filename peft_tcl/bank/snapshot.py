@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 
-from .manifest import MEMORY_PREFIX, Manifest
+from .manifest import CALIBRATION, MEMORY_PREFIX, Manifest
 from .moving import check_same_format, widest_format
 from .prototypes import check_same_encoder
 from .tasks import Bank
@@ -53,7 +53,9 @@ class Snapshot:
 
     @cached_property
     def digest(self) -> str:
-        digest = hashlib.sha256(json.dumps(self.info, sort_keys=True).encode())
+        """A calibration only describes the task, and so makes no new version of it."""
+        info = {key: value for key, value in self.info.items() if key != CALIBRATION}
+        digest = hashlib.sha256(json.dumps(info, sort_keys=True).encode())
         for _, tensor in sorted(self.tensors.items()):
             digest.update(tensor.flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:32]

@@ -60,12 +60,12 @@ def estimated(router: Router, task: str, count: int | None = None, seed: int = 0
     """
     bank = router.tasks.bank
     if bank and is_all_meaning(bank):
-        return _drawn_routes(bank, task, count or DRAWN, seed)
+        return drawn_routes(bank, task, count or DRAWN, seed)
     written = list(filter(None, pseudo_queries(router, task, [[]] * (count or WRITTEN), seed)))
     return _routes(router, task, written, NEAR_MISS if ScoreFusion.of(bank) else 0.0)
 
 
-def _drawn_routes(bank: Bank, task: str, count: int, seed: int) -> Routes:
+def drawn_routes(bank: Bank, task: str, count: int, seed: int) -> Routes:
     """Embeddings are drawn around the task's centres. Words would settle a close call, so here it is shared out."""
     evidence = ScoreFusion.of(bank)
     own = TaskPrototypes.of(bank.manifest, task)
