@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from .layouts import LAYOUTS, MEDIA, UNUSED, VERDICTS, Fields, find_layout
+from .layouts import LAYOUTS, MEDIA, UNUSED, VERDICTS, Fields, Logged, find_layout
 from .layouts.common import Turns, as_structure, filled_fields, is_messages, object_field, openai_turns
 from .messages import Message, Note, Tool, checked_messages, checked_tools, without_nulls
 from .notes import Notes
@@ -22,7 +22,7 @@ class Conversation:
 
 
 class RejectedRow(ValueError):
-    """A sound row that its label marks as a bad example. It is in the notes already, and does not count as broken."""
+    """A sound row with nothing to learn, such as a bad example. It is in the notes, and does not count as broken."""
 
 
 def layout_of(columns: Collection[str]) -> str | None:
@@ -40,7 +40,7 @@ def conversation_of(row: Mapping[str, object], notes: Notes, where: str) -> Conv
         where: The row's place, for those notes.
 
     Raises:
-        RejectedRow: The row's `label` is false.
+        RejectedRow: The row's `label` is false, or it is a logged request that failed.
         ValueError: The row is malformed, has nothing to learn, or needs more than text. The message leaves out `where`.
 
     Example:
@@ -48,6 +48,19 @@ def conversation_of(row: Mapping[str, object], notes: Notes, where: str) -> Conv
         >>> conversation_of(row, Notes(), "").messages
         [{'role': 'user', 'content': 'Name the colour.\\nlemon'}, {'role': 'assistant', 'content': 'yellow'}]
     """
+    conversation, logged = read_row(row, notes, where)
+    if logged:
+        messages = conversation.messages
+        for message in messages[: len(messages) - logged.response_length(messages)] if logged.only_response else ():
+            if message["role"] == "assistant":
+                message["weight"] = 0
+        if not any(message["role"] == "assistant" and "weight" not in message for message in messages):
+            raise RejectedRow("the request has no reply to learn. Delete it.")
+    return conversation
+
+
+def read_row(row: Mapping[str, object], notes: Notes, where: str) -> tuple[Conversation, Logged | None]:
+    """As `conversation_of`, but one request of a log is returned as such, and need have nothing to learn."""
     note = partial(notes.add, where=where)
     fields = filled_fields(row)
     layout = find_layout(fields)
@@ -57,11 +70,14 @@ def conversation_of(row: Mapping[str, object], notes: Notes, where: str) -> Conv
     check_fields(fields, note)
     messages = checked_messages(_all_turns(fields, note), notes, where)
     _mute_empty_replies(messages, note)
-    _check_learnable(messages)
+    logged = fields.get("logged")
+    if logged is None:
+        _check_learnable(messages)
+    _check_prompted(messages)
     if _is_false(fields.get("parallel_tool_calls")) and any(len(turn.get("tool_calls", ())) > 1 for turn in messages):
         note("several calls in one turn are learned, although 'parallel_tool_calls' is false")
     tools = checked_tools(fields.get("tools") or fields.get("functions"), notes, where)
-    return Conversation(messages, tools, without_nulls(object_field(fields, "chat_template_kwargs")))
+    return Conversation(messages, tools, without_nulls(object_field(fields, "chat_template_kwargs"))), logged
 
 
 def check_fields(fields: Fields, note: Note) -> None:
@@ -128,6 +144,9 @@ def _check_learnable(messages: list[Message]) -> None:
             "no assistant turn is to be learned: each is empty, has the weight 0 or is part of the prompt. "
             "Add a reply, or delete the example."
         )
+
+
+def _check_prompted(messages: list[Message]) -> None:
     if not any(message["content"].strip() for message in messages if message["role"] != "assistant"):
         raise ValueError("the conversation has nothing to reply to. Add the user's turn, or delete the example.")
 

@@ -8,12 +8,13 @@ import math
 import re
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
-from peft_tcl.chat.layouts import FIELDS, OPTIONS, VERDICTS, Fields, find_layout
+from peft_tcl.chat.layouts import FIELDS, OPTIONS, VERDICTS, Fields, Logged, find_layout
 from peft_tcl.chat.layouts.common import is_messages
 from peft_tcl.chat.messages import check_text, json_text
 from peft_tcl.chat.notes import Notes
-from peft_tcl.chat.records import check_fields, conversation_of
+from peft_tcl.chat.records import Conversation, check_fields, conversation_of, read_row
 from peft_tcl.data.columns import PAIR, Columns
 from peft_tcl.data.records import Record
 from peft_tcl.data.tasks import identifier
@@ -28,6 +29,14 @@ _LIST_OF_OBJECTS = re.compile(r'\[\s*\{\s*"')
 _PYTHON_LITERAL = re.compile(r"\s*(\[\s*)*[\[{(]\s*'")  # How pandas writes a list into a cell.
 
 TextExample = dict[str, str]  # a row of what `read_examples` returns
+
+
+class Request(NamedTuple):
+    """One request of a log, which becomes an example only once it is merged with the others."""
+
+    conversation: Conversation
+    logged: Logged
+    copied: TextExample  # its columns that belong to no layout
 
 
 class ExampleBuilder:
@@ -60,20 +69,15 @@ class ExampleBuilder:
             used = (*self._pair_fields.values(), *self._inputs, *self.pair.context, *VERDICTS)
             self._unused = [name for name in self.fields if name not in used]
 
-    def build(self, record: Record, notes: Notes, where: str) -> TextExample:
+    def build(self, record: Record, notes: Notes, where: str) -> TextExample | Request:
         """Raises ValueError, without `where`, if the record is broken, and `RejectedRow` if its label is false."""
         example = {name: self._text(record, name, index) for name, index in self.copied.items()}
         fields = {name: record.cells[index] for name, index in self.fields.items() if not _is_void(record.cells[index])}
-        limit = MAX_PAIR_CHARACTERS
         if self._is_pair(fields):
-            example |= self._pair(record, fields, notes, where)
-        elif self.fields:
-            example |= self._conversation(fields, notes, where)
-            limit = MAX_CONVERSATION_CHARACTERS
-        size = sum(map(len, example.values()))
-        if size > limit:
-            raise ValueError(f"the example has {size:,} characters, and the limit is {limit:,}. Shorten or split it.")
-        return example
+            return _limited(example | self._pair(record, fields, notes, where), MAX_PAIR_CHARACTERS)
+        if not self.fields:
+            return _limited(example, MAX_PAIR_CHARACTERS)
+        return self._conversation(example, fields, notes, where)
 
     def _is_pair(self, fields: Fields) -> bool:
         if self.pair is None or not fields.keys().isdisjoint(self.pair.context):
@@ -96,7 +100,7 @@ class ExampleBuilder:
             notes.add(f"the column {title!r} is not used, since only the prompt and the completion are read", where)
         return example
 
-    def _conversation(self, fields: Fields, notes: Notes, where: str) -> TextExample:
+    def _conversation(self, example: TextExample, fields: Fields, notes: Notes, where: str) -> TextExample | Request:
         fields = {name: _parsed(cell) for name, cell in fields.items()}
         options = {name: fields[name] for name in OPTIONS if name in fields}
         others = [name for name in fields if name not in options]
@@ -107,13 +111,16 @@ class ExampleBuilder:
         elif len(others) == 1 and others[0] in _LOGS:
             log = _json(fields[others[0]])
         if _LIST_OF_OBJECTS.match(log):  # It may be a request with no reply, so its turns are checked by their user.
-            cells: Fields = {"messages": log, **options}
-        else:
-            self._check_structure(fields)
-            conversation = conversation_of(dict.fromkeys(self.fields) | fields, notes, where)
-            cells = {"messages": conversation.messages, "tools": conversation.tools}
-            cells["chat_template_kwargs"] = conversation.template_options
-        return {name: _checked(_json(cell), name) for name, cell in cells.items() if not _is_void(cell)}
+            return _with_cells(example, {"messages": log, **options})
+        self._check_structure(fields)
+        row = dict.fromkeys(self.fields) | fields
+        if not self._has_replies:
+            return conversation_example(example, conversation_of(row, notes, where))
+        conversation, logged = read_row(row, notes, where)
+        if logged is None:
+            return conversation_example(example, conversation)
+        conversation_example(example, conversation)  # So that a request that is too long is refused at its own line.
+        return Request(conversation, logged, example)
 
     def _check_structure(self, fields: Fields) -> None:
         """A column of plain text may happen to have the name of a log's, as in a table of `request` and `response`."""
@@ -147,6 +154,24 @@ class ExampleBuilder:
             kind = "an object" if isinstance(cell, dict) else f"a {type(cell).__name__} value"
             raise ValueError(f"{title!r} holds {kind} where text is expected. Write it as one string.")
         return _checked(identifier(text) if name in _IDENTIFIERS else text, title)
+
+
+def conversation_example(copied: TextExample, conversation: Conversation) -> TextExample:
+    """The example of a conversation, with the `copied` columns. Raises if it is too long."""
+    cells: Fields = {"messages": conversation.messages, "tools": conversation.tools}
+    return _with_cells(copied, cells | {"chat_template_kwargs": conversation.template_options})
+
+
+def _with_cells(copied: TextExample, cells: Fields) -> TextExample:
+    texts = {name: _checked(_json(cell), name) for name, cell in cells.items() if not _is_void(cell)}
+    return _limited(copied | texts, MAX_CONVERSATION_CHARACTERS)
+
+
+def _limited(example: TextExample, limit: int) -> TextExample:
+    size = sum(map(len, example.values()))
+    if size > limit:
+        raise ValueError(f"the example has {size:,} characters, and the limit is {limit:,}. Shorten or split it.")
+    return example
 
 
 def is_blank(cell: object) -> bool:

@@ -2,7 +2,10 @@
 
 import os
 import re
+import secrets
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from datasets import Dataset
@@ -15,7 +18,7 @@ from peft_tcl.data.files import COMPRESSIONS, File
 from peft_tcl.data.folders import files_at
 from peft_tcl.data.records import Table
 from peft_tcl.data.spool import gather
-from peft_tcl.data.tables import NamedTable, TableReader
+from peft_tcl.data.tables import NamedTable, SourceReader
 from peft_tcl.data.tasks import warn_of_twin_tasks
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)
@@ -36,7 +39,8 @@ def read_examples(
 
     Single pairs, as in Alpaca or Rasa, come as `prompt` and `completion`. Conversations of any layout come in their
     stead as JSON text under `messages`, with `tools` and the like beside it; the trainer checks their turns. Where a
-    source has both, a row has None in the other's columns. Blank rows are skipped, and whatever is not honoured is
+    source has both, a row has None in the other's columns. Logged requests that repeat a conversation's earlier turns
+    become that conversation, with each turn learned once. Blank rows are skipped, and whatever is not honoured is
     logged as a warning. A pair may hold up to 100,000 characters, and a conversation 1,000,000.
 
     Args:
@@ -65,21 +69,26 @@ def read_examples(
         {'task': 'taxi', 'prompt': 'Which cab?', 'completion': '007'}
     """
     wanted = Columns(required, optional, columns or {})
+    tables = array("L")  # the number of each example's table
 
     def examples() -> Iterator[TextExample]:
         first_places: dict[str, str] = {}  # of each task
-        for table in _tables(source, split, wanted, encoding):
-            for place, example in TableReader(table, wanted, skip_broken).examples():
-                if "task" in example:
-                    first_places.setdefault(example["task"], place)
-                if places:
-                    example["place"] = place
-                yield example
+        reader = SourceReader(wanted, skip_broken)
+        for example, place, table in reader.examples(_tables(source, split, wanted, encoding)):
+            if "task" in example:
+                first_places.setdefault(example["task"], place)
+            if places:
+                example["place"] = place
+            tables.append(table)
+            yield example
         warn_of_twin_tasks(first_places)
 
     dataset = gather(examples(), wanted)
     if not dataset.column_names:
         raise ValueError(f"{source} has no examples. Add at least one.")
+    if any(later < earlier for earlier, later in pairwise(tables)):  # Logs come last, and tasks are learned in order.
+        order = sorted(range(len(tables)), key=tables.__getitem__)
+        dataset = dataset.select(order, new_fingerprint=secrets.token_hex(8))
     return dataset
 
 
@@ -92,8 +101,9 @@ def _tables(source: str | os.PathLike[str], split: str, columns: Columns, encodi
         yield from _file_tables(File(None, encoding), columns, names_task=False)
     elif name and path.exists():
         files = files_at(path, encoding)
+        is_alone = not path.is_dir() and len(files) == 1
         for file in files:
-            yield from _file_tables(file, columns, names_task=needs_task or path.is_dir() or len(files) > 1)
+            yield from _file_tables(file, columns, names_task=needs_task or not is_alone, is_alone=is_alone)
     elif isinstance(source, str) and _could_be_hub_id(source):
         table = Table(hub_records(name, split, columns))
         yield NamedTable(table, f"{name} ({split})", path.name if needs_task else None)
@@ -103,13 +113,13 @@ def _tables(source: str | os.PathLike[str], split: str, columns: Columns, encodi
         )
 
 
-def _file_tables(file: File, columns: Columns, names_task: bool) -> Iterator[NamedTable]:
+def _file_tables(file: File, columns: Columns, names_task: bool, is_alone: bool = True) -> Iterator[NamedTable]:
     if file.suffix not in FILE_TYPES:
         known = ", ".join(folder_suffixes())
         raise ValueError(f"{file.name}: cannot read {file.suffix} files. Save it as one of {known}.")
     for table in FILE_TYPES[file.suffix].read(file, columns):
         name = f"{file.name} ({table.sheet})" if table.sheet else file.name
-        yield NamedTable(table, name, (table.sheet or file.stem) if names_task else None)
+        yield NamedTable(table, name, (table.sheet or file.stem) if names_task else None, is_alone and not table.sheet)
 
 
 def _could_be_hub_id(name: str) -> bool:

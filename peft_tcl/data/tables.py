@@ -1,16 +1,21 @@
-"""Check the records of one table, of any file type, and hand on its examples."""
+"""Check the records of a source's tables, of any file type, and hand on their examples."""
+
+from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 from peft_tcl.chat.layouts import Fields, Merge
+from peft_tcl.chat.merging import RequestLog
+from peft_tcl.chat.notes import Notes
 from peft_tcl.chat.records import RejectedRow
 from peft_tcl.data.columns import Columns
-from peft_tcl.data.examples import ExampleBuilder, TextExample, is_blank
-from peft_tcl.data.records import BrokenRecord, Record, Records, Table
+from peft_tcl.data.examples import ExampleBuilder, Request, TextExample, conversation_example, is_blank
+from peft_tcl.data.records import BrokenRecord, Record, Table
 from peft_tcl.data.tasks import identifier
 
 logger = logging.getLogger(__name__)
@@ -20,44 +25,114 @@ class NamedTable(NamedTuple):
     table: Table
     name: str  # for messages
     default_task: str | None  # of its examples, if it has no task column
+    is_alone: bool = True  # Among the files of a folder, or the sheets of a file, a name is meant as a task.
+
+
+class PlacedExample(NamedTuple):
+    example: TextExample
+    where: str
+    table: int  # the number of its table
+
+
+class SourceReader:
+    """Reads the tables of one source. A log may spread a conversation over them, so its examples come last."""
+
+    def __init__(self, columns: Columns, skip_broken: bool) -> None:
+        self.columns = columns
+        self.skip_broken = skip_broken
+        self.notes = Notes()  # of all tables, so that each kind takes one line
+        self.log: RequestLog[tuple[TextExample, int]] = RequestLog(self.notes)
+        self.held: dict[Merge, list[Fields]] = defaultdict(list)  # the rows of layouts with `merge`
+        self.holders: dict[str, tuple[TableReader, str]] = {}  # the table and the place in it, of each such row
+
+    def examples(self, tables: Iterable[NamedTable]) -> Iterator[PlacedExample]:
+        """Yield the example of each row that is not blank. The warnings come at the end."""
+        waiting = []
+        for number, table in enumerate(tables):
+            reader = TableReader(table, number, self)
+            yield from reader.examples()
+            if reader.has_held_rows:
+                waiting.append(reader)
+            else:
+                reader.finish()
+        for merge, rows in self.held.items():
+            for row in merge(rows):
+                reader, place = self.holders[row.pop("place")]
+                yield from reader.take(Record.from_dict(place, self._titled(row)))
+        for reader in waiting:
+            reader.finish()
+        for conversation, where, (copied, number) in self.log.conversations():
+            try:
+                yield PlacedExample(conversation_example(copied, conversation), where, number)
+            except ValueError as error:
+                if not self.skip_broken:
+                    raise ValueError(f"{where}: {error}") from None
+                self.notes.skip(where, str(error))
+        self.notes.warn(logger)
+
+    def _titled(self, row: Fields) -> Fields:
+        return {self.columns.titles.get(name, name): cell for name, cell in row.items()}
 
 
 class TableReader:
     """Reads one file, sheet or Hub dataset. With `skip_broken`, a few broken rows are left out and do not raise."""
 
-    def __init__(self, source: NamedTable, columns: Columns, skip_broken: bool) -> None:
+    def __init__(self, source: NamedTable, number: int, whole: SourceReader) -> None:
         self.source = source
-        self.columns = columns
-        self.skip_broken = skip_broken
+        self.number = number
+        self.whole = whole
+        self.columns = whole.columns
         self.notes = source.table.notes
-        self._builder = lru_cache(maxsize=256)(partial(ExampleBuilder, columns=columns))
+        self.has_held_rows = False
+        self._builder = lru_cache(maxsize=256)(partial(ExampleBuilder, columns=self.columns))
         self._first: ExampleBuilder | None = None  # of the first row
         self._first_place = ""
+        self._kept = 0
+        self._rejected = 0
 
-    def examples(self) -> Iterator[tuple[str, TextExample]]:
-        """Yield the place and the example of each row that is not blank. The warnings come at the end."""
-        kept = 0
-        rejected = 0
-        for record in self._merged(self.source.table.records):
-            where = f"{self.source.name}, {record.place}"
-            try:
-                example = self._example(record, where)
-            except RejectedRow:
-                rejected += 1
-            except ValueError as error:
-                if not self.skip_broken:
-                    raise ValueError(f"{where}: {error}") from None
-                self.notes.skip(where, str(error))
-            else:
-                kept += 1
-                yield where, example
-        self.notes.check(kept + rejected + self.notes.skipped)
+    def examples(self) -> Iterator[PlacedExample]:
+        """Yield the examples that depend on no other row."""
+        for record in self.source.table.records:
+            if isinstance(record, Record) and (all(map(is_blank, record.cells)) or self._hold(record)):
+                continue
+            yield from self.take(record)
+
+    def take(self, record: Record | BrokenRecord) -> Iterator[PlacedExample]:
+        """Yield a record's example, unless it is left out or is one request of a log."""
+        where = f"{self.source.name}, {record.place}"
+        try:
+            example = self._example(record, where)
+        except RejectedRow:
+            self._rejected += 1
+            return
+        except ValueError as error:
+            if not self.whole.skip_broken:
+                raise ValueError(f"{where}: {error}") from None
+            self.notes.skip(where, str(error))
+            return
+        self._kept += 1
+        if not isinstance(example, Request):
+            yield PlacedExample(example, where, self.number)
+            return
+        conversation, logged, copied = example
+        logged = replace(logged, session=copied.get("dialogue_id") or logged.session)
+        # Where no task is demanded, a file's name is no reason to part a conversation.
+        is_labelled = "task" in self.columns.required or (self._first is not None and "task" in self._first.copied)
+        task = copied.get("task") if is_labelled else None
+        self.whole.log.add(conversation, logged, where, (copied, self.number), task)
+
+    def finish(self) -> None:
+        """Raise if too little could be read, and warn of what could not."""
+        self.notes.check(self._kept + self._rejected + self.notes.skipped)
         self.notes.warn(logger)
-        if self._first is None or not kept:
+        if not self._kept and not self.has_held_rows:
+            self.whole.notes.warn(logger)
             required = list(self.columns.required)
             raise ValueError(f"{self.source.name} has no examples. Add at least one, with the columns {required}.")
+        if self._first is None or "task" not in self.columns.required or "task" in self._first.copied:
+            return
         has_other_columns = len(self._first.header) > len(self._first.copied) + len(self._first.fields)
-        if "task" in self.columns.required and "task" not in self._first.copied and has_other_columns:
+        if has_other_columns and self.source.is_alone:
             logger.warning(
                 "%s has no 'task' column, so all its examples belong to the task %r. "
                 "If another column holds the task, name it with --task-column.",
@@ -65,31 +140,22 @@ class TableReader:
                 self.source.default_task,
             )
 
-    def _merged(self, records: Records) -> Records:
-        """The records that are not blank. Those of a layout with `merge` come last, as the rows that it makes."""
-        held: dict[Merge, list[Fields]] = defaultdict(list)
-        for record in records:
-            if isinstance(record, BrokenRecord):
-                yield record
-                continue
-            if all(map(is_blank, record.cells)):
-                continue
-            try:
-                builder = self._builder(record.header)
-            except ValueError as error:
-                yield BrokenRecord(record.place, str(error))
-                continue
-            if builder.layout and builder.layout.merge:
-                row = {name: record.cells[index] for name, index in (builder.copied | builder.fields).items()}
-                held[builder.layout.merge].append(row | {"place": record.place})
-            else:
-                yield record
-        for merge, rows in held.items():
-            for row in merge(rows):
-                place = str(row.pop("place"))
-                yield Record.from_dict(place, {self.columns.titles.get(name, name): row[name] for name in row})
+    def _hold(self, record: Record) -> bool:
+        """Keep a record for its layout's `merge`, if that has one."""
+        try:
+            builder = self._builder(record.header)
+        except ValueError:  # `take` reports it.
+            return False
+        if builder.layout is None or builder.layout.merge is None:
+            return False
+        where = f"{self.source.name}, {record.place}"
+        row = {name: record.cells[index] for name, index in (builder.copied | builder.fields).items()}
+        self.whole.held[builder.layout.merge].append(row | {"place": where})
+        self.whole.holders[where] = (self, record.place)
+        self.has_held_rows = True
+        return True
 
-    def _example(self, record: Record | BrokenRecord, where: str) -> TextExample:
+    def _example(self, record: Record | BrokenRecord, where: str) -> TextExample | Request:
         if isinstance(record, BrokenRecord):
             raise ValueError(record.cause)
         builder = self._builder(record.header)
@@ -106,7 +172,8 @@ class TableReader:
                 )
             if not has_task and default_task is None:
                 raise ValueError("there is no 'task' column. Add it, or name the one to use with --task-column.")
-        example = builder.build(record, self.notes, where)
+        example = builder.build(record, self.whole.notes, where)
         if not has_task and "task" in self.columns.wanted and default_task is not None:
-            example["task"] = identifier(default_task)
+            copied = example.copied if isinstance(example, Request) else example
+            copied["task"] = identifier(default_task)
         return example

@@ -156,7 +156,7 @@ def test_what_is_not_honoured_is_noted(fields, note):
         ({"messages": "hi"}, "the messages are 'hi'"),
         ({"messages": [HI, HELLO], "images": ["a.png"]}, "the example has 'images'"),
         ({"instruction": "a", "output": "b", "history": ["hi"]}, "'history' is"),
-        ({"request": {"messages": [HI]}, "response": {"error": {"code": 429}}}, "the response is an error"),
+        ({"request": {"messages": [HI]}, "response": {"error": {"code": 429}}}, "the request has no reply to learn"),
         ({"request": {"input": "hi"}}, "'request' has no 'messages'"),
     ],
 )

@@ -5,11 +5,11 @@ Each module here registers one. They are not in `data/`, because the trainer als
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..messages import Note
+from ..messages import Message, Note
 
 Fields = dict[str, Any]  # the filled cells of a row, by column
 Merge = Callable[[list[Fields]], Iterable[Fields]]
@@ -43,6 +43,31 @@ class TextPair:
     context: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class Logged:
+    """Says that a row is one request of a log, to be merged with those that repeat its turns.
+
+    A layout's `read` returns it under `logged`, with `messages` that end with the response if there is one. A response
+    with the weight 0 is not learned, even where a later request repeats it.
+
+    Args:
+        only_response: Learn a turn of the history only where it is another request's learned response.
+        length: How many messages the response has. By default it is the last one, if that is the assistant's.
+        session: Whose request it is, such as a session's or a user's id.
+        id: The response's own id.
+    """
+
+    only_response: bool = False
+    length: int | None = None
+    session: str = ""
+    id: str = ""
+
+    def response_length(self, messages: Sequence[Message]) -> int:
+        if self.length is not None:
+            return self.length
+        return int(bool(messages) and messages[-1]["role"] == "assistant")
+
+
 @dataclass(frozen=True)
 class Layout:
     """One way to write a conversation as a row. CONTRIBUTING.md has an example.
@@ -51,12 +76,13 @@ class Layout:
         name: Such as "sharegpt".
         keys: Sets of columns. A row that fills any one of the sets has this layout.
         read: Takes the row's fields, and a function that warns of what is not honoured. Returns `messages` in OpenAI's
-            form, and `tools` or `system` if the row keeps those elsewhere. Raises `ValueError` for a broken row.
+            form, `tools` or `system` if the row keeps those elsewhere, and `logged` if it is one request of a log.
+            Raises `ValueError` for a broken row.
         optional: The other columns that `read` looks at.
         priority: Of several layouts that fit a row, the one with the lowest is taken.
         pair: Where its rows may be plain text.
-        merge: For a log that spreads a conversation over several rows. Takes all such rows of a file, each with its
-            `place`, and returns one row for each conversation, in any layout and with a `place`.
+        merge: For a log that spreads a conversation over several rows. Takes all such rows of a source, each with its
+            `place`, and returns one row for each conversation, in any layout and with the `place` of one of them.
     """
 
     name: str

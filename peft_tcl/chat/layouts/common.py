@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from ..messages import Note, parsed_json, turns_of, without_nulls
-from . import FIELDS, REPLIES, Fields
+from ..messages import Note, checked_messages, parsed_json, turns_of, without_nulls
+from . import FIELDS, REPLIES, Fields, Logged
 
 Turns = list[Mapping[str, Any]]
+FAILED = "a request that failed has no reply to learn"
 
 
 def filled_fields(row: Mapping[str, object]) -> Fields:
@@ -94,6 +95,17 @@ def log_turns(log: object, fields: Fields, note: Note) -> Turns:
     return turns
 
 
+def logged_request(fields: Fields, note: Note, only_response: bool = False) -> Fields:
+    """A request's `messages` and then its response, marked as one request of a log."""
+    response = as_structure(fields.get("response"))
+    response = response if isinstance(response, Mapping) else {}
+    identity = response.get("id") or object_field(response, "body").get("id") or ""
+    history = openai_turns(fields.get("messages"))
+    turns = log_turns(history, fields, note)
+    logged = Logged(only_response, len(turns) - len(history) or None, id=str(identity))
+    return {"messages": turns, "logged": logged}
+
+
 def reply_turns(fields: Fields, note: Note) -> Turns:
     """The reply in a column of its own: text, data, messages, or the response of OpenAI's API."""
     name = next((name for name in REPLIES if name in fields), None)
@@ -106,7 +118,8 @@ def reply_turns(fields: Fields, note: Note) -> Turns:
     if name == "response" and isinstance(reply, Mapping):
         reply = object_field(reply, "body") or reply
         if reply.get("error"):
-            raise ValueError("the response is an error, which is nothing to learn. Delete the example.")
+            note(FAILED)
+            return []
         if "choices" in reply:
             return _first_choice(reply["choices"], note)
     if not is_messages(reply) and without_nulls(cell) != cell:
@@ -122,9 +135,18 @@ def _first_choice(choices: Any, note: Note) -> Turns:
     if len(choices) > 1:
         note("only the first of a response's 'choices' is learned")
     if first.get("finish_reason") in ("length", "content_filter"):
-        note("a reply that was cut short, by its 'finish_reason', is not learned")
-        return []
+        return cut_short(turns_of([first["message"]]), note)
     return turns_of([first["message"]])
+
+
+def cut_short(response: Turns, note: Note) -> Turns:
+    """A response that is not learned. It is kept, to be known again in a later request, unless a call is broken."""
+    note("a reply that was cut short is not learned")
+    try:
+        checked_messages(response)
+    except ValueError:
+        return []
+    return unlearned(response)
 
 
 def _is_blank(cell: object) -> bool:

@@ -1,0 +1,259 @@
+"""Merge logged requests that repeat a conversation's earlier turns into that conversation.
+
+Every request is a path in a trie of turns, and continues a request whose response ends a prefix of that path. A request
+is continued only once, so two customers who open alike stay two. The order of the log does not matter.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from .layouts import Logged
+from .layouts.common import as_structure
+from .messages import Message, Tool, without_nulls
+from .notes import Notes
+from .records import Conversation
+
+Source = TypeVar("Source")
+ROOT = 0
+
+
+class _Turn(NamedTuple):
+    """A message, of which one copy is kept however many requests repeat it."""
+
+    text: str  # its JSON
+    role: str
+    digest: bytes  # of what stays the same when a client sends it back
+    call_ids: tuple[str, ...]
+
+
+@dataclass(eq=False, slots=True)
+class _Request(Generic[Source]):
+    turns: list[_Turn]  # with the response
+    asked: int  # how many of them come before the response
+    tools: str  # JSON
+    options: str  # JSON
+    logged: Logged
+    task: str | None
+    where: str
+    source: Source
+    end: int = ROOT  # the node of the response's last turn, if there is a response
+    is_learned: bool = True
+    earlier: _Request[Source] | None = None
+    later: _Request[Source] | None = None
+
+    @property
+    def system(self) -> tuple[bytes, ...]:
+        return tuple(turn.digest for turn in self.turns if turn.role == "system")
+
+    @property
+    def is_opening(self) -> bool:
+        return all(turn.role != "assistant" for turn in self.turns[: self.asked])
+
+
+class Merged(NamedTuple, Generic[Source]):
+    """A conversation, with the `where` and the `source` of its last request."""
+
+    conversation: Conversation
+    where: str
+    source: Source
+
+
+class RequestLog(Generic[Source]):
+    """Takes requests one at a time, and gives conversations in which each turn is learned once.
+
+    Example:
+        >>> turns = [{"role": role, "content": role} for role in ["user", "assistant"] * 2]
+        >>> log = RequestLog(Notes())
+        >>> log.add(Conversation(turns[:2], [], {}), Logged(), "line 1", None)
+        >>> log.add(Conversation(turns, [], {}), Logged(), "line 2", None)
+        >>> [(len(each.conversation.messages), each.where) for each in log.conversations()]
+        [(4, 'line 2')]
+    """
+
+    def __init__(self, notes: Notes) -> None:
+        self.notes = notes
+        self._requests: list[_Request[Source]] = []
+        self._turns: dict[str, _Turn] = {}
+        self._texts: dict[str, str] = {}  # one copy of each list of tools
+        self._nodes: dict[tuple[int, bytes], int] = {}  # by the parent and the turn. A parent has the lower number.
+
+    def add(self, request: Conversation, logged: Logged, where: str, source: Source, task: str | None = None) -> None:
+        """Add a request with its response. Each `task` of a conversation gets a copy that learns its own turns."""
+        turns = [self._turn(message) for message in request.messages]
+        asked = len(turns) - logged.response_length(request.messages)
+        tools = json.dumps(request.tools)
+        tools = self._texts.setdefault(tools, tools)
+        options = json.dumps(request.template_options, default=str)
+        self._requests.append(_Request(turns, asked, tools, options, logged, task, where, source))
+
+    def conversations(self) -> Iterator[Merged[Source]]:
+        """The conversations that have something to learn, in the order of their first requests."""
+        taken = self._link()
+        self._mute_retries()
+        firsts = [request for request in self._requests if request.earlier is None]
+        # A request that failed gets only those turns of its history that no other has.
+        for first in sorted(firsts, key=lambda request: request.end == ROOT):
+            chain = [first]
+            while chain[-1].later:
+                chain.append(chain[-1].later)
+            yield from self._merged(chain, taken)
+
+    def _turn(self, message: Message) -> _Turn:
+        text = json.dumps(message)
+        if text not in self._turns:
+            call_ids = tuple(call["id"] for call in message.get("tool_calls", ()))
+            self._turns[text] = _Turn(text, message["role"], _digest(message), call_ids)
+        return self._turns[text]
+
+    def _path(self, request: _Request[Source]) -> list[int]:
+        """The node of each turn. System turns share the node before them, since their text may change."""
+        path = []
+        node = ROOT
+        for turn in request.turns:
+            if turn.role != "system":
+                node = self._nodes.setdefault((node, turn.digest), len(self._nodes) + 1)
+            path.append(node)
+        return path
+
+    def _link(self) -> set[int]:
+        """Give each request the one that it continues. Returns the nodes of all responses."""
+        responses = set()
+        ending: dict[int, list[_Request[Source]]] = defaultdict(list)
+        for request in self._requests:
+            response = self._path(request)[request.asked :]
+            responses.update(response)
+            if response:
+                request.end = response[-1]
+                ending[request.end].append(request)
+        continuing: dict[int, list[_Continuation[Source]]] = defaultdict(list)
+        for request in self._requests:
+            path = self._path(request)
+            index = next((index for index in reversed(range(request.asked)) if path[index] in ending), None)
+            if index is not None:
+                continuing[path[index]].append(_Continuation(request, request.turns[index].call_ids))
+        for node in sorted(continuing, reverse=True):
+            _match(ending[node], continuing[node])
+        return responses
+
+    def _mute_retries(self) -> None:
+        """Learn a request once, if it was sent again and got the same response.
+
+        An opening that nobody continues is taken for another customer's, unless the log says whose it is.
+        """
+        copies: dict[Hashable, list[_Request[Source]]] = defaultdict(list)
+        for request in self._requests:
+            if request.end != ROOT and json.loads(request.turns[-1].text).get("weight", 1):
+                copies[request.end, request.task, request.logged.session, request.system, request.tools].append(request)
+        for alike in copies.values():
+            alike.sort(key=lambda request: (request.earlier is None, request.later is None))
+            ids = {alike[0].logged.id}
+            for request in alike[1:]:
+                is_logged_twice = bool(request.logged.id) and request.logged.id in ids
+                ids.add(request.logged.id)
+                may_be_new = not request.logged.session and alike[0].later is None
+                is_own = request.earlier or (request.is_opening and (request.later or may_be_new))
+                if is_logged_twice or not is_own:
+                    request.is_learned = False
+                    self.notes.add(
+                        "a request that is logged again with the same response is learned once", request.where
+                    )
+
+    def _merged(self, chain: list[_Request[Source]], taken: set[int]) -> Iterator[Merged[Source]]:
+        """The conversation of a chain of requests, once for each task. `taken` has the nodes that are spoken for."""
+        last = chain[-1]
+        path = self._path(last)
+        messages: list[Message] = [json.loads(turn.text) for turn in last.turns]
+        replies = {path[index]: index for index, turn in enumerate(last.turns) if turn.role == "assistant"}
+        owners: dict[int, _Request[Source]] = {}  # of each turn that is learned
+        for request in chain:
+            for position, node in enumerate(self._path(request)):
+                if request.turns[position].role != "assistant":
+                    continue
+                index = replies[node]
+                if position >= request.asked:
+                    messages[index] = _as_answered(messages[index], json.loads(request.turns[position].text))
+                    is_learned = request.is_learned
+                else:
+                    is_learned = node not in taken and not request.logged.only_response
+                    taken.add(node)
+                    if is_learned and not json.loads(request.turns[position].text).get("weight", 1):
+                        is_learned = False
+                if is_learned and messages[index].get("weight", 1):
+                    owners[index] = request
+        if owners and any(request.system != last.system for request in chain):
+            self.notes.add("the system text changes within a conversation, and the last one is learned", last.where)
+        lasts = {request.task: request for request in chain}
+        for task, request in lasts.items():
+            learned = {index for index, owner in owners.items() if owner.task == task}
+            if not learned:
+                continue
+            end = max(replies.values()) if request is last else max(learned)
+            turns: list[Message] = [
+                {**message, "weight": 0} if message["role"] == "assistant" and index not in learned else message
+                for index, message in enumerate(messages[: end + 1])
+            ]
+            tools = _all_tools([each for each in chain if each.task == task])
+            yield Merged(Conversation(turns, tools, json.loads(request.options)), request.where, request.source)
+
+
+class _Continuation(NamedTuple, Generic[Source]):
+    request: _Request[Source]
+    call_ids: tuple[str, ...]  # in its copy of the response that it continues
+
+
+# What two requests of one conversation are likely to share, from the surest sign to none.
+_SIGNS: tuple[Callable[[_Request[Any], tuple[str, ...]], Hashable], ...] = (
+    lambda request, call_ids: (request.logged.session, call_ids, request.task, request.system),
+    lambda request, call_ids: (request.logged.session, call_ids),
+    lambda request, call_ids: (request.logged.session, request.task, request.system),
+    lambda request, call_ids: request.logged.session,
+    lambda request, call_ids: None,
+)
+
+
+def _match(answered: list[_Request[Source]], continuations: list[_Continuation[Source]]) -> None:
+    """Pair requests that have one response with those that repeat it. What is left over is a branch or a retry."""
+    continuations.sort(key=lambda each: (each.request.later is None, each.request.end == ROOT))
+    for sign in _SIGNS:
+        free: dict[Hashable, deque[_Request[Source]]] = defaultdict(deque)
+        for request in answered:
+            if request.later is None:
+                free[sign(request, request.turns[-1].call_ids)].append(request)
+        if not free:
+            return
+        for request, call_ids in continuations:
+            candidates = free.get(sign(request, call_ids)) if request.earlier is None else None
+            if candidates:
+                request.earlier = candidates.popleft()
+                request.earlier.later = request
+
+
+def _digest(message: Message) -> bytes:
+    """Clients drop reasoning and the words beside a call, rename calls, and write JSON anew."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    content = calls or as_structure(message["content"].strip())
+    try:
+        text = json.dumps([message["role"], without_nulls(content)], sort_keys=True)
+    except ValueError:  # The text is JSON, but too deep.
+        text = json.dumps([message["role"], message["content"]])
+    return blake2b(text.encode(), digest_size=16).digest()
+
+
+def _as_answered(repeated: Message, response: Message) -> Message:
+    """The response as it was logged, with the ids by which later turns know its calls."""
+    for call, copy in zip(response.get("tool_calls", ()), repeated.get("tool_calls", ()), strict=True):
+        call["id"] = copy["id"]
+    return response
+
+
+def _all_tools(requests: list[_Request[Source]]) -> list[Tool]:
+    """Every tool that was on offer, in its last form."""
+    lists = dict.fromkeys(request.tools for request in reversed(requests))
+    tools = {tool["function"]["name"]: tool for text in reversed(lists) for tool in json.loads(text)}
+    return list(tools.values())
