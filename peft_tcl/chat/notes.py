@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 MAX_KINDS = 20
 MAX_PLACES = 3
+MAX_NAMES = 5
+
+# What differs between notes of one kind.
+_QUOTED = re.compile(r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(?!\w)""")
+_DATA = re.compile(r"[\[{].*[\]}]|\d[\d,]*")
 
 
 class Notes:
     """Counts remarks by kind, and keeps the first few places of each.
+
+    Remarks are of one kind if they differ only in what they quote and in their numbers.
 
     Example:
         >>> notes = Notes()
@@ -27,10 +36,10 @@ class Notes:
     @property
     def skipped(self) -> int:
         """How many rows were left out."""
-        return self._skips.counts.total() + self._skips.others
+        return sum(kind.count for kind in self._skips.kinds.values()) + self._skips.others
 
     def add(self, what: str, where: str) -> None:
-        """Count one case of `what`, which should read the same for every row."""
+        """Count one case of `what`, which should quote all that it takes from the row."""
         self._remarks.add(what, where)
 
     def skip(self, where: str, cause: str) -> None:
@@ -41,17 +50,18 @@ class Notes:
         """One line for each kind, skipped rows first."""
         skips = self._skips
         remarks = self._remarks
-        lines = [
-            f"Skipped {_counted(count, 'row')} ({skips.listing(cause)}): {cause}"
-            for cause, count in skips.counts.items()
-        ]
+        lines = []
+        for kind in skips.kinds.values():
+            alike = " The other rows' causes are alike." if kind.varies else ""
+            lines.append(f"Skipped {counted(kind.count, 'row')} ({kind.listing()}): {kind.first}{alike}")
         if skips.others:
-            lines.append(f"Skipped {_counted(skips.others, 'more row')} for other causes.")
-        for what, count in remarks.counts.items():
-            details = ": ".join(filter(None, [f"{count:,} times" if count > 1 else "", remarks.listing(what)]))
-            lines.append(f"{what} ({details})" if details else what)
+            lines.append(f"Skipped {counted(skips.others, 'more row')} for other causes.")
+        for kind in remarks.kinds.values():
+            details = ": ".join(filter(None, [f"{kind.count:,} times" if kind.count > 1 else "", kind.listing()]))
+            also = f"; likewise {_shortened(kind.names, MAX_NAMES, ', ')}" if kind.names else ""
+            lines.append(f"{kind.first}{also} ({details})" if details else kind.first)
         if remarks.others:
-            lines.append(f"And {_counted(remarks.others, 'more note')} of other kinds.")
+            lines.append(f"And {counted(remarks.others, 'more note')} of other kinds.")
         return lines
 
     def check(self, total: int) -> None:
@@ -59,9 +69,9 @@ class Notes:
         skipped = self.skipped
         if not skipped or (skipped <= max(1, total // 10) and skipped < total / 2):
             return
-        cause, places = next(iter(self._skips.places.items()))
+        kind = next(iter(self._skips.kinds.values()))
         verdict = f" {skipped:,} of {total:,} rows cannot be used, which is too many to skip." if total > 1 else ""
-        raise ValueError(f"{places[0]}: {cause}{verdict}")
+        raise ValueError(f"{kind.places[0]}: {kind.first}{verdict}")
 
     def warn(self, logger: logging.Logger) -> None:
         """Log each line as a warning."""
@@ -69,27 +79,58 @@ class Notes:
             logger.warning("%s", line)
 
 
+@dataclass
+class _Kind:
+    """The `first` note of a kind, and the first `places` and other quoted `names` of all. Of each, one more is kept
+    than is shown, which tells that there are more."""
+
+    first: str
+    count: int = 0
+    varies: bool = False
+    places: list[str] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+
+    def add(self, text: str, where: str) -> None:
+        self.count += 1
+        if where not in self.places and len(self.places) <= MAX_PLACES:
+            self.places.append(where)
+        if text == self.first:
+            return
+        self.varies = True
+        for name in _QUOTED.findall(text):
+            if name not in self.first and name not in self.names and len(self.names) <= MAX_NAMES:
+                self.names.append(name)
+
+    def listing(self) -> str:
+        return _shortened([place for place in self.places if place], MAX_PLACES, "; ")
+
+
 class _Tally:
-    """A count and the first places for each of the first kinds, and one count for all later kinds."""
+    """The first kinds, and one count for all later ones."""
 
     def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.places: dict[str, list[str]] = {}
+        self.kinds: dict[str, _Kind] = {}
         self.others = 0
 
-    def add(self, kind: str, where: str) -> None:
-        if kind not in self.counts and len(self.counts) == MAX_KINDS:
+    def add(self, text: str, where: str) -> None:
+        key = _DATA.sub("", _QUOTED.sub("", text))
+        if key not in self.kinds and len(self.kinds) == MAX_KINDS:
             self.others += 1
             return
-        self.counts[kind] += 1
-        places = self.places.setdefault(kind, [])
-        if where not in places and len(places) <= MAX_PLACES:  # One more than is shown tells that there are more.
-            places.append(where)
-
-    def listing(self, kind: str) -> str:
-        places = [place for place in self.places[kind] if place]
-        return "; ".join([*places[:MAX_PLACES], "..."] if len(places) > MAX_PLACES else places)
+        self.kinds.setdefault(key, _Kind(text)).add(text, where)
 
 
-def _counted(count: int, noun: str) -> str:
+def _shortened(items: list[str], most: int, separator: str) -> str:
+    return separator.join([*items[:most], "..."] if len(items) > most else items)
+
+
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some_of(names: Collection[str]) -> str:
+    """The first few names, quoted, and how many more there are."""
+    shown = [f"{name!r:.80}" for name in list(names)[:MAX_NAMES]]
+    if len(names) > MAX_NAMES:
+        shown.append(f"{len(names) - MAX_NAMES:,} more")
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))

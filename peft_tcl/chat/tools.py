@@ -6,7 +6,7 @@ import copy
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +15,8 @@ from ..bank.tasks import Bank
 from ..privacy.grounding import unsaid_identifiers
 from ..privacy.identifiers import Identifier
 from ..privacy.sharing import LEAST_FOR_TEXT, is_plain
-from .messages import FunctionCall, Message, Tool
+from .messages import FunctionCall, Message, Note, Tool
+from .notes import some_of
 from .records import Conversation
 from .schemas import Schema, arguments_fault, objects_in, reorder, schema_fault, unlisted, widen
 
@@ -32,7 +33,8 @@ class Toolset:
     """What a task that was learned from conversations keeps in its bank.
 
     Attributes:
-        tools: The schemas, with the arguments in the order in which the model writes them.
+        tools: The schemas, with the arguments in the order in which the model writes them. Those that its logs only
+            listed are never in its prompt. They tell a renamed tool from a new one, and serve a later correction.
         called: For each tool that the task learned to call, the text arguments that copy words of the conversation,
             each with the values that it often took though nobody had said them, as `2` for "two".
         parallel: Whether a turn had several calls.
@@ -62,8 +64,9 @@ class Toolset:
 
     @classmethod
     def union(cls, toolsets: Collection[Toolset]) -> Toolset:
-        """For one model that has learned all of these tasks. Of two tools with one name, the later counts."""
+        """For one model that has learned all of these tasks. Of two learned tools with one name, the later counts."""
         tools = {tool["function"]["name"]: tool for each in toolsets for tool in each.tools}
+        tools |= {tool["function"]["name"]: tool for each in toolsets for tool in each.only(each.called).tools}
         called = {name: copied for each in toolsets for name, copied in each.called.items()}
         levels = {name: each.loosened.get(name, 0) for each in toolsets for name in each.called}
         parallel = any(each.parallel for each in toolsets)
@@ -121,6 +124,7 @@ def check_schemas(tools: Iterable[Tool]) -> None:
 class ToolSurvey:
     """Reads a task's conversations one at a time, and gives its `Toolset`.
 
+    The task's own tools are those that its learned turns call. Rows may list others, and other turns call them.
     Corrections `are_few`: their unsaid values have to be allowed, and say nothing of how often there are new ones.
     """
 
@@ -133,17 +137,20 @@ class ToolSurvey:
         self.identifiers: dict[str, str] = {}  # the text of each such key
         self.seen: set[int] = set()  # a log may repeat a conversation's earlier turns
         self.parallel = False
+        # By tool, until it is known which are the task's own. Each `Note` has the place at which it was seen.
+        self.unusable: dict[str, tuple[Note, str]] = {}
+        self.changed: dict[str, Note] = {}
 
-    def add(self, conversation: Conversation, note: Callable[[str], None]) -> None:
+    def add(self, conversation: Conversation, note: Note) -> None:
         for tool in conversation.tools:
             name = tool["function"]["name"]
             if self.given.get(name) != tool:
                 fault = schema_fault(tool["function"]["parameters"])
                 if fault:
-                    note(f"the parameters of {name!r} are no JSON schema, and are not used: {fault}")
+                    self.unusable.setdefault(name, (note, fault))
                     continue
                 if name in self.given:
-                    note(f"the schema of {name!r} changes between conversations, and the last one is kept")
+                    self.changed.setdefault(name, note)
                 self.given[name] = tool
         for index, message in enumerate(conversation.messages):
             calls = message.get("tool_calls", []) if message.get("weight", 1) else []
@@ -166,13 +173,14 @@ class ToolSurvey:
                     self.unsaid_in[each.key].add(hash(said))
                     self.identifiers[each.key] = each.text
 
-    def toolset(self, earlier: Toolset | None, note: Callable[[str], None]) -> Toolset:
+    def toolset(self, earlier: Toolset | None, note: Note) -> Toolset:
         """`earlier` is what the task knew before, if it is being trained further."""
         earlier = earlier or Toolset()
         tools = copy.deepcopy({tool["function"]["name"]: tool for tool in earlier.tools} | self.given)
         called = dict(earlier.called)
         often = {value for value, conversations in self.unsaid_in.items() if len(conversations) >= LEAST_FOR_TEXT}
         inferred = sorted({*earlier.inferred, *(self.arguments.keys() - tools.keys())} - self.given.keys())
+        misfits: dict[str, str] = {}
         for name, calls in self.arguments.items():
             tool = tools.setdefault(name, {"type": "function", "function": {"name": name, "parameters": {}}})
             schema = tool["function"]["parameters"]
@@ -182,9 +190,10 @@ class ToolSurvey:
                 filter(None, (arguments_fault(schema, arguments, is_closed=True) for arguments in calls)), None
             )
             if fault:
-                note(f"some calls of {name!r} do not fit its schema, and cannot be generated as learned: {fault}")
+                misfits[name] = fault
             reorder(schema, calls, earlier.schemas.get(name, {}))
             called[name] = self._copied(name, earlier.called.get(name), {*often, *earlier.shared})
+        self._note_schemas(called.keys(), misfits, note)
         parallel = self.parallel or earlier.parallel
         held = {value for copied in called.values() for values in copied.values() for value in values}
         identifiers = {self.identifiers[key] for key in often & self.identifiers.keys()}
@@ -192,6 +201,20 @@ class ToolSurvey:
         return replace(
             earlier, tools=list(tools.values()), called=called, parallel=parallel, inferred=inferred, shared=shared
         )
+
+    def _note_schemas(self, own: Collection[str], misfits: dict[str, str], note: Note) -> None:
+        """One line for each kind of trouble, however many of the task's `own` tools have it."""
+        unusable = [name for name in self.unusable if name in own]
+        if unusable:
+            note_there, fault = self.unusable[unusable[0]]
+            note_there(f"the parameters of {some_of(unusable)} are no JSON schema, and are not used: {fault}")
+        changed = [name for name in self.changed if name in own]
+        if changed:
+            note_there = self.changed[changed[0]]
+            note_there(f"the schema of {some_of(changed)} changes between conversations, and the last one is kept")
+        if misfits:
+            fault = next(iter(misfits.values()))
+            note(f"some calls of {some_of(misfits)} do not fit its schema, and cannot be generated as learned: {fault}")
 
     def _copied(self, name: str, earlier: dict[str, list[str]] | None, shared: set[str]) -> dict[str, list[str]]:
         """An argument that needs a rare value is left free, since a bank does not store one."""

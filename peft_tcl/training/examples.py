@@ -229,10 +229,15 @@ class _RowEncoder:
     def _offer(self) -> Offer:
         return Offer.learned(self.toolset or Toolset())
 
+    @cached_property
+    def _own_tools(self) -> Toolset:
+        """A call of another task's tool stays as it was written, as it does in a request."""
+        return self._offer.toolset.only(self._offer.toolset.called)
+
     def _passes(self, conversation: Conversation, where: str) -> list[Row]:
         syntax = self._syntax
         note = partial(self.notes.add, where=where)
-        messages = list(map(self._offer.toolset.ordered, self._offer.shown(conversation.messages)))
+        messages = list(map(self._own_tools.ordered, self._offer.shown(conversation.messages)))
         check_size(sum(len(message["content"]) for message in messages), "the conversation")
         if with_options("", conversation.template_options) not in syntax.template.source:
             note("'chat_template_kwargs' differs from the bank's template options, which its first task fixed")

@@ -192,10 +192,10 @@ def test_notes_stay_few_however_many_rows_there_are(caplog):
     notes = Notes()
     for number in range(1000):
         notes.add("cut", f"row {number}")
-        notes.skip(f"row {number}", f"cause {number // 2}.")
+        notes.skip(f"row {number}", f"cause {chr(ord('a') + number // 2)}.")
     lines = notes.lines()
     assert (notes.skipped, len(lines)) == (1000, 22)
-    assert lines[0] == "Skipped 2 rows (row 0; row 1): cause 0."
+    assert lines[0] == "Skipped 2 rows (row 0; row 1): cause a."
     assert lines[-2:] == ["Skipped 960 more rows for other causes.", "cut (1,000 times: row 0; row 1; row 2; ...)"]
     notes.warn(logging.getLogger("test"))
     assert caplog.messages == lines
