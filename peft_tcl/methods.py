@@ -83,12 +83,11 @@ class Method:
     @property
     def strategy_class(self) -> type[Strategy]:
         from .baselines import strategies
-        from .training import Strategy
-        from .training.metaltds import MetaLTDS
+        from .training.strategy import default_strategy
 
         if isinstance(self.strategy, str):
             return getattr(strategies, self.strategy)
-        return self.strategy or (MetaLTDS if self.tuner is MaskedAdapterConfig else Strategy)
+        return self.strategy or default_strategy(self.tuner)
 
     def make_config(self, **overrides: object) -> BankConfig:
         foreign = [key for key in overrides if not self.has_setting(key)]
@@ -101,8 +100,7 @@ class Method:
     ) -> ContinualTrainer:
         from .training import ContinualTrainer
 
-        strategy = self.strategy_class() if self.strategy else None
-        return ContinualTrainer(model=model, args=args, processing_class=tokenizer, strategy=strategy)
+        return ContinualTrainer(model=model, args=args, processing_class=tokenizer, strategy=self.strategy_class())
 
     def make_arguments(self, output_dir: str, has_validation: bool, **overrides: object) -> ContinualTrainingArguments:
         from .baselines.strategies import BaselineArguments

@@ -9,6 +9,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig, use_task
+from peft_tcl.training import MetaLTDSArguments
 
 WORDS = {
     "hotel": ["room", "bed", "night", "suite"],
@@ -101,7 +102,8 @@ def dataset(task):
 def trainer(model, folder, *, options=None, **arguments):
     """`options` go to the trainer, and the other keywords to its arguments."""
     quick = {"num_train_epochs": 3, "learning_rate": 1e-2, "bf16": False, "use_cpu": True, "disable_tqdm": True}
-    args = ContinualTrainingArguments(output_dir=str(folder), **quick | arguments)
+    is_core = arguments.keys() <= ContinualTrainingArguments.__dataclass_fields__.keys()
+    args = (ContinualTrainingArguments if is_core else MetaLTDSArguments)(output_dir=str(folder), **quick | arguments)
     return ContinualTrainer(model=model, args=args, **{"processing_class": tokenizer(), **(options or {})})
 
 

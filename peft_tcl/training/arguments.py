@@ -57,14 +57,6 @@ class ContinualTrainingArguments(TrainingArguments):
         max_damage: The share of a task's other answers that an update may change. By default 0.1, if it rehearses.
         memory_size: Examples kept of all old tasks together. By default, the method's.
         memory_in_bank: Also save the kept examples in the bank, for anyone who has it to read.
-        sparsity_weight: The weight of the penalty on newly claimed units.
-        meta_steps: Meta steps after each task. By default a tenth of its steps; 0 for none.
-        meta_learning_rate: The rate of the outer step (the paper's eta).
-        meta_inner_learning_rate: The rate of the inner steps (the paper's alpha).
-        meta_directions: Inner steps, each from the same weights, for one outer step (the paper's H).
-        meta_second_order: Take the gradient through the inner steps too.
-        memory_sampling: How the kept examples are chosen: uncertainty or random.
-        uncertainty_passes: Passes with dropout that measure an example's uncertainty (the paper's A).
         train_sampling_strategy: How batches are drawn. The default groups examples of like length, to save padding.
 
     Example:
@@ -134,21 +126,12 @@ class ContinualTrainingArguments(TrainingArguments):
     memory_size: int | None = option(None, "Examples kept of all old tasks together. By default, the method's.")
     memory_in_bank: bool = option(False, "Also save the kept examples in the bank, for anyone who has it to read.")
 
-    # MetaLTDS.
-    sparsity_weight: float = option(0.75, "The weight of the penalty on newly claimed units.")
-    meta_steps: int | None = option(None, "Meta steps after each task. By default a tenth of its steps; 0 for none.")
-    meta_learning_rate: float = option(3e-4, "The rate of the outer step (the paper's eta).")
-    meta_inner_learning_rate: float = option(3e-4, "The rate of the inner steps (the paper's alpha).")
-    meta_directions: int = option(2, "Inner steps, each from the same weights, for one outer step (the paper's H).")
-    meta_second_order: bool = option(False, "Take the gradient through the inner steps too.")
-    memory_sampling: str = option("uncertainty", "How the kept examples are chosen: uncertainty or random.")
-    uncertainty_passes: int = option(3, "Passes with dropout that measure an example's uncertainty (the paper's A).")
-
     _VALID_DICT_FIELDS = (*TrainingArguments._VALID_DICT_FIELDS, "chat_template_kwargs")  # which may be JSON text
     LEAST: ClassVar[dict[str, int]] = {
-        **dict.fromkeys(("prompt_loss_weight", "call_loss_weight", "sparsity_weight", "meta_steps"), 0),
-        **dict.fromkeys(("meta_learning_rate", "meta_inner_learning_rate", "max_damage"), 0),
-        **dict.fromkeys(("memory_size", "meta_directions", "uncertainty_passes"), 1),
+        "prompt_loss_weight": 0,
+        "call_loss_weight": 0,
+        "max_damage": 0,
+        "memory_size": 1,
     }
 
     def __post_init__(self) -> None:
@@ -162,8 +145,6 @@ class ContinualTrainingArguments(TrainingArguments):
             value = getattr(self, name)
             if value is not None and not least <= value < math.inf:
                 raise ValueError(f"{name} must be {least} or more; got {value}.")
-        if self.memory_sampling not in ("uncertainty", "random"):
-            raise ValueError(f"memory_sampling must be 'uncertainty' or 'random'; got {self.memory_sampling!r}.")
         if torch.accelerator.current_accelerator(check_available=True) is None:
             self.use_cpu = True  # without it, Transformers refuses bf16 and several processes on a CPU
         if self.bf16 is None:

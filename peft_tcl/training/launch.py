@@ -10,25 +10,27 @@ from accelerate.utils import parse_flag_from_env
 from torch import nn
 from transformers import DataCollator, DataCollatorForLanguageModeling, TrainingArguments
 
-from ..bank.tasks import require_bank
 from ..kernels.losses import causal_lm
 from ..tuners.sharding import is_sharded
 from .arguments import ContinualTrainingArguments
 
 
 def checked_arguments(
-    model: nn.Module, args: TrainingArguments | None, collator: DataCollator | None, options: Mapping[str, Any]
+    model: nn.Module,
+    args: TrainingArguments | None,
+    kind: type[ContinualTrainingArguments],
+    collator: DataCollator | None,
+    options: Mapping[str, Any],
 ) -> ContinualTrainingArguments:
     """The arguments to train with, once the model, the collator and `Trainer`'s other `options` are known to suit."""
-    require_bank(model)
     causal_lm(model, "ContinualTrainer")
     if not hasattr(model, "add_task"):
         raise ValueError("This bank was loaded for inference only. Load it with AutoPeftModelForCausalLM to train.")
     if any(given is not None for given in options.get("optimizers", ())):
         raise ValueError("Each task needs a new optimiser and schedule. Pass optimizer_cls_and_kwargs instead.")
-    if not isinstance(args, ContinualTrainingArguments):
-        fields = dataclasses.fields(TrainingArguments) if args is not None else ()
-        args = ContinualTrainingArguments(**{item.name: getattr(args, item.name) for item in fields if item.init})
+    if not isinstance(args, kind):
+        names = [item.name for item in dataclasses.fields(kind) if item.init and hasattr(args, item.name)]
+        args = kind(**{name: getattr(args, name) for name in names})
     weighted = args.prompt_loss_weight not in (1, ContinualTrainingArguments.prompt_loss_weight)
     if weighted and (args.label_smoothing_factor or options.get("compute_loss_func")):
         raise ValueError("prompt_loss_weight has no effect with label smoothing or compute_loss_func. Set just one.")

@@ -131,16 +131,6 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def evenly_spaced(rows: Sequence[Item], uncertainty: Sequence[float], count: int) -> list[Item]:
-    """MetaLTDS's Algorithm 2: `count` rows at even steps through the order of uncertainty; all, if there are no more.
-
-    Its steps count from 1, which puts the last one past the end. Here they count from 0.
-    """
-    order = sorted(range(len(rows)), key=uncertainty.__getitem__)
-    count = min(count, len(rows))
-    return [rows[order[step * len(rows) // count]] for step in range(count)]
-
-
 def at_random(rows: Sequence[Item], count: int, seed: int, task: str) -> list[Item]:
     """The `count` of a task's rows that a run with this seed keeps; all, if there are no more."""
     return sampled(rows, count, f"{seed}/memory/{task}")

@@ -9,6 +9,8 @@ import torch
 from datasets import Dataset
 from transformers import DataCollator, PreTrainedTokenizerBase, TrainerCallback, TrainerState
 
+from ..bank.config import BankConfig
+from .arguments import ContinualTrainingArguments
 from .memory import Memory
 from .passes import Runner
 from .starts import start_from_data
@@ -46,6 +48,7 @@ class Strategy(TrainerCallback):
         >>> output = trainer.train_task("homes", homes)
     """
 
+    arguments = ContinualTrainingArguments  # the class of its settings, whose defaults fill in those it is not given
     options: tuple[str, ...] = ()  # the training arguments that it reads, and a plain run does not
 
     def attach(self, trainer: Learner) -> None:
@@ -77,3 +80,10 @@ class Strategy(TrainerCallback):
         """
         trainer.model.finish_task()
         return None
+
+
+DEFAULT_STRATEGIES: dict[type[BankConfig], type[Strategy]] = {}  # of the tuners that `Strategy` itself cannot train
+
+
+def default_strategy(tuner: type[BankConfig]) -> type[Strategy]:
+    return next((strategy for kind, strategy in DEFAULT_STRATEGIES.items() if issubclass(tuner, kind)), Strategy)

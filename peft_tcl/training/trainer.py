@@ -27,7 +27,6 @@ from ..bank.saving import save_bank
 from ..bank.tasks import Bank, require_bank
 from ..bank.uploading import upload_bank
 from ..routing.prototypes import check_encoder
-from ..tuners.masked.weights import MaskedBank
 from ..tuners.selection import use_task
 from ..tuners.sharding import copy_from_first_process, is_sharded
 from ..tuners.twa.weights import HyperBank
@@ -42,7 +41,6 @@ from .examples import Batch, collate
 from .inputs import Encoder, Task, TaskData
 from .launch import checked_arguments
 from .memory import Memory
-from .metaltds import MetaLTDS
 from .objective import OUR_COLUMNS, BatchLosses
 from .optimizer import set_hypernetwork_rate, with_orthogonal_steps
 from .overlap import record_blocks
@@ -55,7 +53,7 @@ from .resume.progress import Progress
 from .resume.seeds import Seeds
 from .resume.settings import stopped_settings_in_force
 from .sharded import average_gradients, leave_unwrapped, sharded_if_asked
-from .strategy import Strategy
+from .strategy import Strategy, default_strategy
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +93,8 @@ class ContinualTrainer(Trainer):
         strategy: Strategy | None = None,
         **kwargs: object,
     ) -> None:
-        args = checked_arguments(model, args, data_collator, kwargs)
+        self.strategy = strategy or default_strategy(type(require_bank(model).config))()
+        args = checked_arguments(model, args, self.strategy.arguments, data_collator, kwargs)
         # `Trainer` wants an evaluation set now if it is to evaluate at all, and ours come with their tasks.
         with sharded_if_asked(model, args):
             super().__init__(
@@ -113,7 +112,6 @@ class ContinualTrainer(Trainer):
         self.eval_dataset: Dataset = eval_dataset
         self.memory = Memory(self._bank, args.output_dir, args.memory_in_bank, writes=args.should_save)
         self.progress = Progress(args.output_dir, is_kept=False)
-        self.strategy = strategy or (MetaLTDS() if isinstance(self._bank, MaskedBank) else Strategy())
         self._seeds, self._totals, self._counters = Seeds(), LossTotals(), LossCounters(self)
         self._checkpoints = Checkpoints(self._save_now, self._counters, lambda: self.callback_handler.callbacks)
         self._holds_folder = self._last_set_was_own = False

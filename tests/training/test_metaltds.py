@@ -14,7 +14,7 @@ from peft_tcl import MaskedAdapterConfig
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.cli import main
 from peft_tcl.methods import METHODS
-from peft_tcl.training.memory import evenly_spaced
+from peft_tcl.training.metaltds.strategy import evenly_spaced
 
 TASKS = {task: tiny.dataset(task) for task in tiny.WORDS}
 META = {"meta_steps": 2, "meta_learning_rate": 3e-3, "memory_size": 20}
@@ -199,3 +199,10 @@ def test_the_commands_serve_it_and_info_shows_capacity_and_overlap(tmp_path, cap
     assert adapter["overlap"]["hotel"]["taxi"] == pytest.approx((hotel & taxi).sum().item() / hotel.sum().item())
     assert main(["info", bank]) == 0
     assert f"{adapter['capacity_used']:.1%} of its capacity" in capsys.readouterr().out
+
+
+def test_the_core_arguments_get_the_method_s_defaults(tmp_path):
+    trainer = tiny.trainer(masked(), tmp_path, max_steps=2, memory_size=6)
+    outputs = trainer.train_tasks({task: TASKS[task] for task in ("hotel", "taxi")})
+    assert "meta_after_loss" in outputs["taxi"].metrics and sizes(trainer) == {"hotel": 3, "taxi": 3}
+    assert not hasattr(tiny.trainer(tiny.fresh_model(), tmp_path).args, "meta_steps")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ...bank.tasks import Bank, require_bank
-from ...training import ContinualTrainingArguments
+from ...training.metaltds import MetaLTDSArguments
 from ...training.strategy import Learner, Strategy
 from ...utils.options import option
 
@@ -12,8 +12,8 @@ Kind = TypeVar("Kind", bound=Bank)
 
 
 @dataclass
-class BaselineArguments(ContinualTrainingArguments):
-    """`ContinualTrainingArguments` with the baselines' settings."""
+class BaselineArguments(MetaLTDSArguments):
+    """`ContinualTrainingArguments` with the settings of MetaLTDS and of the baselines."""
 
     penalty_weight: float = option(0.01, "The weight of the method's penalty.")
     fisher_examples: int = option(100, "Examples of each task that give its Fisher information.")
@@ -22,7 +22,7 @@ class BaselineArguments(ContinualTrainingArguments):
         None, "Steps that train each task's generator of prompts. By default, as many as the task."
     )
 
-    LEAST = ContinualTrainingArguments.LEAST | {"penalty_weight": 0}
+    LEAST = MetaLTDSArguments.LEAST | {"penalty_weight": 0}
     LEAST |= dict.fromkeys(("fisher_examples", "pseudo_examples", "generator_steps"), 1)
 
 

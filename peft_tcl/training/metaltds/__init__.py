@@ -1,5 +1,10 @@
 """How MetaLTDS (Xu et al., AAAI 2023) trains. Its tuner is `tuners.masked`."""
 
-from .strategy import MetaLTDS, annealed_slope
+from ...tuners.masked import MaskedAdapterConfig
+from ..strategy import DEFAULT_STRATEGIES
+from .arguments import MetaLTDSArguments
+from .strategy import MetaLTDS
 
-__all__ = ["MetaLTDS", "annealed_slope"]
+DEFAULT_STRATEGIES[MaskedAdapterConfig] = MetaLTDS
+
+__all__ = ["MetaLTDS", "MetaLTDSArguments"]

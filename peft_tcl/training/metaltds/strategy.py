@@ -14,9 +14,10 @@ from transformers import TrainerControl, TrainerState, TrainingArguments
 from ...bank.tasks import require_bank
 from ...tuners.masked.weights import MAX_EMBEDDING, MAX_SLOPE, MaskedBank
 from ..examples import Row
-from ..memory import at_random, evenly_spaced
+from ..memory import at_random
 from ..passes import measure
 from ..strategy import Learner, Strategy
+from .arguments import MetaLTDSArguments
 from .stage import MetaStage
 
 logger = logging.getLogger(__name__)
@@ -32,12 +33,23 @@ def annealed_slope(step: int, steps_in_epoch: int) -> float:
     return 1 / MAX_SLOPE + (MAX_SLOPE - 1 / MAX_SLOPE) * progress
 
 
+def evenly_spaced(rows: Sequence[Row], uncertainty: Sequence[float], count: int) -> list[Row]:
+    """The paper's Algorithm 2: `count` rows at even steps through the order of uncertainty; all, if there are no more.
+
+    Its steps count from 1, which puts the last one past the end. Here they count from 0.
+    """
+    order = sorted(range(len(rows)), key=uncertainty.__getitem__)
+    count = min(count, len(rows))
+    return [rows[order[step * len(rows) // count]] for step in range(count)]
+
+
 class MetaLTDS(Strategy):
-    """The trainer's strategy for a model with `MaskedAdapterConfig`. Its settings are training arguments.
+    """The trainer's strategy for a model with `MaskedAdapterConfig`.
 
     The memory and the meta stage cover the tasks of the newest adapter, since no later task changes an earlier one.
     """
 
+    arguments = MetaLTDSArguments
     options = (
         *("memory_size", "memory_in_bank", "memory_sampling", "uncertainty_passes", "sparsity_weight", "meta_steps"),
         *("meta_learning_rate", "meta_inner_learning_rate", "meta_directions", "meta_second_order"),
