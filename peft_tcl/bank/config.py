@@ -23,6 +23,7 @@ from .base_model import BaseModelInfo
 from .card import write_card
 from .files import read_weights
 from .manifest import FORMAT_VERSION, newer_format
+from .migrations.settings import has_default_encoder
 from .rows import check_memory
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
@@ -70,8 +71,8 @@ class BankConfig(PeftConfig):
     embedding_rows: int | None = field(default=None, kw_only=True)  # where PEFT saved resized embeddings with the bank
 
     def __post_init__(self) -> None:
-        # Only a saved config comes with its `peft_version`, and one that names no encoder never had one.
-        is_off = isinstance(self.router_encoder, _Default) and (not self.sketch_size or self.peft_version is not None)
+        has_default = self.sketch_size and has_default_encoder(self.format_version)
+        is_off = isinstance(self.router_encoder, _Default) and not has_default
         self.router_encoder = None if is_off else encoder_name(self.router_encoder)
         super().__post_init__()
         self.check_kwargs(format_version=self.format_version)

@@ -15,7 +15,7 @@ from .detached import DetachedBank
 from .history import set_aside
 from .loading import open_bank
 from .manifest import Manifest
-from .migrations import migrate
+from .migrations.tasks import migrate
 from .snapshot import Snapshot
 from .tasks import Bank
 

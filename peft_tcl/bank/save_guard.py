@@ -23,7 +23,7 @@ from ..utils.locks import locked
 from .card import CARD_NAME, write_card
 from .detached import ADAPTER
 from .files import has_tokenizer
-from .migrations import migrate
+from .migrations.tasks import migrate
 from .saving import commit, staging_in
 from .tasks import find_bank
 

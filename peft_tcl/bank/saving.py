@@ -23,7 +23,7 @@ from .detached import DetachedBank
 from .displaced import overwriting
 from .files import read_weights, save_tokenizer
 from .manifest import Manifest
-from .migrations import migrate
+from .migrations.tasks import migrate
 from .tasks import Bank, require_bank
 
 BANK_FILES = (SAFETENSORS_WEIGHTS_NAME, CONFIG_NAME, CARD_NAME)

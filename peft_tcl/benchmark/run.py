@@ -23,7 +23,7 @@ from transformers import PreTrainedTokenizerBase, set_seed
 from ..bank.files import holds_adapter
 from ..bank.loading import load_bank, new_bank
 from ..bank.manifest import RATE
-from ..bank.migrations import migrate_arguments
+from ..bank.migrations.settings import migrate_arguments
 from ..bank.tasks import require_bank
 from ..chat.prompts import context_length
 from ..evaluation.evaluator import evaluate

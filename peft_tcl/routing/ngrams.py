@@ -27,7 +27,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..bank.manifest import ENDINGS, UNCOUNTED, Manifest
-from ..bank.rare_details import shed_task, uncounted_in, with_uncounted
+from ..bank.migrations.tasks import lacks_endings, shed_task
 from ..bank.tasks import Bank
 from ..privacy.sharing import LEAST_FOR_COUNTS, whole_conversations
 
@@ -89,17 +89,23 @@ def add_to_sketch(
     shed_task(bank, name)
     counts = bank.shared.sketch[row].cpu()
     endings = endings_of(bank, name)
-    is_whole = bool(endings.any()) or not counts.any()  # an earlier release counted no endings
+    is_whole = not lacks_endings(counts, bank.task_info(name))
     keys, (found, found_last, having) = _tally(tokenizer, list(conversations))
     index = _counters_of(keys, size)
     is_shared = (having >= LEAST_FOR_COUNTS) | (counts[index] > 0)
     bank.shared.put_row("sketch", row, counts.long().index_add(0, index[is_shared], found[is_shared]))
     endings.index_add_(0, index[is_shared], found_last[is_shared])
     kept = endings.argsort(descending=True, stable=True)[: min(MAX_ENDINGS, int(endings.count_nonzero()))]
-    rare_tokens, rare_pairs = (found[~is_shared & (keys // _PRIME == half)] for half in (0, 1))
-    info = {UNCOUNTED: with_uncounted(bank.task_info(name), rare_tokens, rare_pairs)}
+    rare = [found[~is_shared & (keys // _PRIME == half)] for half in (0, 1)]  # tokens, and pairs
+    uncounted = torch.tensor([[int(each.sum()) for each in rare], [len(each) for each in rare]])
+    info = {UNCOUNTED: (uncounted + torch.tensor(_uncounted(bank, name))).tolist()}
     # This also makes a new manifest, by which `NgramSketches.of` knows of the change.
     bank.record(name, info | ({ENDINGS: [kept.tolist(), endings[kept].tolist()]} if is_whole and len(kept) else {}))
+
+
+def _uncounted(bank: Bank, name: str) -> list[list[int]]:
+    """What a task's sketch leaves out: how many tokens and pairs, and how many different ones of each."""
+    return bank.manifest.task_info.get(name, {}).get(UNCOUNTED, [[0, 0], [0, 0]])
 
 
 def _tally(
@@ -166,7 +172,7 @@ class NgramSketches:
         stored = bank.shared.sketch.cpu()
         size = stored.shape[1]
         half = stored.shape[1] // 2
-        rare = [uncounted_in(bank.manifest.task_info.get(task, {})) for task in bank.manifest.tasks]
+        rare = [_uncounted(bank, task) for task in bank.manifest.tasks]
         rare_counts, rare_keys = torch.tensor(rare, dtype=torch.float32).view(-1, 2, 2).permute(1, 2, 0)
         tasks = (stored.any(dim=1) | (rare_counts[0] > 0)).nonzero().flatten()
         rare_counts = rare_counts[:, tasks]

@@ -25,7 +25,7 @@ from ..bank.detached import DetachedBank
 from ..bank.files import TOKENIZER_FILES, read_weights, save_tokenizer
 from ..bank.loading import load_tokenizer, locate, open_bank
 from ..bank.manifest import EXPORTED
-from ..bank.migrations import migrate_tasks
+from ..bank.migrations.tasks import migrate_tasks
 from ..chat.prompts import PromptFormat
 from ..chat.tokens import SPLIT
 from ..chat.tools import Toolset

@@ -29,8 +29,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
 from ...bank.loading import open_bank
-from ...bank.manifest import PINS, PROTOTYPES
-from ...bank.migrations import migrate_arguments
+from ...bank.migrations.settings import has_other_routes, migrate_journal
 from ...bank.saving import save_bank
 from ...bank.tasks import Bank, require_bank
 from ...utils.files import write_whole
@@ -87,17 +86,18 @@ class Progress:
             saved = json.loads(path.read_bytes())
             if saved["format_version"] != FORMAT_VERSION:
                 raise ValueError("another release of peft_tcl wrote it")
+            saved = migrate_journal(saved)
             progress.done, progress.pending = ([Lesson(**each) for each in saved[key]] for key in ("done", "pending"))
-            progress.settings = {key: migrate_arguments(each) for key, each in dict(saved["settings"]).items()}
+            progress.settings = saved["settings"]
             progress.shape = dict(saved["shape"])
             progress.states = list(saved["states"])
             progress.bank = saved["bank"]
             progress.state = saved["state"]
             progress.owes_call = saved["owes_call"]
-            progress.records = list(saved.get("records", ()))
-            progress.record = saved.get("record", "")
-            progress.copies = {path: int(count) for path, count in dict(saved.get("copies", {})).items()}
-            progress.day = date.fromisoformat(saved.get("day", progress.day.isoformat()))
+            progress.records = list(saved["records"])
+            progress.record = saved["record"]
+            progress.copies = {path: int(count) for path, count in dict(saved["copies"]).items()}
+            progress.day = date.fromisoformat(saved["day"])
             names = [progress.bank, *(each.folder for each in (*progress.done, *progress.pending) if each.folder)]
             if any(Path(name).name != name or not name.startswith(("bank-", "task-")) for name in names):
                 raise ValueError("it names a folder that is not the run's")
@@ -151,13 +151,8 @@ class Progress:
             return True
         if self.records:
             return records_fingerprint(bank) not in self.records
-        saved = open_bank(self.folder / self.bank).bank  # of a journal without `records`
-        updated = {each.task for each in self.done}
-        if any(
-            bank.task_info(task).get(key) != saved.task_info(task).get(key)
-            for task in bank.manifest.tasks
-            for key in ((PINS,) if task in updated else (PINS, PROTOTYPES))
-        ):
+        saved = open_bank(self.folder / self.bank).bank
+        if has_other_routes(bank.manifest, saved.manifest, {each.task for each in self.done}):
             return True
         self.records.append(records_fingerprint(bank))
         return False
