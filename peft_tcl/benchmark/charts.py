@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import cycle
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..utils.svg import as_svg
 from . import transfer
 from .summary import spread
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#8a6d00", "#56b4e9", "#000000", "#7a4fc4")  # of the methods
 _STYLES = {"routed": "o-", "known": "x:"}
@@ -57,14 +54,3 @@ def curve_chart(runs_by_method: dict[str, list[dict[str, Any]]], metric: str) ->
     axes.grid(axis="y", color="#e3e7ec")
     axes.spines[["top", "right"]].set_visible(False)
     return as_svg(figure)
-
-
-def as_svg(figure: Figure) -> str:
-    """A figure as an SVG element whose text stays text. The same figure always gives the same string."""
-    import matplotlib
-
-    file = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "peft-tcl"}):
-        figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    document = file.getvalue()
-    return document[document.index("<svg") :]

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from statistics import fmean, stdev
 from typing import Any
 
+from ..evaluation.scores import LOWER_IS_BETTER
 from ..utils.grouping import grouped
 from . import transfer
 
@@ -22,7 +23,6 @@ METRICS = (
     "routing_accuracy",
     "completion_loss",
 )
-LOWER_IS_BETTER = ("eer", "needless_calls", "completion_loss")
 
 
 def summarise(settings: dict[str, object], data: dict[str, object], records: list[dict[str, Any]]) -> dict[str, object]:

@@ -19,6 +19,7 @@ from .. import __version__
 from ..methods import register_installed_methods
 from . import (
     benchmark,
+    calibrate,
     chat,
     check,
     correct,
@@ -42,6 +43,7 @@ COMMANDS: dict[str, ModuleType] = {
     "demo": demo,
     "train": train,
     "check": check,
+    "calibrate": calibrate,
     "correct": correct,
     "generate": generate,
     "chat": chat,

@@ -1,34 +1,46 @@
-"""Score a bank on test examples, with the task known and with the task routed.
+"""Score a bank on test examples, and say whether it may be released.
 
-peft-tcl evaluate bank --data test.jsonl
+peft-tcl evaluate bank --data test.jsonl --output-dir report
+peft-tcl evaluate candidate --data test/ --baseline bank --min-score exact_calls=85
 peft-tcl evaluate bank --data clinc150 --json
+
+With --baseline, --min-score or --max-score, a bank that fails ends with status 1.
 """
 
 from __future__ import annotations
 
 import logging
-from argparse import ArgumentParser, Namespace
+import math
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from accelerate import Accelerator
-from peft import PeftModel
 
-from ..bank.tasks import require_bank
-from ..dialogue.names import SPLITS, STREAMS
-from ..evaluation.coverage import Confusion, Coverage, confusions, coverage
-from ..evaluation.evaluator import evaluate
-from ..evaluation.prediction import Options
-from ..evaluation.scores import average_over_tasks
+from ..bank.loading import locate, open_bank
+from ..bank.tasks import Bank, require_bank
+from ..benchmark.summary import METRICS
+from ..dialogue.names import SPLITS, STATEFUL, STREAMS
+from ..evaluation.calibration import callers_of, handover
+from ..evaluation.evaluator import Evaluation, evaluate
+from ..evaluation.gate import MAX_DROP, compare, faults
+from ..evaluation.prediction import Options, Row, without_labels
+from ..evaluation.report import Summary, render_report, summarise
+from ..evaluation.scores import LOWER_IS_BETTER
+from ..evaluation.validity import calibrations, void_calibrations
 from ..routing.router import Router
 from ..utils.files import write_whole
 from . import devices, flags
-from .output import Result, as_json, printable, table
-from .sources import Tasks, load_tasks
+from .evaluation_tables import evaluation_lines
+from .output import Result, as_json, printable
+from .sources import load_tasks
 
 logger = logging.getLogger(__name__)
 
-SHOWN_CONFUSIONS, WIDTH = 8, 100
+PREDICTIONS, REPORT = "predictions.jsonl", "report.html"
+LIMITED = (*METRICS, "valid_calls", "local_share", "local_precision")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -36,93 +48,126 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--data", required=True, metavar="SOURCE", help=flags.SOURCE_HELP)
     parser.add_argument("--split", choices=SPLITS, default="test", help="of a stream or Hub dataset (default: test)")
     flags.add_scorer(parser)
-    parser.add_argument("--output-dir", metavar="DIR", help="write predictions.jsonl there")
+    parser.add_argument("--output-dir", metavar="DIR", help=f"write {PREDICTIONS} and {REPORT} there")
+    group = parser.add_argument_group("the release gate")
+    group.add_argument("--baseline", metavar="BANK", help="fail if any task does worse than under this bank")
+    drop = f"a loss of more points fails, even if it may be chance (default: {MAX_DROP:g})"
+    group.add_argument("--max-drop", type=flags.at_least(0, float), metavar="POINTS", help=drop)
+    limits = {"action": "extend", "nargs": "+", "default": [], "metavar": "METRIC=VALUE"}
+    floor = "fail below this percentage, such as exact_calls=85"
+    ceiling = "fail above this one, such as needless_calls=2"
+    group.add_argument("--min-score", type=partial(_limit, is_floor=True), help=floor, **limits)
+    group.add_argument("--max-score", type=partial(_limit, is_floor=False), help=ceiling, **limits)
     flags.add_generation(parser)
     flags.add_unconstrained(parser)
     flags.add_data_options(parser)
 
 
-def run(args: Namespace) -> Result:
-    predictions_file = Path(args.output_dir, "predictions.jsonl") if args.output_dir else None
-    if predictions_file and predictions_file.exists():
-        raise ValueError(f"{predictions_file} exists already. Remove it, or pass another --output-dir.")
-    tasks = load_tasks(args.data, args, {args.split: args.max_examples})
-    accelerator = Accelerator(cpu=devices.on_cpu(args))
-    model, tokenizer = flags.load(args.bank, args)
-    learned = _learned(tasks, model, args)
-    rows = [row for task in learned for row in tasks[task][args.split]]
-    if not rows:
-        raise ValueError(f"{args.data} has no {args.split} examples of the bank's tasks. Pass another --split.")
-    _warn_of_overlap(model, {task: tasks[task] for task in learned}, args)
-    if predictions_file:
-        predictions_file.parent.mkdir(parents=True, exist_ok=True)
+def _limit(text: str, is_floor: bool) -> tuple[str, float]:
+    metric, _, written = (part.strip() for part in text.partition("="))
+    if metric not in LIMITED:
+        raise ArgumentTypeError(f"must be METRIC=VALUE, with one of {', '.join(LIMITED)}; got {text}")
+    if is_floor == (metric in LOWER_IS_BETTER):
+        better, flag = ("lower", "--max-score") if is_floor else ("higher", "--min-score")
+        raise ArgumentTypeError(f"a {better} {metric} is better, so limit it with {flag}")
+    try:
+        value = float(written.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise ArgumentTypeError(f"must have a number after the =; got {text}")
+    could_be_share = 0 < value < 1 or (value == 1 and is_floor)
+    if could_be_share and not written.endswith("%") and metric != "completion_loss":
+        raise ArgumentTypeError(f"is a percentage, so write {metric}={100 * value:g} or {metric}={value:g}%")
+    return metric, value
 
+
+def run(args: Namespace) -> Result:
+    _check(args)
+    accelerator = Accelerator(cpu=devices.on_cpu(args))
+    examples = _examples(args, open_bank(locate(args.bank)).bank.task_names)
+    evaluation, summary = _of_candidate(examples, args, accelerator)
+    if args.baseline:
+        router, options = _loaded(args.baseline, examples, args, accelerator)
+        unlabelled = examples if args.mode == STATEFUL else without_labels(examples)  # It may lack the newer tasks.
+        baseline = evaluate(router, unlabelled, replace(options, scorer=None))
+        max_drop = MAX_DROP if args.max_drop is None else args.max_drop
+        summary["baseline"] = compare(evaluation.rows, baseline.rows, max_drop)
+    if args.baseline or args.min_score or args.max_score:
+        scores = {**summary["known"], **summary["routed"]}
+        if "handover" in summary:
+            handed = summary["handover"]
+            scores_by_thresholds = {"local_share": handed["local_share"], "local_precision": handed["local_precision"]}
+            scores |= {metric: score for metric, score in scores_by_thresholds.items() if score is not None}
+        summary["faults"] = faults(scores, dict(args.min_score), dict(args.max_score), summary.get("baseline", ()))
+        summary["passed"] = not summary["faults"]
+    if args.output_dir and accelerator.is_main_process:
+        write_whole(Path(args.output_dir, PREDICTIONS), (as_json(row, indent=None) + "\n" for row in evaluation.rows))
+        write_whole(Path(args.output_dir, REPORT), [render_report(summary, evaluation, f"{args.bank} on {args.data}")])
+    lines = evaluation_lines(summary, all(each.is_ranked for each in evaluation.outcomes))
+    return Result(summary, lines, status=0 if summary.get("passed", True) else 1)
+
+
+def _check(args: Namespace) -> None:
+    for path in (Path(args.output_dir, name) for name in (PREDICTIONS, REPORT)) if args.output_dir else ():
+        if path.exists():
+            raise ValueError(f"{path} exists already. Remove it, or pass another --output-dir.")
+    if args.max_drop is not None and not args.baseline:
+        raise ValueError("--max-drop is a loss against --baseline. Pass that too, or leave it out.")
+    if args.baseline:
+        open_bank(locate(args.baseline))  # so that a mistake in its name costs no evaluation
+
+
+def _examples(args: Namespace, learned: Sequence[str]) -> list[Row]:
+    """A bank may have learned only part of a stream, but a file is meant whole."""
+    tasks = load_tasks(args.data, args, {args.split: args.max_examples})
+    unknown = [task for task in tasks if task not in learned]
+    if len(unknown) == len(tasks) and not (args.data in STREAMS or args.tasks or args.mode):
+        logger.info(f"{args.data} names none of the bank's tasks, so each example counts for the one it is routed to.")
+        return without_labels([row for splits in tasks.values() for row in splits[args.split]])
+    if unknown and (args.data not in STREAMS or args.tasks or len(unknown) == len(tasks)):
+        raise ValueError(
+            f"Unknown task {unknown[0]!r} in {args.data}. The bank has {list(learned)}; train the others first, or "
+            "choose with --tasks."
+        )
+    if unknown:
+        logger.info(f"Leaving out {len(unknown)} tasks of {args.data} that the bank has not learned.")
+    examples = [row for task, splits in tasks.items() if task in learned for row in splits[args.split]]
+    if not examples:
+        raise ValueError(f"{args.data} has no {args.split} examples of the bank's tasks. Pass another --split.")
+    return examples
+
+
+def _loaded(bank: str, examples: Sequence[Row], args: Namespace, accelerator: Accelerator) -> tuple[Router, Options]:
+    model, tokenizer = flags.load(bank, args)
     options = Options(
         **flags.generation_options(args, model),
         constrained=not args.unconstrained,
         routing=flags.routing_options(args),
-        scorer=flags.scorer_for(args, rows[0]),
+        scorer=flags.scorer_for(args, examples[0]),
     )
-    evaluation = evaluate(Router(model, tokenizer, accelerator=accelerator, progress=True), rows, options)
-    rows = evaluation.rows
-    if predictions_file and accelerator.is_main_process:
-        write_whole(predictions_file, (as_json(row, indent=None) + "\n" for row in rows))
-
-    scores = evaluation.scores
-    average = average_over_tasks(scores)
-    lines = []
-    for setting in ("known", "routed"):
-        metrics = list(average[setting])
-        if not metrics:
-            continue
-        body = [[task, entry["examples"], *map(entry[setting].get, metrics)] for task, entry in scores.items()]
-        body.append(["average", len(rows), *average[setting].values()])
-        title = f"With the task {setting} (%{'; the loss in nats' if 'completion_loss' in metrics else ''})"
-        lines += [title, table(["task", "examples", *metrics], body, decimals=3 if setting == "known" else 1), ""]
-    outcomes = evaluation.outcomes
-    covered = coverage(outcomes)
-    confused = confusions(outcomes)
-    lines += [*_coverage_lines(covered, all(each.is_ranked for each in outcomes)), *_confusion_lines(confused)]
-    return Result(
-        {"examples": len(rows), **average, "tasks": scores, "coverage": covered, "confusions": confused}, lines[:-1]
-    )
+    return Router(model, tokenizer, accelerator=accelerator, progress=True), options
 
 
-def _warn_of_overlap(model: PeftModel, tasks: Tasks, args: Namespace) -> None:
+def _of_candidate(examples: Sequence[Row], args: Namespace, accelerator: Accelerator) -> tuple[Evaluation, Summary]:
+    router, options = _loaded(args.bank, examples, args, accelerator)
+    _warn_of_overlap(require_bank(router.model), examples, args)
+    if args.output_dir:
+        Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+    evaluation = evaluate(router, examples, options)
+    summary = summarise(evaluation, args.mode == STATEFUL)
+    for task, reason in void_calibrations(router.model).items():
+        logger.warning(printable(f"The threshold of {task!r} no longer holds: {reason}. Run `peft-tcl calibrate`."))
+    valid = calibrations(router.model)
+    if valid and any("answered_by" in row for row in evaluation.rows):
+        summary["handover"] = handover(evaluation.rows, valid, callers_of(router))
+    return evaluation, summary
+
+
+def _warn_of_overlap(bank: Bank, examples: Sequence[Row], args: Namespace) -> None:
     from ..training.overlap import warn_of_recorded_overlap
 
-    whole = load_tasks(args.data, args, {args.split: None}) if args.max_examples else tasks  # a sample has no block
-    for task in tasks:
-        warn_of_recorded_overlap(require_bank(model), task, whole[task][args.split])
-
-
-def _coverage_lines(covered: Sequence[Coverage], of_all: bool) -> list[str]:
-    body = [[f"{each['least_confidence']:.4g}", each["answered"], each["accuracy"]] for each in covered]
-    title = f"If only the confident {'requests are answered' if of_all else 'calls are made'} (%)"
-    header = ["confidence of at least", "answered", "right"]
-    return [title, table(header, body), ""] if body else []
-
-
-def _confusion_lines(confused: Sequence[Confusion]) -> list[str]:
-    lines = ["Requests that went to another task"] if confused else []
-    for each in confused[:SHOWN_CONFUSIONS]:
-        lines.append(printable(f"{each['count']:>5}  {each['task']} -> {each['routed_task'] or '(no match)'}"))
-        lines += [printable(f"         {'...' * (len(text) > WIDTH)}{text[-WIDTH:]}") for text in each["examples"]]
-    more = len(confused[SHOWN_CONFUSIONS:])
-    if more:
-        lines.append(f"--json has {more} more pair(s) of tasks.")
-    return [*lines, ""] if lines else []
-
-
-def _learned(tasks: Tasks, model: PeftModel, args: Namespace) -> list[str]:
-    """The tasks to evaluate. A bank may have learned only part of a stream, but a file is meant whole."""
-    learned = model.task_names
-    unknown = [task for task in tasks if task not in learned]
-    if unknown and (args.data not in STREAMS or args.tasks or len(unknown) == len(tasks)):
-        raise ValueError(
-            f"Unknown task {unknown[0]!r} in {args.data}. The bank has {learned}; train the others first, or choose "
-            "with --tasks."
-        )
-    if unknown:
-        logger.info(f"Leaving out {len(unknown)} tasks of {args.data} that the bank has not learned.")
-    return [task for task in tasks if task in learned]
+    if args.max_examples:  # A sample has no block.
+        examples = _examples(Namespace(**vars(args) | {"max_examples": None}), bank.task_names)
+    for task in bank.task_names:
+        warn_of_recorded_overlap(bank, task, examples)

@@ -5,13 +5,16 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from itertools import count
 
+from ..bank.detached import DetachedBank
 from ..bank.files import sketched_tasks, tensors_named
 from ..bank.loading import read_bank
-from ..bank.manifest import ENDINGS, PINS, PROTOTYPES, UNCOUNTED
+from ..bank.manifest import CALIBRATION, ENDINGS, PINS, PROTOTYPES, UNCOUNTED
 from ..bank.prototypes import encoders_of
 from ..baselines import FullWeightsConfig, LoraBankConfig
+from ..evaluation.validity import calibrations, void_calibrations
 from ..tuners.masked import MaskedAdapterConfig
 from ..tuners.masked.usage import AdapterUsage, usage
+from .calibrate import calibration_data, calibration_lines
 from .output import Result, printable, table
 
 
@@ -21,6 +24,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Result:
     config, manifest, weights = read_bank(args.bank)
+    saved = DetachedBank.of(config, weights)
+    valid = calibrations(saved)
+    void = void_calibrations(saved)
 
     def size(*names: str) -> int:
         return sum(tensor.numel() for tensor in tensors_named(weights, *names))
@@ -32,6 +38,7 @@ def run(args: Namespace) -> Result:
     for info in details.values():
         info.pop(ENDINGS, None)  # a part of the sketch
         info.pop(UNCOUNTED, None)
+        info.pop(CALIBRATION, None)
         info |= {PINS: len(info[PINS])} if PINS in info else {}
     adapters = usage(manifest, weights) if isinstance(config, MaskedAdapterConfig) else None
     if isinstance(config, FullWeightsConfig):
@@ -59,6 +66,8 @@ def run(args: Namespace) -> Result:
         "tasks": manifest.task_names,
         "open_task": manifest.open_task,
         "task_info": details,
+        "calibrations": calibration_data(valid),
+        "void_calibrations": void,
         **({} if adapters is None else {"adapters": adapters}),
     }
     rows = [
@@ -80,7 +89,10 @@ def run(args: Namespace) -> Result:
         f"Format:      version {config.format_version}",
     ]
     tasks = table(["task", "examples", "sketch", "prototypes", "validation completion loss"], rows, decimals=3)
-    return Result(data, [*map(printable, facts), "", tasks, *map(_capacity, count(1), adapters or ())])
+    lines = [*map(printable, facts), "", tasks, *map(_capacity, count(1), adapters or ())]
+    lines += ["", *calibration_lines(valid)] if valid else []
+    lines += [printable(f"The threshold of {task!r} no longer holds: {reason}.") for task, reason in void.items()]
+    return Result(data, lines)
 
 
 def _capacity(number: int, adapter: AdapterUsage) -> str:

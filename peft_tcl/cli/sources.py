@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Examples: TypeAlias = "Dataset | list[dialogue.Dialogue]"
 Tasks: TypeAlias = "dict[str, dict[str, Dataset]]"  # task, then split
 
-STATEFUL_COMMANDS = ("train", "correct", "evaluate", "data", "prototypes", "benchmark", "check")
+STATEFUL_COMMANDS = ("train", "correct", "evaluate", "data", "prototypes", "benchmark", "check", "calibrate")
 OPTIONAL = {"tasks": ("task",), "correct": ("task", "completion")}  # the columns that a command can do without
 
 
@@ -43,7 +43,7 @@ def read_rows(source: str, args: Namespace, required: Sequence[str] = COLUMNS, s
         optional=optional,
         encoding=args.encoding,
         skip_broken=args.command == "train",
-        places=args.command in ("train", "evaluate", "correct"),
+        places=args.command in ("train", "evaluate", "calibrate", "correct"),
     )
 
 

@@ -78,12 +78,17 @@ class Cache:
     likelihoods: dict[tuple[str, str], float] = field(default_factory=dict)  # of the answers
 
 
+def without_labels(examples: Sequence[Row]) -> list[Row]:
+    """The examples, to be predicted with the task routed only."""
+    return [{**example, "task": None} for example in examples]
+
+
 def cases_of(examples: Sequence[Row]) -> list[Case]:
     """One for each pair, and one for each assistant turn of a conversation, from the turns before it."""
     notes = Notes()
     cases = []
     for number, example in enumerate(examples):
-        if "messages" not in example:
+        if not example.get("messages") and isinstance(example.get("prompt"), str):
             cases.append(Case({key: value for key, value in example.items() if key != "place"}, example["prompt"]))
             continue
         place = example.get("place") or f"Row {number}"
@@ -109,8 +114,9 @@ def predict(
     """Each case's row, with what the model makes of it. No call is withheld, so that any floor can be judged.
 
     Under its own task, if that is learned, a row gets `prediction`, and a pair also `completion_nats` and
-    `completion_tokens`. If it is routed, it gets `routed_task`, `routed_prediction` and `confidence`. Where all tasks
-    share one model, that answers every row, and no task is routed to.
+    `completion_tokens`. If it is routed, it gets `routed_task`, `routed_prediction` and `confidence`, and `answered_by`
+    names the task that wrote that reply, if one did. Where all tasks share one model, that answers every row, and no
+    task is routed to.
 
     The model is run once for each task and prompt, and not at all for those in the `cache`, which gains the new ones.
     """
@@ -158,7 +164,10 @@ def predict(
             if number in routed_jobs:
                 job, key = routed_jobs[number]
                 prediction, likelihood = answers.of(key)
-                rows[number].update(routed_prediction=prediction, confidence=answers.chance(key, job) * likelihood)
+                last_job = answers.last_job(key, job)
+                rows[number].update(routed_prediction=prediction, confidence=last_job.chance * likelihood)
+                if not router.tasks.single_model:
+                    rows[number]["answered_by"] = last_job.task
             elif routes:
                 rows[number].update(routed_prediction=None if "expected" in rows[number] else "", confidence=0.0)
     return rows
@@ -172,7 +181,7 @@ class _Answers:
         # The base's jobs, turns of several parts, and prompts with tools that no task knows depend on the whole bank.
         self._by_routing = Cache()
         self._cache = Cache() if dispatcher.catalog and dispatcher.catalog.unknown else cache
-        self._chances: dict[tuple[str, str], float] = {}  # of the jobs that ended those
+        self._last_jobs: dict[tuple[str, str], Job] = {}  # that ended the turns of several parts
         self._waiting: dict[tuple[str, str], tuple[Case, Job]] = {}
 
     def ask(self, case: Case, job: Job) -> tuple[str, str]:
@@ -192,15 +201,15 @@ class _Answers:
             self._cache_for(key).answers[key] = case.prediction_in(responses[0])
             self._cache_for(key).likelihoods[key] = responses[0].likelihood
             if job.parts:
-                self._chances[key] = last_job.chance
+                self._last_jobs[key] = last_job
 
     def of(self, key: tuple[str, str]) -> tuple[object, float]:
         """The prediction, and its likelihood."""
         return self._cache_for(key).answers[key], self._cache_for(key).likelihoods.get(key, 1.0)
 
-    def chance(self, key: tuple[str, str], job: Job) -> float:
-        """That the right task gave the answer."""
-        return self._chances.get(key, job.chance)
+    def last_job(self, key: tuple[str, str], job: Job) -> Job:
+        """The one that gave the answer."""
+        return self._last_jobs.get(key, job)
 
     def _cache_for(self, key: tuple[str, str]) -> Cache:
         return self._cache if key[0] else self._by_routing

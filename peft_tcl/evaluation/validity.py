@@ -64,8 +64,15 @@ def _why_void(
         return None
     if not is_all_meaning(bank):
         return f"{changed[0]!r} is new or changed, and may take its requests"
-    taken = {name: share for name, share in drawn_routes(bank, task, DRAWN, 0).taken.items() if name in changed}
+    routes = drawn_routes(bank, task, DRAWN, 0)
+    newly_lost = routes.lost - calibration.lost
+    taker = next((name for name in routes.taken if name in changed), None)
     # Even if all those requests were answered right, losing them turns 5% of errors into only 5.2%.
-    if sum(taken.values()) > MAX_TAKEN:
-        return f"{next(iter(taken))!r} is new or changed, and takes about {sum(taken.values()):.0%} of its requests"
+    if taker and newly_lost > MAX_TAKEN:
+        return f"{taker!r} is new or changed, and takes about {newly_lost:.0%} of its requests"
     return None
+
+
+def lost_share(bank: Bank, task: str) -> float:
+    """The share of a task's requests that other tasks take, as its prototypes let it be estimated."""
+    return drawn_routes(bank, task, DRAWN, 0).lost if is_all_meaning(bank) else 0.0

@@ -9,18 +9,22 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from itertools import accumulate
 
 from ..bank.tasks import Bank
+from ..chat.notes import Notes
+from ..chat.records import conversation_of
+from ..chat.tools import Toolset
 from ..formats.state_tracking.dialogues import Dialogue, turns_to_json
+from ..routing.turns import user_turns
 
 logger = logging.getLogger(__name__)
 
 DATA_BLOCKS = "data_blocks"  # a key of a task's info
 SMALLEST_BLOCK = 16  # different examples
 MOST_BLOCKS = 32  # of one training
-KEPT_BLOCKS = 8 * MOST_BLOCKS  # of a task, with its updates
+KEPT_BLOCKS = 16 * MOST_BLOCKS  # of a task, with its updates
 NOTABLE_SHARE = 0.05  # of an evaluation set. Logs repeat a few short requests by themselves.
 _NOT_CONTENT = {"task", "place", "dialogue_id", "kind"}
 
@@ -35,23 +39,41 @@ def warn_of_overlap(task: str, train: Examples, evaluated: Examples) -> None:
 
 
 def record_blocks(bank: Bank, task: str, train: Examples) -> None:
-    """Keep digests of the examples as a whole, which is found in any order, and of runs of neighbours."""
-    sums = _running_sums(list(dict.fromkeys(_hashes(train))))
+    """Keep digests of the examples, and of their calls, which are found however the conversations are cut into rows."""
+    blocks = _blocks(_hashes(train)) | _blocks(_call_hashes(train))
+    if blocks:
+        earlier = bank.task_info(task).get(DATA_BLOCKS, {})
+        bank.record(task, {DATA_BLOCKS: dict(list((earlier | blocks).items())[-KEPT_BLOCKS:])})
+
+
+def _blocks(hashes: list[int]) -> dict[str, int]:
+    """The digests of the whole, which is found in any order, and of runs of neighbours, with their sizes."""
+    sums = _running_sums(list(dict.fromkeys(hashes)))
     count = len(sums) - 1
     if count < SMALLEST_BLOCK:
-        return
+        return {}
     size = max(SMALLEST_BLOCK, -(-count // MOST_BLOCKS))
     starts = [*range(0, count - size, size), count - size]
-    blocks = {_digest(sums, start, size): size for start in starts} | {_digest(sums, 0, count): count}
-    earlier = bank.task_info(task).get(DATA_BLOCKS, {})
-    bank.record(task, {DATA_BLOCKS: dict(list((earlier | blocks).items())[-KEPT_BLOCKS:])})
+    return {_digest(sums, start, size): size for start in starts} | {_digest(sums, 0, count): count}
 
 
 def warn_of_recorded_overlap(bank: Bank, task: str, evaluated: Examples) -> None:
+    _warn(task, *recorded_overlap(bank, task, evaluated))
+
+
+def recorded_overlap(bank: Bank, task: str, evaluated: Examples) -> tuple[int, int]:
+    """How many of the examples the task is known to have learned, and of how many. Or the same for its calls."""
     blocks = bank.task_info(task).get(DATA_BLOCKS)
     if not blocks:
-        return
-    hashes = _hashes(evaluated)
+        return 0, 0
+    others = set(bank.task_names) - {task}
+    own = [each for each in evaluated if (each.task if isinstance(each, Dialogue) else each.get("task")) not in others]
+    found = _found(_hashes(own), blocks)
+    toolset = Toolset.of(bank, task)
+    return found if found[0] or toolset is None else _found(_call_hashes(own, toolset.called), blocks)
+
+
+def _found(hashes: list[int], blocks: Mapping[str, int]) -> tuple[int, int]:
     distinct = list(dict.fromkeys(hashes))
     sums = _running_sums(distinct)
     shared = set()
@@ -59,7 +81,7 @@ def warn_of_recorded_overlap(bank: Bank, task: str, evaluated: Examples) -> None
         for start in range(len(distinct) - size + 1):
             if _digest(sums, start, size) in blocks:
                 shared.update(distinct[start : start + size])
-    _warn(task, sum(each in shared for each in hashes), len(hashes))
+    return sum(each in shared for each in hashes), len(hashes)
 
 
 def _warn(task: str, shared: int, total: int) -> None:
@@ -76,9 +98,30 @@ def _hashes(examples: Examples) -> list[int]:
         if isinstance(example, Dialogue):
             example = {"turns": turns_to_json(example.turns)}
         content = {key: value for key, value in example.items() if key not in _NOT_CONTENT and value not in (None, "")}
-        text = json.dumps(content, sort_keys=True, default=str)
-        hashes.append(int.from_bytes(hashlib.sha256(text.encode()).digest()))
+        hashes.append(_hash(content))
     return hashes
+
+
+def _call_hashes(examples: Examples, tools: Container[str] | None = None) -> list[int]:
+    """One for each turn to be learned that calls one of the tools, from its calls and the user's words before it."""
+    hashes = []
+    for example in examples:
+        if isinstance(example, Dialogue) or not example.get("messages"):
+            continue
+        try:
+            messages = conversation_of(example, Notes(), "").messages
+        except ValueError:
+            continue
+        for index, message in enumerate(messages):
+            calls = [call["function"] for call in message.get("tool_calls", ())]
+            if message.get("weight", 1) and any(tools is None or call["name"] in tools for call in calls):
+                hashes.append(_hash([user_turns(messages[:index]), calls]))
+    return hashes
+
+
+def _hash(content: object) -> int:
+    text = json.dumps(content, sort_keys=True, default=str)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest())
 
 
 def _running_sums(hashes: list[int]) -> list[int]:
