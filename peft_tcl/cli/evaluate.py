@@ -53,11 +53,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     group.add_argument("--baseline", metavar="BANK", help="fail if any task does worse than under this bank")
     drop = f"a loss of more points fails, even if it may be chance (default: {MAX_DROP:g})"
     group.add_argument("--max-drop", type=flags.at_least(0, float), metavar="POINTS", help=drop)
-    limits = {"action": "extend", "nargs": "+", "default": [], "metavar": "METRIC=VALUE"}
-    floor = "fail below this percentage, such as exact_calls=85"
-    ceiling = "fail above this one, such as needless_calls=2"
-    group.add_argument("--min-score", type=partial(_limit, is_floor=True), help=floor, **limits)
-    group.add_argument("--max-score", type=partial(_limit, is_floor=False), help=ceiling, **limits)
+    limits = {
+        "--min-score": "fail below this percentage, such as exact_calls=85",
+        "--max-score": "fail above this one, such as needless_calls=2",
+    }
+    for flag, text in limits.items():
+        parse = partial(_limit, is_floor=flag == "--min-score")
+        group.add_argument(flag, type=parse, action="extend", nargs="+", default=[], metavar="METRIC=VALUE", help=text)
     flags.add_generation(parser)
     flags.add_unconstrained(parser)
     flags.add_data_options(parser)

@@ -24,7 +24,7 @@ class Trial(NamedTuple):
 
 
 def effective_size(trials: Sequence[Trial]) -> float:
-    """How many independent trials would say as much (Korn and Graubard, 1998). It is at most their number.
+    """How many independent trials would say as much, by their design effect. It is at most their number.
 
     A few errors cannot show whether errors go together. So this supposes one more conversation that is all wrong,
     and until errors show otherwise, a conversation counts as one trial.
@@ -40,7 +40,7 @@ def effective_size(trials: Sequence[Trial]) -> float:
 
 
 def lower_bound(trials: Sequence[Trial], risk: float) -> float:
-    """The true share of right trials is below this only with the chance `risk` (Clopper and Pearson, 1934)."""
+    """The true share of right trials is below this only with the chance `risk`: the Clopper-Pearson bound."""
     size = effective_size(trials)
     right = size * sum(each.is_right for each in trials) / len(trials)
     return float(betaincinv(right, size - right + 1, risk)) if right else 0.0
@@ -70,8 +70,8 @@ def proved_threshold(trials: Sequence[Trial], precision: float, risk: float) -> 
     """The lowest confidence from which the trials are proved to have this precision. None if there is none.
 
     Thresholds are tried from the strictest down, and the first that fails ends the search. So all the tries together
-    have the risk of one: fixed-sequence testing, as in Learn then Test (Angelopoulos et al., 2021). The first lets a
-    quarter through, since with fewer a single wrong answer would end the search by chance.
+    have the risk of one, which is called fixed-sequence testing. The first lets a quarter of the trials through, since
+    with fewer a single wrong answer would end the search by chance.
     """
     ranked = sorted(trials, key=lambda each: -each.confidence)
     count = _first_count(ranked, fewest_trials(precision, risk))

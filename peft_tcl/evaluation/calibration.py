@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from ..bank.calibration import Calibration, store_calibrations
-from ..bank.migrations import migrate
+from ..bank.migrations.tasks import migrate
 from ..bank.tasks import Bank, require_bank
 from ..generation.generator import Generator
 from ..routing.router import Router
@@ -169,7 +169,7 @@ def handover(rows: Sequence[Row], valid: Mapping[str, Calibration], callers: set
     accepted = []
     answered = []
     for number, row in enumerate(rows):
-        task = row.get("answered_by")
+        task = row.get("answered_by") or ""
         calls_only = task in callers if task else bool(callers)
         is_accepted = task in valid and _is_answer(row, calls_only) and valid[task].accepts(row["confidence"])
         if is_accepted:

@@ -140,7 +140,7 @@ def _metrics(rows: Sequence[Row], column: str, scorer: str | None) -> dict[str, 
     if column not in rows[0]:
         return {}
     by_metric = grouped(pair for row in rows for pair in verdicts(row, column).items())
-    metrics = {
+    metrics: dict[str, float] = {
         metric: 100 * fmean(is_right != (metric in LOWER_IS_BETTER) for is_right in by_metric[metric])
         for metric in ("exact_match", "exact_calls", "needless_calls")
         if metric in by_metric
