@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from accelerate import Accelerator
+from llguidance import LLMatcher
 from torch import nn
-from transformers import LogitsProcessorList, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from ..chat.grammar import vocabulary
 from ..chat.prompts import EncodedPrompt
 from ..formats.state_tracking.state import Exchange, State
-from ..generation.constraints import Constraint, GrammarProcessor
-from ..generation.generator import Generator
-from ..generation.options import left_padded, safe_batches
+from ..generation.constraints import Constraint
+from ..generation.generator import Continuation, Generator
 from ..routing.router import Router
-from ..routing.tasks import without_dropout
-from ..utils.grouping import grouped
-from .lines import Line, Reading, write_lines
+from .lines import Reading, write_lines
 
 MAX_NEW_TOKENS = 128
 
@@ -77,7 +74,7 @@ class Decoder:
         for task, history, user in turns:
             ids, first = self.transcripts[task].call_prompt(history, user)
             matcher = self.formats[task].matcher_for(history, user) if self.constrained else None
-            lines.append(Line(task, ids, self._limit(task), matcher))
+            lines.append(self._line(task, ids, matcher))
             dropped.append(first)
         tracked = []
         for (task, history, user), ids, first in zip(turns, self._write(lines, readings), dropped, strict=True):
@@ -95,45 +92,27 @@ class Decoder:
         self, histories: Sequence[Sequence[Exchange]], on_text: OnText | None = None, readings: Sequence[Reading] = ()
     ) -> list[str]:
         """The reply for the last exchange of each history. `on_text` follows that of a single history."""
-        lines = []
-        for history in histories:
-            task = history[-1].state.task
-            lines.append(Line(task, self.transcripts[task].reply_prompt(history), self._limit(task)))
-        streamer = Streamer(self.formats[lines[0].task].reply_in, on_text) if on_text else None
+        formats = [self.formats[history[-1].state.task] for history in histories]
+        pairs = zip(formats, histories, strict=True)
+        lines = [self._line(form.task, form.transcript.reply_prompt(history)) for form, history in pairs]
+        streamer = Streamer(formats[0].reply_in, on_text) if on_text else None
         written = self._write(lines, readings, streamer)
-        return [self.formats[line.task].reply_in(ids) for line, ids in zip(lines, written, strict=True)]
+        return [form.reply_in(ids) for form, ids in zip(formats, written, strict=True)]
 
-    def _limit(self, task: str) -> int:
-        return min(self.max_new_tokens, self.formats[task].line_tokens)
+    def _line(self, task: str, prompt: list[int], matcher: LLMatcher | None = None) -> Continuation:
+        """A line is constrained from its first token, or not at all."""
+        constraint = Constraint(lambda written: None if written else matcher, self.router.format.end_token_id)
+        limit = min(self.max_new_tokens, self.formats[task].line_tokens)
+        return Continuation(EncodedPrompt(prompt, []), task, lambda ids, *_: ids, constraint, limit)
 
     def _write(
-        self, lines: Sequence[Line], readings: Sequence[Reading], streamer: Streamer | None = None
+        self, lines: Sequence[Continuation], readings: Sequence[Reading], streamer: Streamer | None = None
     ) -> list[list[int]]:
         """The tokens of each line, with its line break if the model got that far."""
-        model = self.router.model
         options, _ = self.generator.options({"max_new_tokens": self.max_new_tokens, "streamer": streamer})
         if readings:
-            with without_dropout(model):
-                return write_lines(self.router, lines, readings, options["generation_config"].eos_token_id)
-        order = sorted(range(len(lines)), key=lambda index: -len(lines[index].prompt))
-        groups = grouped((self.formats[lines[index].task].line_tokens, index) for index in order).values()
-        size = self.batch_size
-        batches = [group[first : first + size] for group in groups for first in range(0, len(group), size)]
-        return self.router.run_batches(
-            lambda batch: self._generate([lines[index] for index in batch], options),
-            safe_batches(model, batches, [len(line.prompt) for line in lines]),
-            "Generating",
-        )
-
-    def _generate(self, lines: Sequence[Line], options: dict[str, Any]) -> list[list[int]]:
-        model = self.router.model
-        inputs = left_padded([EncodedPrompt(line.prompt, []) for line in lines], model.device)
-        constraints = [Constraint(line.matcher_after, self.router.format.end_token_id) for line in lines]
-        processors = LogitsProcessorList([GrammarProcessor(self.tokenizer, constraints)])
-        options = self.generator.for_one_line(options, lines[0].limit)
-        with self.router.tasks.run_as([line.task for line in lines]):
-            output = model.generate(**inputs, **options, logits_processor=processors)
-        return output[:, inputs["input_ids"].shape[1] :].tolist()
+            return write_lines(self.router, lines, readings, options["generation_config"].eos_token_id)
+        return [ids for (ids,) in self.generator.write(lines, options, self.batch_size)]
 
 
 class Streamer:

@@ -14,6 +14,7 @@ from llguidance import LLMatcher
 
 from ..chat.tokens import shared_length
 from ..generation.constraints import ends_line, token_mask
+from ..generation.generator import Continuation
 from ..generation.packing import Feed, Past, forward
 from ..routing.router import Router
 
@@ -33,27 +34,13 @@ class Reading:
         self.tokens = list(prompt)
 
 
-@dataclass
-class Line:
-    """What is to follow a `prompt`, in at most `limit` tokens."""
-
-    task: str
-    prompt: list[int]
-    limit: int
-    matcher: LLMatcher | None = None
-
-    def matcher_after(self, written: Sequence[int]) -> LLMatcher | None:
-        """A line is constrained from its first token, or not at all."""
-        return None if written else self.matcher
-
-
 def write_lines(
-    router: Router, lines: Sequence[Line], readings: Sequence[Reading], ends: Collection[int]
+    router: Router, lines: Sequence[Continuation], readings: Sequence[Reading], ends: Collection[int]
 ) -> list[list[int]]:
     """Choose greedily until each line has a line break, one of the tokens that `ends` it, or reaches its limit."""
     waiting = list(zip(lines, readings, strict=True))
     for line, reading in waiting:
-        reading.turn_to(line.prompt)
+        reading.turn_to(line.prompt.ids)
     while waiting:
         feeds = []
         room = PASS_TOKENS
@@ -64,18 +51,18 @@ def write_lines(
         fed = waiting[: len(feeds)]
         waiting = waiting[len(feeds) :]
         for (line, reading), (logits,) in zip(fed, forward(router, feeds), strict=True):
-            token = _next_token(router, line, logits)
+            token = _next_token(router, line.constraint.begin(()), logits)
             reading.tokens.append(token)
-            is_full = len(reading.tokens) - len(line.prompt) == line.limit
+            is_full = len(reading.tokens) - len(line.prompt.ids) == line.line_tokens
             if not (token in ends or ends_line(router.tokenizer, token) or is_full):
                 waiting.append((line, reading))
-    return [reading.tokens[len(line.prompt) :] for line, reading in zip(lines, readings, strict=True)]
+    return [reading.tokens[len(line.prompt.ids) :] for line, reading in zip(lines, readings, strict=True)]
 
 
-def _next_token(router: Router, line: Line, logits: torch.Tensor) -> int:
-    if line.matcher is None:
+def _next_token(router: Router, matcher: LLMatcher | None, logits: torch.Tensor) -> int:
+    if matcher is None:
         return int(logits.argmax())
-    allowed = token_mask(line.matcher, router.tokenizer, len(logits), router.format.end_token_id)
+    allowed = token_mask(matcher, router.tokenizer, len(logits), router.format.end_token_id)
     token = int(logits.masked_fill(~torch.from_numpy(allowed), -torch.inf).argmax())
-    line.matcher.consume_token(token)
+    matcher.consume_token(token)
     return token

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -18,6 +19,8 @@ from .manifest import Manifest, damaged
 from .rows import SharedState, State, check_memory
 
 DEFAULT_TASK = "default"
+
+Value = TypeVar("Value")
 
 
 class Bank(nn.Module):
@@ -272,6 +275,19 @@ class Bank(nn.Module):
     def record(self, name: str, info: Mapping[str, object]) -> None:
         """Add to what the manifest says of a task."""
         self.update(task_info={**self.manifest.task_info, name: {**self.task_info(name), **info}})
+
+
+def cached_until_changed(make: Callable[[Bank], Value]) -> Callable[[Bank], Value]:
+    """A decorator for what follows from a bank. It is made anew once the bank has another manifest or encoder."""
+    known: WeakKeyDictionary[Bank, tuple[Manifest, str | None, Value]] = WeakKeyDictionary()
+
+    def cached(bank: Bank) -> Value:
+        entry = known.get(bank)
+        if entry is None or entry[0] is not bank.manifest or entry[1] != bank.config.router_encoder:
+            entry = known[bank] = bank.manifest, bank.config.router_encoder, make(bank)
+        return entry[2]
+
+    return cached
 
 
 def check_name(name: str) -> None:

@@ -21,9 +21,9 @@ from ..routing.score_fusion import NATS_A_SCORE
 from ..routing.shortlist import MARGIN, MAX_CANDIDATES
 from ..tuners.selection import Selection, chosen_selection
 from .confidence import MIN_CONFIDENCE, confidence
+from .decoding import left_padded
 from .dispatch import Dispatcher
 from .generator import Generator
-from .options import left_padded
 
 
 def route_by_loss(
@@ -173,7 +173,7 @@ def encode_prompts(
         generator = Generator(router)
         tasks = _tasks_for(router, encoded, task)
         encoded = [generator.for_task(prompt, name, 0) for prompt, name in zip(encoded, tasks, strict=True)]
-    return left_padded(encoded, router.model.device)
+    return left_padded([prompt.ids for prompt in encoded], router.model.device)
 
 
 def _tasks_for(

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationConfig
 
 from .._compat import cache_argument
 from ..chat.offers import Offer
@@ -18,6 +18,7 @@ from ..chat.syntax import Syntax
 from ..chat.tools import Toolset
 from ..formats.base import TaskFormat
 from ..formats.chat import ChatFormat
+from ..formats.likelihood import Step
 from ..formats.pairs import PairFormat
 from ..formats.state_tracking.format import StateTrackingFormat
 from ..formats.state_tracking.schema import Schema
@@ -25,8 +26,9 @@ from ..formats.state_tracking.transcript import Transcript
 from ..routing.router import Router
 from ..utils.grouping import grouped
 from .confidence import Likelihoods
-from .constraints import BannedTokens, Constraint, GrammarProcessor, LineBreak
-from .options import CHAT_NEW_TOKENS, default_new_tokens, generation_options, left_padded, safe_batches
+from .constraints import Constraint, GrammarProcessor, ends_line, without_tokens
+from .decoding import Processor, generate, safe_batches
+from .options import CHAT_NEW_TOKENS, default_new_tokens, generation_options
 from .prefix_cache import PrefixCache
 
 
@@ -38,13 +40,20 @@ class Request(NamedTuple):
     offer: Offer | None = None
 
 
-class _Row(NamedTuple):
-    """A request, with its prompt as the task reads it."""
+class Continuation(NamedTuple):
+    """A prompt as its task reads it, and the rules for what follows.
+
+    Attributes:
+        read: Makes the result from the tokens before the end token, whether they were cut short, and their chances.
+        line_tokens: As in `TaskFormat`.
+    """
 
     prompt: EncodedPrompt
     task: str | None
-    format: TaskFormat
-    banned: list[int]
+    read: Callable[[list[int], bool, Sequence[Step]], Any]
+    constraint: Constraint
+    line_tokens: int | None
+    banned: Sequence[int] = ()
 
 
 class Generator:
@@ -167,12 +176,32 @@ class Generator:
         prefixes: PrefixCache | None = None,
     ) -> list[list[Response]]:
         """For each request, its returned sequences as messages. `prefixes` carries a conversation between calls."""
+        new_tokens = options["generation_config"].max_new_tokens
+        rows = [self._row(request, new_tokens, constrained) for request in requests]
+        return self.write(rows, options, batch_size, prefixes)
+
+    def _row(self, request: Request, new_tokens: int, constrained: bool) -> Continuation:
+        prompt, task, offer = request
+        offer = offer or self.own_offer(task)
+        fitted = self.for_task(prompt, task, new_tokens, offer)
+        form = self.format_of(task, offer)
+        constraint = Constraint(lambda ids: form.constrain(fitted, ids) if constrained else None, form.end_token_id)
+        return Continuation(
+            fitted, task, partial(form.read, fitted), constraint, form.line_tokens, self.banned(task, offer)
+        )
+
+    def write(
+        self,
+        rows: Sequence[Continuation],
+        options: dict[str, Any],
+        batch_size: int,
+        prefixes: PrefixCache | None = None,
+    ) -> list[list[Any]]:
+        """For each row, what it reads in each of its returned sequences."""
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1; got {batch_size}.")
-        config = options["generation_config"]
-        if config.stop_strings:
+        if options["generation_config"].stop_strings:
             options = {"tokenizer": self.tokenizer, **options}
-        rows = [self._row(request, config.max_new_tokens) for request in requests]
         if prefixes is None and any(row.prompt.preamble for row in rows):
             prefixes = PrefixCache(self.model, self.router.tasks)
         if prefixes is not None and not prefixes.is_exact([row.task for row in rows], options):
@@ -182,66 +211,46 @@ class Generator:
             order = sorted(range(len(rows)), key=lambda index: -len(rows[index].prompt.ids))
         else:  # Each prompt then follows the one that it has most in common with.
             order = sorted(range(len(rows)), key=lambda index: (rows[index].task or "", rows[index].prompt.ids))
-        groups = grouped((rows[index].format.line_tokens, index) for index in order).values()
+        groups = grouped((rows[index].line_tokens, index) for index in order).values()
         batches = [group[first : first + batch_size] for group in groups for first in range(0, len(group), batch_size)]
         return self.router.run_batches(
-            lambda batch: self._generate([rows[index] for index in batch], options, constrained, prefixes),
+            lambda batch: self._generate([rows[index] for index in batch], options, prefixes),
             safe_batches(self.model, batches, [len(row.prompt.ids) for row in rows]),
             "Generating",
         )
 
-    def _row(self, request: Request, new_tokens: int) -> _Row:
-        prompt, task, offer = request
-        offer = offer or self.own_offer(task)
-        fitted = self.for_task(prompt, task, new_tokens, offer)
-        return _Row(fitted, task, self.format_of(task, offer), self.banned(task, offer))
-
     def _generate(
-        self, batch: Sequence[_Row], options: dict[str, Any], constrained: bool, prefixes: PrefixCache | None
-    ) -> list[list[Response]]:
+        self, batch: Sequence[Continuation], options: dict[str, Any], prefixes: PrefixCache | None
+    ) -> list[list[Any]]:
         prompts = [row.prompt for row in batch]
         tasks = [row.task for row in batch]
-        inputs = left_padded(prompts, self.model.device)
-        width = inputs["input_ids"].shape[1]
-        likelihoods = Likelihoods(len(batch), width)
-        processors = LogitsProcessorList([*options.get("logits_processor", ()), likelihoods])
-        if constrained and not all(isinstance(row.format, PairFormat) for row in batch):
-            constraints = [
-                Constraint(partial(row.format.constrain, row.prompt), row.format.end_token_id) for row in batch
-            ]
-            processors.append(GrammarProcessor(self.tokenizer, constraints))
+        likelihoods = Likelihoods(len(batch), 0)
+        processors: list[Processor] = [likelihoods, GrammarProcessor(self.tokenizer, [row.constraint for row in batch])]
         if any(row.banned for row in batch):
-            processors.append(BannedTokens([row.banned for row in batch]))
-        options = options | {"logits_processor": processors}
-        line_tokens = batch[0].format.line_tokens
-        if line_tokens:
-            options = self.for_one_line(options, line_tokens)
+            processors.append(partial(without_tokens, [row.banned for row in batch]))
+        config = copy.deepcopy(options["generation_config"])
+        config.max_new_tokens = min(config.max_new_tokens, batch[0].line_tokens or config.max_new_tokens)
+        is_enough = self._has_line if batch[0].line_tokens else None
+        options = options | {"generation_config": config}
         if prefixes is not None:
             cache = prefixes.filled(prompts, tasks)
             options |= cache_argument(self.model, cache)
-
         with self.router.tasks.run_as(tasks):
-            output = self.model.generate(**inputs, **options)
-        sequences = getattr(output, "sequences", output)
+            written = generate(self.model, [prompt.ids for prompt in prompts], options, processors, is_enough)
         if prefixes is not None and len(batch) == 1:
-            prefixes.keep(tasks[0], sequences[0].tolist(), cache)
-        written = sequences[:, width:].view(len(batch), -1, sequences.shape[1] - width).tolist()
+            prefixes.keep(tasks[0], prompts[0].ids + written[0], cache)
+        count = len(written) // len(batch)
         return [
-            [_response(row, ids, options["generation_config"], likelihoods, number) for ids in written[number]]
+            [_read(row, ids, config, likelihoods, number) for ids in written[number * count : (number + 1) * count]]
             for number, row in enumerate(batch)
         ]
 
-    def for_one_line(self, options: dict[str, Any], line_tokens: int) -> dict[str, Any]:
-        """The options for replies that end with their first line, in at most so many tokens."""
-        config = copy.deepcopy(options["generation_config"])
-        config.max_new_tokens = min(config.max_new_tokens, line_tokens)
-        criteria = StoppingCriteriaList([*options.get("stopping_criteria", ()), LineBreak(self.tokenizer)])
-        return options | {"generation_config": config, "stopping_criteria": criteria}
+    def _has_line(self, row: int, tokens: list[int]) -> bool:
+        return ends_line(self.tokenizer, tokens[-1])
 
 
-def _response(row: _Row, ids: list[int], config: GenerationConfig, likelihoods: Likelihoods, number: int) -> Response:
+def _read(row: Continuation, ids: list[int], config: GenerationConfig, likelihoods: Likelihoods, number: int) -> Any:
     ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     end = next((index for index, token in enumerate(ids) if token in (*ends, config.pad_token_id)), None)
     is_cut = end is None and len(ids) >= config.max_new_tokens
-    steps = likelihoods.along(number, ids if end is None else ids[: end + 1])
-    return row.format.read(row.prompt, ids[:end], is_cut, steps)
+    return row.read(ids[:end], is_cut, likelihoods.along(number, ids if end is None else ids[: end + 1]))

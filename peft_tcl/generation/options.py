@@ -1,21 +1,17 @@
-"""The options and inputs of a `generate` call in which no reply depends on the other rows."""
+"""The options of a `generate` call: greedy by default, and ended by the format's own tokens."""
 
 from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from .._compat import is_recurrent
-from ..chat.prompts import EncodedPrompt, PromptFormat, context_length
+from ..chat.prompts import PromptFormat, context_length
 
 CHAT_NEW_TOKENS = 256  # by default, where a reply may hold calls
-RELATIVE_POSITIONS = ("bloom", "mpt")
 
 
 def default_new_tokens(model: PreTrainedModel, wanted: int = 64) -> int:
@@ -69,26 +65,3 @@ def generation_options(
         raise ValueError(f"Neither the router nor generate takes {unknown}. Check the spelling.")
     config.max_length, config.max_new_tokens = None, new_tokens  # after `update`, which refuses 0
     return {**unused, "generation_config": config}
-
-
-def safe_batches(model: PreTrainedModel, batches: Iterable[list[int]], lengths: Sequence[int]) -> list[list[int]]:
-    """The batches, split into rows of equal length if padding on the left could change what this model writes.
-
-    A recurrent layer may read the padding, and a model that takes no positions counts it.
-    """
-    if model.config.model_type == "rwkv":  # In Transformers, its steps with a cache mix the rows of any batch.
-        return [[row] for batch in batches for row in batch]
-    has_positions = "position_ids" in inspect.signature(model.forward).parameters
-    if not is_recurrent(model) and (has_positions or model.config.model_type in RELATIVE_POSITIONS):
-        return list(batches)
-    by_length = (groupby(sorted(batch, key=lengths.__getitem__), lengths.__getitem__) for batch in batches)
-    return [list(rows) for groups in by_length for _, rows in groups]
-
-
-def left_padded(prompts: Sequence[EncodedPrompt], device: torch.device) -> dict[str, torch.Tensor]:
-    """Each row is padded with its own first token, so that a repetition penalty sees nothing new."""
-    rows = [prompt.ids for prompt in prompts]
-    width = max(map(len, rows), default=0)
-    ids = [row[:1] * (width - len(row)) + row for row in rows]
-    mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
-    return {"input_ids": torch.tensor(ids, device=device), "attention_mask": torch.tensor(mask, device=device)}

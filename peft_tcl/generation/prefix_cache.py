@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -15,43 +15,72 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from .._compat import cache_argument, is_recurrent
-from ..bank.manifest import Manifest
-from ..bank.tasks import Bank
+from ..bank.tasks import Bank, cached_until_changed
 from ..chat.tokens import EncodedPrompt, shared_length
 from ..routing.tasks import Tasks
 from ..tuners.sharding import is_sharded
+from .packing import Past
 
 PREAMBLE_BYTES = 512 << 20  # of all that one bank keeps between calls
-
-Layers = list[tuple[torch.Tensor, torch.Tensor]]  # keys and values, each `(1, heads, tokens, width)`
+MAX_PREFIXES = 256
 
 
 @dataclass(frozen=True, eq=False)
 class _Prefix:
-    """It holds for one task of an unchanged bank, at one precision and on one device."""
+    owner: object
+    tokens: list[int]
+    past: Past
+    bytes: int
 
-    task: str | None
-    manifest: Manifest
-    setting: object
-    tokens: Sequence[int]
-    layers: Layers
-
-    @property
-    def bytes(self) -> int:
-        return sum(keys.nbytes + values.nbytes for keys, values in self.layers)
+    def covers(self, other: _Prefix) -> bool:
+        return self.owner == other.owner and self.tokens[: len(other.tokens)] == other.tokens
 
 
-_lock = threading.Lock()
-_preambles: WeakKeyDictionary[Bank, list[_Prefix]] = WeakKeyDictionary()  # the last used comes last
+class PrefixStore:
+    """The sequences that were kept last. Each serves only the owner that it was kept for. Threads may share it."""
+
+    def __init__(self, max_bytes: float, max_prefixes: int = MAX_PREFIXES) -> None:
+        self._max_bytes = max_bytes
+        self._max_prefixes = max_prefixes
+        self._prefixes: list[_Prefix] = []  # the last kept comes last
+        self._lock = threading.Lock()
+        self.version = object()  # tells it from a later store, and holds no memory
+
+    def longest(self, owners: Sequence[object], tokens: list[int]) -> Past:
+        """As much of `tokens` as was computed before. Its tensors are the store's, so extend only its `head`."""
+        own = [each for each in reversed(self._prefixes) if each.owner in owners]
+        found = [Past(each.past.layers, shared_length(each.tokens, tokens)) for each in own]
+        return max([Past(), *found], key=lambda past: past.length)
+
+    def keep(self, owner: object, tokens: list[int], past: Past) -> None:
+        """Take over a `past`, in place of any that it goes on from."""
+        new = _Prefix(owner, tokens[: past.length], past, past.bytes)
+        if not new.tokens or new.bytes > self._max_bytes:
+            return
+        with self._lock:
+            kept = [*(old for old in self._prefixes if not new.covers(old)), new][-self._max_prefixes :]
+            while sum(each.bytes for each in kept) > self._max_bytes:
+                kept.pop(0)
+            self._prefixes = kept
+
+    def keep_start(self, owner: object, tokens: list[int], past: Past) -> None:
+        """Keep a copy of a `past`'s first `tokens`, and nothing of the conversation that follows them."""
+        known = (each.past for each in self._prefixes if (each.owner, each.tokens) == (owner, tokens))
+        self.keep(owner, tokens, next(known, None) or past.head(len(tokens)))
+
+
+@cached_until_changed
+def _preambles_of(bank: Bank) -> PrefixStore:
+    return PrefixStore(PREAMBLE_BYTES)
 
 
 class PrefixCache:
-    """Keeps the last sequence that it has seen. Preambles stay with the bank, and serve every call and thread."""
+    """For `generate`. It keeps its last sequence, and preambles stay with the bank for every call and thread."""
 
     def __init__(self, model: PreTrainedModel, tasks: Tasks) -> None:
         self._model = model
         self._tasks = tasks
-        self._last: _Prefix | None = None
+        self._last = PrefixStore(math.inf, max_prefixes=1)
 
     def is_exact(self, tasks: Sequence[str | None], options: Mapping[str, Any]) -> bool:
         """Whether `generate`, with these options, gives from a cache what it would from the whole prompts."""
@@ -75,80 +104,52 @@ class PrefixCache:
 
     def filled(self, prompts: Sequence[EncodedPrompt], tasks: Sequence[str | None]) -> DynamicCache:
         """A cache for the prompts padded on the left. Their last tokens are left out, to give the first logits."""
-        rows = [self._computed(prompt, task) for prompt, task in zip(prompts, tasks, strict=True)]
-        width = max(len(prompt.ids) for prompt in prompts) - 1
-        cache = DynamicCache()
-        for index, layer in enumerate(zip(*rows, strict=True)):
-            keys, values = (torch.cat([_padded(row, width) for row in part]) for part in zip(*layer, strict=True))
-            cache.update(keys, values, index)
-        return cache
+        return _as_cache([self._computed(prompt, task) for prompt, task in zip(prompts, tasks, strict=True)])
 
-    def keep(self, task: str | None, tokens: Sequence[int], cache: DynamicCache) -> None:
+    def keep(self, task: str | None, tokens: list[int], cache: DynamicCache) -> Past:
         """Remember one sequence, as far as the cache has it."""
-        self._last = self._prefix(task, tokens[: cache.get_seq_length()], _layers(cache))
+        layers = {index: [layer.keys, layer.values] for index, layer in enumerate(cache.layers)}
+        past = Past(layers, cache.get_seq_length())
+        self._last.keep(self._owner(task), tokens, past)
+        return past
 
-    def _computed(self, prompt: EncodedPrompt, task: str | None) -> Layers:
+    def _computed(self, prompt: EncodedPrompt, task: str | None) -> Past:
+        model = self._model
         wanted = prompt.ids[:-1]
-        known, length = self._longest(task, wanted)
-        # Each layer keeps all of its past, so that it can be cut back. The attention mask still holds a window.
-        cache = DynamicCache()
-        for index, (keys, values) in enumerate(_head(known.layers, length) if known else ()):
-            cache.update(keys, values, index)
-        if length < len(wanted):
-            model = self._model
-            ids = torch.tensor([wanted[length:]], device=model.device)
+        owner = self._owner(task)
+        found = [store.longest([owner], wanted) for store in (self._last, self._preambles)]
+        known = max(found, key=lambda past: past.length)
+        cache = _as_cache([known])
+        if known.length < len(wanted):
+            ids = torch.tensor([wanted[known.length :]], device=model.device)
             options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
             with self._tasks.run_as([task]):
                 model(input_ids=ids, use_cache=True, **cache_argument(model, cache), **options)
-        self.keep(task, wanted, cache)
+        past = self.keep(task, wanted, cache)
         if prompt.preamble:
-            self._share(task, wanted[: prompt.preamble], _layers(cache))
-        return _layers(cache)
-
-    def _longest(self, task: str | None, tokens: Sequence[int]) -> tuple[_Prefix | None, int]:
-        with _lock:
-            kept = [self._last, *_preambles.get(self._bank, ())]
-        usable = [each for each in kept if each and self._holds(each) and each.task == task]
-        lengths = {each: shared_length(each.tokens, tokens) for each in usable}
-        best = max(lengths, key=lengths.__getitem__, default=None)
-        return (best, lengths[best]) if best and lengths[best] else (None, 0)
-
-    def _share(self, task: str | None, tokens: Sequence[int], layers: Layers) -> None:
-        with _lock:
-            kept = [each for each in _preambles.get(self._bank, ()) if self._holds(each)]
-            found = next((each for each in kept if (each.task, each.tokens) == (task, tokens)), None)
-            if found is None:  # Copies, since a view would keep the whole conversation.
-                copies = [(keys.clone(), values.clone()) for keys, values in _head(layers, len(tokens))]
-                found = self._prefix(task, tokens, copies)
-            kept = [*(each for each in kept if each is not found), found]
-            while sum(each.bytes for each in kept) > PREAMBLE_BYTES:
-                kept.pop(0)
-            _preambles[self._bank] = kept
-
-    def _prefix(self, task: str | None, tokens: Sequence[int], layers: Layers) -> _Prefix:
-        return _Prefix(task, self._bank.manifest, self._setting, tokens, layers)
-
-    def _holds(self, prefix: _Prefix) -> bool:
-        return prefix.manifest is self._bank.manifest and prefix.setting == self._setting
+            self._preambles.keep_start(owner, wanted[: prompt.preamble], past)
+        return past
 
     @property
-    def _bank(self) -> Bank:
+    def _preambles(self) -> PrefixStore:
         assert self._tasks.bank is not None
-        return self._tasks.bank
+        return _preambles_of(self._tasks.bank)
 
-    @property
-    def _setting(self) -> object:
+    def _owner(self, task: str | None) -> object:
+        """A prefix holds for one task of an unchanged bank, at one precision and on one device."""
         device = self._model.device
-        return device, self._model.dtype, torch.is_autocast_enabled(device.type)
+        return task, self._preambles.version, device, self._model.dtype, torch.is_autocast_enabled(device.type)
 
 
-def _layers(cache: DynamicCache) -> Layers:
-    return [(layer.keys, layer.values) for layer in cache.layers]
+def _as_cache(pasts: Sequence[Past]) -> DynamicCache:
+    """Padded on the left. Each layer keeps all its past, so that it can be cut back. The mask still holds a window."""
+    width = max(past.length for past in pasts)
 
+    def padded(past: Past, layer: int, part: int) -> torch.Tensor:
+        return F.pad(past.layers[layer][part][:, :, : past.length], (0, 0, width - past.length, 0))
 
-def _head(layers: Layers, length: int) -> Layers:
-    return [(keys[:, :, :length], values[:, :, :length]) for keys, values in layers]
-
-
-def _padded(tensor: torch.Tensor, width: int) -> torch.Tensor:
-    return F.pad(tensor, (0, 0, width - tensor.shape[2], 0))
+    cache = DynamicCache()
+    for layer in pasts[0].layers:
+        keys, values = (torch.cat([padded(past, layer, part) for past in pasts]) for part in (0, 1))
+        cache.update(keys, values, layer)
+    return cache

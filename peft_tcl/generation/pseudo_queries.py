@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
-from transformers import LogitsProcessor, LogitsProcessorList
 
 from .._compat import cache_argument
 from ..bank.prototypes import TaskPrototypes
@@ -18,8 +17,9 @@ from ..routing.batching import by_length
 from ..routing.ngrams import endings_of, pair_counters, token_keys
 from ..routing.router import Router
 from ..routing.tasks import without_dropout
+from .decoding import generate, safe_batches
 from .generator import Generator
-from .options import default_new_tokens, generation_options, left_padded, safe_batches
+from .options import default_new_tokens, generation_options
 from .prefix_cache import PrefixCache
 
 USUAL_TOKENS, MAX_TOKENS = 20, 96  # of a request: where its task does not say, and at most
@@ -58,12 +58,10 @@ def requests_after(
     lengths = [len(each.ids) + new_tokens for each in prompts]
     for batch in safe_batches(router.model, by_length(lengths, BATCH_TOKENS, BATCH_ROWS), lengths):
         own = [prompts[row] for row in batch]
-        inputs = left_padded(own, router.model.device)
-        writer.width = inputs["input_ids"].shape[1]
         with torch.no_grad(), without_dropout(router.model), router.tasks.run_as([task]):
             cache = cache_argument(router.model, prefixes.filled(own, [task] * len(own))) if shares_schemas else {}
-            output = router.model.generate(**inputs, **options, **cache, logits_processor=LogitsProcessorList([writer]))
-        for row, ids in zip(batch, getattr(output, "sequences", output)[:, writer.width :].tolist(), strict=True):
+            written = generate(router.model, [prompt.ids for prompt in own], options | cache, [writer.choose])
+        for row, ids in zip(batch, written, strict=True):
             texts[row] = writer.text_of(ids)
     return texts
 
@@ -80,14 +78,12 @@ def _before_last_turn(prompt: EncodedPrompt) -> EncodedPrompt:
     return replace(prompt, ids=prompt.ids[:start], own=prompt.own[:start])
 
 
-class RequestWriter(LogitsProcessor):
+class RequestWriter:
     """Draws each next token from a generator of its own, and leaves greedy decoding no other choice.
 
     The task's sketch keeps a request to the task's words. No adapter has learned where a request ends, so two tokens
     end it as often as they ended the task's own.
     """
-
-    width = 0  # of the prompts
 
     def __init__(self, router: Router, task: str, seed: int) -> None:
         bank = router.tasks.bank
@@ -106,9 +102,6 @@ class RequestWriter(LogitsProcessor):
             allowed = sketch[self._keys % (len(sketch) // 2)] > 0
         allowed[[index for index, token in tokenizer.added_tokens_decoder.items() if token.special]] = False
         self._allowed = allowed.nonzero().flatten()
-
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        return self.choose(input_ids[:, self.width :], scores)
 
     def text_of(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()

@@ -21,14 +21,13 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from weakref import WeakKeyDictionary
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from ..bank.manifest import ENDINGS, UNCOUNTED, Manifest
+from ..bank.manifest import ENDINGS, UNCOUNTED
 from ..bank.migrations.tasks import lacks_endings, shed_task
-from ..bank.tasks import Bank
+from ..bank.tasks import Bank, cached_until_changed
 from ..privacy.sharing import LEAST_FOR_COUNTS, whole_conversations
 
 DISCOUNT = 0.75  # taken off every count, and shared out by the background
@@ -150,7 +149,6 @@ def endings_of(bank: Bank, name: str) -> torch.Tensor:
 class NgramSketches:
     """The sketches of a bank, ready to score. `tasks` are the positions of the tasks that have one."""
 
-    manifest: Manifest
     tasks: torch.Tensor
     counts: torch.Tensor  # (counters, tasks), so that one token's counts lie together
     totals: torch.Tensor  # (tasks,) tokens counted
@@ -159,22 +157,18 @@ class NgramSketches:
     uncounted: torch.Tensor  # (2, tasks) the share of the tokens, and of the pairs, that were too rare to count
     unseen_tokens: torch.Tensor  # (tasks,) the share of a new prompt's tokens that its task is not expected to have had
 
-    @classmethod
-    def of(cls, bank: Bank) -> NgramSketches | None:
+    @staticmethod
+    @cached_until_changed
+    def of(bank: Bank) -> NgramSketches | None:
         """None if no task has a sketch."""
-        cached = _cache.get(bank)
-        if cached is None or cached.manifest is not bank.manifest:
-            cached = _cache[bank] = cls._read(bank)
-        return cached if len(cached.tasks) else None
-
-    @classmethod
-    def _read(cls, bank: Bank) -> NgramSketches:
         stored = bank.shared.sketch.cpu()
         size = stored.shape[1]
         half = stored.shape[1] // 2
         rare = [_uncounted(bank, task) for task in bank.manifest.tasks]
         rare_counts, rare_keys = torch.tensor(rare, dtype=torch.float32).view(-1, 2, 2).permute(1, 2, 0)
         tasks = (stored.any(dim=1) | (rare_counts[0] > 0)).nonzero().flatten()
+        if not len(tasks):
+            return None
         rare_counts = rare_counts[:, tasks]
         rare_keys = rare_keys[:, tasks]
         pooled = stored.new_zeros(size, dtype=torch.float32)
@@ -186,9 +180,9 @@ class NgramSketches:
             distinct[:, part] = rows.view(-1, 2, half).count_nonzero(dim=2).T
             pooled += (rows / totals[part, None]).sum(0)
         unseen = (DISCOUNT * distinct + rare_counts)[:, None] / totals
-        background = ((1 - UNIFORM_SHARE) * pooled / max(len(tasks), 1)) + UNIFORM_SHARE / max(half, 1)
+        background = ((1 - UNIFORM_SHARE) * pooled / len(tasks)) + UNIFORM_SHARE / half
         unseen_tokens = DISCOUNT * (distinct[0] + rare_keys[0]) / totals
-        return cls(bank.manifest, tasks, counts, totals, unseen, background, rare_counts / totals, unseen_tokens)
+        return NgramSketches(tasks, counts, totals, unseen, background, rare_counts / totals, unseen_tokens)
 
     @property
     def blank_tasks(self) -> torch.Tensor:
@@ -219,6 +213,3 @@ class NgramSketches:
             single, pair = (seen / self.background[part, None] + self.unseen).log_()
             costs.index_add_(0, part_rows, single + PAIR_WEIGHT * pair, alpha=-1)
         return costs
-
-
-_cache: WeakKeyDictionary[Bank, NgramSketches] = WeakKeyDictionary()

@@ -10,16 +10,15 @@ import base64
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import torch
 
-from ..bank.manifest import PINS, Manifest, damaged
-from ..bank.prototypes import encoders_of, is_same_probe
-from ..bank.tasks import Bank
+from ..bank.manifest import PINS, damaged
+from ..bank.prototypes import is_same_probe
+from ..bank.tasks import Bank, cached_until_changed
 from ..privacy.identifiers import masked
 from .encoder import SentenceEncoder
-from .prototypes import encoder_of
+from .prototypes import encoder_in_use
 from .turns import is_short
 
 NO_TASK = -1
@@ -30,7 +29,7 @@ def add_overrides(bank: Bank, holder: str, requests: Sequence[Sequence[str]], be
     """Record with the task `holder` that these requests `belong` to it, or to no task. Each is the user's turns."""
     infos = bank.manifest.task_info
     order = 1 + max((pin["order"] for info in infos.values() for pin in info.get(PINS, ())), default=0)
-    encoder = _encoder(bank)
+    encoder = encoder_in_use(bank)
     pins = {pin["key"]: pin for pin in infos.get(holder, {}).get(PINS, ())}
     for turns in requests:
         pin = {"key": key_of(turns), "belongs": belong, "order": order}
@@ -46,7 +45,6 @@ def add_overrides(bank: Bank, holder: str, requests: Sequence[Sequence[str]], be
 class Overrides:
     """A bank's pins, each with the position of its task or `NO_TASK`. Of two for one request, the later counts."""
 
-    manifest: Manifest
     exact: dict[str, int]
     encoder: SentenceEncoder | None
     embeddings: dict[str, torch.Tensor]  # of those that hold for other wordings, under the same keys
@@ -54,30 +52,26 @@ class Overrides:
     @classmethod
     def of(cls, bank: Bank | None) -> Overrides | None:
         """None if there are none."""
-        if bank is None:
-            return None
-        cached = _cache.get(bank)
-        if cached is None or cached.manifest is not bank.manifest:
-            try:
-                cached = _cache[bank] = cls._read(bank)
-            except (KeyError, TypeError, ValueError, RuntimeError) as error:
-                raise damaged(f"its corrected routes cannot be read ({error})") from error
-        return cached if cached.exact else None
+        try:
+            return None if bank is None else cls._read(bank)
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise damaged(f"its corrected routes cannot be read ({error})") from error
 
-    @classmethod
-    def _read(cls, bank: Bank) -> Overrides:
+    @staticmethod
+    @cached_until_changed
+    def _read(bank: Bank) -> Overrides | None:
         infos = bank.manifest.task_info
         found = [(pin, task) for task in bank.manifest.tasks for pin in infos.get(task, {}).get(PINS, ())]
         latest = {pin["key"]: (pin, task) for pin, task in sorted(found, key=lambda each: each[0]["order"])}
         exact = {key: bank.index_of(task) if pin["belongs"] else NO_TASK for key, (pin, task) in latest.items()}
-        encoder = _encoder(bank) if exact else None
+        encoder = encoder_in_use(bank) if exact else None
         embeddings = {}
         for key, (pin, _) in latest.items():
             if encoder and "embedding" in pin:
                 vector = torch.frombuffer(bytearray(base64.b64decode(pin["embedding"])), dtype=torch.float16).float()
                 if is_same_probe(vector[: len(encoder.probe)], encoder.probe):
                     embeddings[key] = vector[len(encoder.probe) :]
-        return cls(bank.manifest, exact, encoder, embeddings)
+        return Overrides(exact, encoder, embeddings) if exact else None
 
     def along(self, turns: Sequence[str]) -> list[int | None]:
         """For each of the user's turns of a conversation, where it is pinned, if it is."""
@@ -93,10 +87,6 @@ class Overrides:
             for place, cosine, row in zip(places, cosines.tolist(), nearest.tolist(), strict=True):
                 pinned[place] = self.exact[keys[row]] if cosine >= ALIKE else None
         return pinned
-
-
-def _encoder(bank: Bank) -> SentenceEncoder | None:
-    return encoder_of(bank) if bank.config.router_encoder and encoders_of(bank.manifest) else None
 
 
 def _stands_alone(place: int, text: str) -> bool:
@@ -117,6 +107,3 @@ def _keys(turns: Sequence[str]) -> list[str]:
         digest.update(f"{' '.join(text.casefold().split())}\n".encode(errors="replace"))
         keys.append(digest.hexdigest()[:24])
     return keys
-
-
-_cache: WeakKeyDictionary[Bank, Overrides] = WeakKeyDictionary()

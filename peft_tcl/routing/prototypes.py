@@ -71,6 +71,10 @@ def encoder_of(bank: Bank) -> SentenceEncoder:
     return load_encoder(str(bank.config.router_encoder), bank.shared.sketch.device)
 
 
+def encoder_in_use(bank: Bank) -> SentenceEncoder | None:
+    return encoder_of(bank) if bank.config.router_encoder and encoders_of(bank.manifest) else None
+
+
 def check_made_by(bank: Bank, encoder: SentenceEncoder, tasks: Iterable[str]) -> dict[str, TaskPrototypes]:
     """The prototypes of those `tasks` that have some, once it is clear that `encoder` made them."""
     stored = {task: found for task in tasks if (found := TaskPrototypes.of(bank.manifest, task))}

@@ -5,8 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..bank.manifest import DIALOGUE
 from ..bank.prototypes import TaskPrototypes, encoders_of
-from ..bank.tasks import Bank
+from ..bank.tasks import Bank, cached_until_changed
 from .clusters import whitening
 from .ngrams import NgramSketches
 from .prototypes import Prototypes, as_opening, as_texts, check_made_by, encoder_of, openings_of, scatter_of, turns_of
@@ -39,16 +37,6 @@ ALIKE = 0.65
 # Those by meaning are fitted to CLINC150's validation requests by benchmarks/tune_routing.py.
 BY_MEANING, BY_WORDS = 4.0, 3.0  # what a score is worth in log-odds
 NO_TASK = 0.75  # the score by meaning at which a request is as likely to belong to no task
-
-
-class Scorer(Protocol):
-    """The sketches and the prototypes. `tasks` are the positions in the bank of those that it knows."""
-
-    @property
-    def tasks(self) -> torch.Tensor: ...
-
-    def costs(self, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
-        """`(prompts, tasks)` for prompts given as tokens. Lower is better."""
 
 
 @dataclass(frozen=True)
@@ -92,8 +80,6 @@ class ScoreFusion:
 
     @torch.autocast("cpu", enabled=False)
     def __init__(self, bank: Bank) -> None:
-        self.manifest = bank.manifest
-        self.encoder_name = bank.config.router_encoder
         encoder = encoder_of(bank)
         names = bank.task_names
         stored = {bank.index_of(task): each for task, each in check_made_by(bank, encoder, names).items()}
@@ -125,17 +111,7 @@ class ScoreFusion:
     @classmethod
     def of(cls, bank: Bank | None) -> ScoreFusion | None:
         """None unless some task has prototypes, and every other a sketch."""
-        if bank is None or bank.config.router_encoder is None:
-            return None
-        cached = _cache.get(bank)
-        if cached is None or cached.manifest is not bank.manifest or cached.encoder_name != bank.config.router_encoder:
-            described = encoders_of(bank.manifest)
-            sketches = NgramSketches.of(bank)
-            scored = {*map(bank.index_of, described), *(sketches.tasks.tolist() if sketches else ())}
-            if not described or len(scored) < len(bank.task_names):
-                return None
-            cached = _cache[bank] = cls(bank)
-        return cached
+        return None if bank is None or bank.config.router_encoder is None else _fusion_of(bank)
 
     def cost_keeping(self, share: float) -> float:
         """The cost that about this share of the tasks' own new requests stay under."""
@@ -183,11 +159,19 @@ class ScoreFusion:
         return total - (too_far * ~torch.isin(total.argmin(1), self._turns.tasks))[:, None]
 
     def _of_all_tasks(
-        self, scorer: Scorer, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Sequence[int]]
+        self, scorer: Prototypes | NgramSketches, tokenizer: PreTrainedTokenizerBase, prompts: Sequence[Sequence[int]]
     ) -> torch.Tensor:
         """A task that the scorer does not know is level with its best, which leaves the choice to the other scorer."""
         costs = scorer.costs(tokenizer, prompts)
         return costs.amin(1, keepdim=True).repeat(1, self._width).index_copy_(1, scorer.tasks, costs)
+
+
+@cached_until_changed
+def _fusion_of(bank: Bank) -> ScoreFusion | None:
+    described = encoders_of(bank.manifest)
+    sketches = NgramSketches.of(bank)
+    scored = {*map(bank.index_of, described), *(sketches.tasks.tolist() if sketches else ())}
+    return ScoreFusion(bank) if described and len(scored) == len(bank.task_names) else None
 
 
 def task_chances(scores: torch.Tensor, by_meaning: bool) -> torch.Tensor:
@@ -214,6 +198,3 @@ def _own_costs(stored: dict[int, TaskPrototypes], token_costs: torch.Tensor) -> 
         shares.append(torch.full_like(tokens, 1 / len(tokens) / len(stored), dtype=torch.float64))
     ordered, order = torch.cat(costs).sort()
     return ordered, torch.cat(shares)[order].cumsum(0)
-
-
-_cache: WeakKeyDictionary[Bank, ScoreFusion] = WeakKeyDictionary()

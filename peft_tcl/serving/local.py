@@ -19,9 +19,10 @@ import torch
 from ..chat.tokens import shared_length
 from ..generation.confidence import TOP_TOKENS
 from ..generation.packing import Feed, Past, forward
+from ..generation.prefix_cache import PrefixStore
 from .errors import Refusal
-from .prefix_cache import PrefixCache
 from .reload import ServedBank
+from .sender import EVERYONE
 from .sequence import SequenceState
 from .settings import ServeSettings
 from .speculation import NgramSpeculator
@@ -54,7 +55,7 @@ class LocalEngine:
         self._max_batch = settings.max_batch
         self._cache_bytes = settings.prefix_cache_mb << 20
         self._cached_bank: Callable[[], ServedBank | None] = lambda: None
-        self._prefixes = PrefixCache(self._cache_bytes)
+        self._prefixes = PrefixStore(self._cache_bytes)
         self._speculator = NgramSpeculator()
         self._waiting: deque[_Run] = deque()
         self._running: list[_Run] = []
@@ -111,9 +112,11 @@ class LocalEngine:
             plan = run.sequence.plan
             if self._cached_bank() is not plan.served:
                 self._cached_bank = weakref.ref(plan.served)
-                self._prefixes = PrefixCache(self._cache_bytes)
+                self._prefixes = PrefixStore(self._cache_bytes)
                 self._speculator = NgramSpeculator()
-            run.past = self._prefixes.past_for(plan)
+            # The prompt's last token is left, since that gives the first logits.
+            known = self._prefixes.longest([plan.owner, (plan.task, EVERYONE)], plan.prompt.ids[:-1])
+            run.past = known.head(known.length)
             run.sequence.reused_tokens = run.past.length
             run.generator.manual_seed(secrets.randbits(63) if plan.sampling.seed is None else plan.sampling.seed)
 
@@ -121,9 +124,18 @@ class LocalEngine:
         for run in self._running:
             if not run.done.done() and (run.sequence.response or run.sequence.is_cancelled):
                 if self._cached_bank() is run.sequence.plan.served:
-                    self._prefixes.keep(run.sequence.plan, run.sequence.ids, run.past)
-                    self._speculator.keep(run.sequence.plan, run.sequence.ids)
+                    self._keep(run)
                 run.done.set_result(None)
+
+    def _keep(self, run: _Run) -> None:
+        """Only the bank's own schemas pass between senders, since reuse shows in `usage` and in the time taken."""
+        plan = run.sequence.plan
+        public = plan.prompt.ids[: plan.public_tokens]
+        if 0 < len(public) <= run.past.length and plan.sender.scope != EVERYONE:
+            self._prefixes.keep_start((plan.task, EVERYONE), public, run.past)
+        if plan.sender.may_return:
+            self._prefixes.keep(plan.owner, run.tokens, run.past)
+            self._speculator.keep(plan, run.sequence.ids)
 
     def _step(self, served: ServedBank, runs: list[_Run]) -> None:
         room = PROMPT_TOKENS

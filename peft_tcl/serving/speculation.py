@@ -20,8 +20,6 @@ class NgramSpeculator:
         self._replies: dict[Owner, deque[str]] = {}  # the last added to comes last
 
     def keep(self, plan: Plan, written: Sequence[int]) -> None:
-        if not plan.sender.may_return:
-            return
         replies = self._replies.pop(plan.owner, deque(maxlen=REPLIES))
         replies.append(START + _spelled(written))
         self._replies[plan.owner] = replies

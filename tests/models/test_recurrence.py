@@ -2,7 +2,7 @@ import pytest
 import tiny
 
 from peft_tcl._compat import is_recurrent
-from peft_tcl.generation.options import safe_batches
+from peft_tcl.generation.decoding import safe_batches
 
 SHAPES = {
     "llama": {},

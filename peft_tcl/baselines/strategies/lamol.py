@@ -15,7 +15,7 @@ from ...training.examples import Row
 from ...training.strategy import Learner
 from ..full import FullBank
 from .arguments import checked_bank
-from .pseudo import SequenceState, check_has_tokenizer, own_tokens
+from .pseudo import ExampleWriter, check_has_tokenizer, own_tokens
 from .rehearsal import with_rows
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class LAMOL(Strategy):
         longest = self.bank.task_info(task).get(LONGEST)
         if longest is None:
             raise ValueError(f"Task {task!r} was not learned with LAMOL, so the model cannot write its examples.")
-        writer = SequenceState(trainer)
+        writer = ExampleWriter(trainer)
         count = trainer.args.pseudo_examples
         seed = f"{trainer.args.seed}/lamol/{self.bank.manifest.open_task}/{task}"
         rows = writer.examples(writer.prompts(writer.cue(self.prefix(task)), count, longest[0], seed), longest[1])
@@ -51,7 +51,7 @@ class LAMOL(Strategy):
         return rows
 
     def training_data(self, trainer: Learner, name: str, dataset: Dataset) -> Dataset:
-        writer = SequenceState(trainer)
+        writer = ExampleWriter(trainer)
         pseudo = {task: self.pseudo_examples(trainer, task) for task in self.bank.manifest.tasks if task != name}
         added = [row for rows in pseudo.values() for row in rows]
         for task, rows in {**pseudo, name: dataset.to_list()}.items():

@@ -6,7 +6,8 @@ import zlib
 from collections.abc import Mapping, Sequence
 
 from ...chat.prompts import EncodedPrompt, PromptFormat, context_length
-from ...generation.options import generation_options, left_padded, safe_batches
+from ...generation.decoding import generate, safe_batches
+from ...generation.options import generation_options
 from ...kernels.losses import IGNORE, causal_lm
 from ...routing.batching import run_batches
 from ...routing.tasks import without_dropout
@@ -28,7 +29,7 @@ def check_has_tokenizer(strategy: Strategy, trainer: Learner) -> None:
         raise ValueError(f"{type(strategy).__name__} generates prompts. Pass processing_class=tokenizer.")
 
 
-class SequenceState:
+class ExampleWriter:
     """A trainer's model as the writer of prompts and completions in its bank's format."""
 
     def __init__(self, trainer: Learner) -> None:
@@ -77,13 +78,12 @@ class SequenceState:
         options = generation_options(self.model, self.format, {**plain, **decoding})
 
         def run(batch: list[int]) -> list[list[int]]:
-            inputs = left_padded([prompts[index] for index in batch], self.model.device)
             with seeded(zlib.crc32(f"{seed}/{batch[0]}".encode())), accelerator.autocast():
-                rows = self.model.generate(**inputs, **options)[:, inputs["input_ids"].shape[1] :].tolist()
+                rows = generate(self.model, [prompts[index].ids for index in batch], options)
             return [row[: row.index(end) + 1] if end in row else row for row in rows]
 
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
         batches = [order[first : first + BATCH_SIZE] for first in range(0, len(order), BATCH_SIZE)]
-        batches = safe_batches(causal_lm(self.model, "replay"), batches, [len(prompt.ids) for prompt in prompts])
+        batches = safe_batches(self.model, batches, [len(prompt.ids) for prompt in prompts])
         with without_dropout(self.model):
             return run_batches(run, batches, accelerator, None)

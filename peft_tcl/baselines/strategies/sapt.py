@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from datasets import Dataset
 
-from ...chat.prompts import EncodedPrompt
-from ...generation.options import left_padded
+from ...generation.decoding import left_padded
 from ...training import Strategy
 from ...training.examples import Batch, Row
 from ...training.strategy import Learner
@@ -19,7 +18,7 @@ from ...utils.seeds import seeded
 from ..attention import SAPTBank, pooled
 from .arguments import checked_bank
 from .gradients import sampled_gradient
-from .pseudo import SequenceState, check_has_tokenizer, own_tokens
+from .pseudo import ExampleWriter, check_has_tokenizer, own_tokens
 
 ATTENTION = "attention"  # a key of a task's info: the mean attention of its prompts when it was learned
 POOLED_AT_A_TIME = 64
@@ -84,7 +83,7 @@ class SAPT(Strategy):
     def written_prompts(self, trainer: Learner, name: str, rows: Sequence[Row]) -> list[list[int]]:
         """Train a new LoRA in the open task's place to write its prompts, and sample some."""
         args = trainer.args
-        writer = SequenceState(trainer)
+        writer = ExampleWriter(trainer)
         cue = writer.cue()
         seed = f"{args.seed}/sapt/{name}"
         lessons = [writer.lesson(cue, own_tokens(row)) for row in rows]
@@ -109,7 +108,6 @@ class SAPT(Strategy):
         embed = trainer.model.get_input_embeddings()
         parts = []
         for first in range(0, len(prompts), POOLED_AT_A_TIME):
-            some = [EncodedPrompt(ids, []) for ids in prompts[first : first + POOLED_AT_A_TIME]]
-            batch = left_padded(some, embed.weight.device)
+            batch = left_padded(prompts[first : first + POOLED_AT_A_TIME], embed.weight.device)
             parts.append(pooled(embed(batch["input_ids"]), batch["attention_mask"]))
         return torch.cat(parts)

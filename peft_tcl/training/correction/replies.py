@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 import torch
 from peft import PeftModel
 from torch import nn
-from transformers import LogitsProcessorList
 
 from ...chat.prompts import PromptFormat, context_length
-from ...chat.tokens import EncodedPrompt
-from ...generation.options import generation_options, left_padded, safe_batches
+from ...generation.decoding import IsEnough, Processor, generate, safe_batches
+from ...generation.options import generation_options
 from ...generation.pseudo_queries import BATCH_ROWS, BATCH_TOKENS
 from ...kernels.losses import IGNORE, causal_lm
 from ...routing.batching import by_length
@@ -34,8 +34,6 @@ UPPER_BLOCKS = 8  # that a correction of conversations changes, or a quarter of 
 DRAFT_TOKENS = 24  # that all rows together may guess ahead in one step of writing
 
 Tokens = list[int]
-IsEnough = Callable[[int, Tokens], bool]  # of a prompt's index and what has been written after it
-Choose = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # new scores, from the written tokens and the logits
 
 
 class Score(NamedTuple):
@@ -122,52 +120,29 @@ class Replies:
 
     @torch.no_grad()
     def write(
-        self, prompts: Sequence[Tokens], limit: int, is_enough: IsEnough, choose: Choose | None = None
+        self, prompts: Sequence[Tokens], limit: int, is_enough: IsEnough, choose: Processor | None = None
     ) -> list[Tokens]:
         """Up to `limit` tokens after each prompt, the likeliest or those that `choose` gives the highest score."""
         model = causal_lm(self.model, "a correction")
         prompt_format = PromptFormat.saved_in(model, None) or PromptFormat.create(model, self.encoder.tokenizer)
-        written: list[Tokens] = [[] for _ in prompts]
+        written: dict[int, Tokens] = {}
+
+        def is_done(batch: list[int], row: int, tokens: Tokens) -> bool:
+            if batch[row] not in written and is_enough(batch[row], tokens):
+                written[batch[row]] = tokens
+            return batch[row] in written
+
         lengths = [len(prompt) + limit for prompt in prompts]
         for batch in safe_batches(model, by_length(lengths, BATCH_TOKENS, BATCH_ROWS), lengths):
-            inputs = left_padded([EncodedPrompt(prompts[index], []) for index in batch], model.device)
-            width = inputs["input_ids"].shape[1]
-            options = generation_options(model, prompt_format, {"max_new_tokens": max(self._room(width, limit), 1)})
-            writer = _Writer(batch, width, is_enough, choose)
+            own = [prompts[index] for index in batch]
+            options = generation_options(model, prompt_format, {"max_new_tokens": self._room(max(own, key=len), limit)})
             with self._running():
-                model.generate(
-                    **inputs,
-                    **options,
-                    logits_processor=LogitsProcessorList([writer.scores]),
-                    stopping_criteria=[writer.are_done],
-                )
-            for index, tokens in writer.written.items():
-                written[index] = tokens
-        return written
+                rows = generate(model, own, options, [choose] if choose else [], partial(is_done, batch))
+            written = dict(zip(batch, rows, strict=True)) | written
+        return [written[index] for index in range(len(prompts))]
 
-    def _room(self, length: int, limit: int) -> int:
-        return min(limit, (context_length(self.model) or length + limit) - length)
-
-
-class _Writer:
-    """What `generate` needs to follow `Replies.write`. It keeps the tokens of each prompt until they are enough."""
-
-    def __init__(self, indexes: Sequence[int], width: int, is_enough: IsEnough, choose: Choose | None) -> None:
-        self.written: dict[int, Tokens] = {index: [] for index in indexes}
-        self._done: set[int] = set()
-        self._width = width
-        self._is_enough = is_enough
-        self._choose = choose
-
-    def scores(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        return self._choose(input_ids[:, self._width :], scores) if self._choose else scores
-
-    def are_done(self, input_ids: torch.Tensor, scores: object, **options: object) -> torch.Tensor:
-        for (index, tokens), token in zip(self.written.items(), input_ids[:, -1].tolist(), strict=True):
-            if index not in self._done:
-                tokens.append(token)
-                self._done |= {index} if self._is_enough(index, tokens) else set()
-        return torch.tensor([index in self._done for index in self.written], device=input_ids.device)
+    def _room(self, prompt: Tokens, limit: int) -> int:
+        return max(min(limit, (context_length(self.model) or len(prompt) + limit) - len(prompt)), 1)
 
 
 @dataclass(frozen=True)
@@ -234,10 +209,10 @@ class TreeReplies(Replies):
             yield found
 
     def write(
-        self, prompts: Sequence[Tokens], limit: int, is_enough: IsEnough, choose: Choose | None = None
+        self, prompts: Sequence[Tokens], limit: int, is_enough: IsEnough, choose: Processor | None = None
     ) -> list[Tokens]:
         written: list[Tokens] = [[] for _ in prompts]
-        limits = [max(self._room(len(prompt), limit), 1) for prompt in prompts]
+        limits = [self._room(prompt, limit) for prompt in prompts]
         for paths in self.tree.batches(prompts):
             while paths:
                 ahead = 0 if choose else DRAFT_TOKENS // len(paths)
@@ -255,7 +230,7 @@ class TreeReplies(Replies):
         return written
 
     def _next_tokens(
-        self, paths: dict[int, torch.Tensor], drafts: dict[int, Tokens], so_far: list[Tokens], choose: Choose | None
+        self, paths: dict[int, torch.Tensor], drafts: dict[int, Tokens], so_far: list[Tokens], choose: Processor | None
     ) -> dict[int, Tokens]:
         """By path, the tokens of its draft that the model agrees with, and one more."""
         longer = {index: self.tree.path(drafts[index], path) for index, path in paths.items()}

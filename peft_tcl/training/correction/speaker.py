@@ -9,7 +9,6 @@ from functools import cached_property
 
 from datasets import Dataset
 
-from ...bank.prototypes import encoders_of
 from ...bank.tasks import require_bank
 from ...chat.messages import Message, checked_messages
 from ...chat.notes import Notes
@@ -20,7 +19,7 @@ from ...chat.tokens import EncodedPrompt, shared_length
 from ...generation.generator import Generator
 from ...generation.options import CHAT_NEW_TOKENS, default_new_tokens
 from ...generation.pseudo_queries import RequestWriter, request_prompts
-from ...routing.prototypes import encoder_of
+from ...routing.prototypes import encoder_in_use
 from ...routing.router import Router
 from ...routing.turns import user_turns
 from ...tuners.selection import use_task
@@ -53,8 +52,7 @@ class Speaker:
 
     @cached_property
     def rewordings(self) -> Rewordings:
-        bank = require_bank(self.encoder.model)
-        return Rewordings(encoder_of(bank) if bank.config.router_encoder and encoders_of(bank.manifest) else None)
+        return Rewordings(encoder_in_use(require_bank(self.encoder.model)))
 
     @cached_property
     def ends(self) -> set[int]:
