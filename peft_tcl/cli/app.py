@@ -33,6 +33,7 @@ from . import (
     score,
     serve,
     tasks,
+    traffic,
     train,
 )
 from .config_file import flags_in
@@ -48,6 +49,7 @@ COMMANDS: dict[str, ModuleType] = {
     "generate": generate,
     "chat": chat,
     "serve": serve,
+    "traffic": traffic,
     "export": export,
     "evaluate": evaluate,
     "benchmark": benchmark,

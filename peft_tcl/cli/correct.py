@@ -4,6 +4,7 @@ peft-tcl correct bank --data mistakes.jsonl
 
 A row has a task, a request and the right reply. With no reply it only says where the request belongs, and the task
 `none` says that it belongs nowhere. If too many other answers would change, nothing is saved and the status is 1.
+Of a server's record, the corrections are the upstream's replies with which the bank's disagreed.
 """
 
 from __future__ import annotations
@@ -129,10 +130,14 @@ def _versions(model: PeftModel) -> dict[str, int]:
 def _read(args: Namespace) -> dict[str, Dataset]:
     """By the name that the data gives their task, which may be blank."""
     from ..data import split_by_task
+    from ..data.server_record import has_record
 
     if args.data in STREAMS or args.tasks or args.max_examples or args.data_dir or args.mode:
         tasks = load_tasks(args.data, args, {"train": args.max_examples}, ("task", "prompt"))
         return {task: splits["train"] for task, splits in tasks.items()}
+    if has_record(Path(args.data).expanduser()):  # Each of its corrections is for the task that its request goes to.
+        rows = read_rows(args.data, args, required=("prompt",))
+        return split_by_task(rows) if "task" in rows.column_names else {"": rows}
     is_several = Path(args.data).is_dir() or Path(args.data).suffix == ".zip"  # whose files' names may be the tasks
     rows = read_rows(args.data, args, required=("task", "prompt") if is_several else ("prompt",))
     return split_by_task(rows) if "task" in rows.column_names else {_file_name(args.data): rows}

@@ -1,10 +1,14 @@
 """Serve a bank through OpenAI's API. A client's `model` is auto, base or a task.
 
 peft-tcl serve bank
+peft-tcl serve bank --upstream https://api.openai.com/v1 --record traffic/
 peft-tcl serve bank --engine vllm --engine-url http://127.0.0.1:8001
 
 Changes to the bank's folder go live as it runs. SIGTERM lets the replies under way finish. The two keys can also be
 given as PEFT_TCL_API_KEY and PEFT_TCL_ENGINE_API_KEY.
+
+With --upstream, the bank answers only the calls that pass their task's calibrated threshold, and need not exist yet.
+The upstream's key is PEFT_TCL_UPSTREAM_API_KEY.
 """
 
 from __future__ import annotations
@@ -27,8 +31,9 @@ from .output import Result
 logger = logging.getLogger(__name__)
 
 EXIT_SECONDS = 5  # after the drain, by which the process has ended whatever its threads do
-KEYS = ("api_key", "engine_api_key")
-OPTIONS = [each for each in dataclasses.fields(ServeSettings) if each.name not in ("bank", "constrained")]
+KEYS = ("api_key", "engine_api_key", "upstream_api_key")
+NO_FLAGS = ("bank", "constrained", "upstream_api_key")
+OPTIONS = [each for each in dataclasses.fields(ServeSettings) if each.name not in NO_FLAGS]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -44,7 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
             continue
         kind = {"int": int, "float": float}.get(str(each.type).partition(" ")[0], str)
         described = each.metadata["help"] + ("" if each.default is None else f" (default: {each.default})")
-        shown = "VALUE" if kind is str else "N"
+        shown = {"upstream": "URL", "record": "DIR"}.get(each.name, "VALUE" if kind is str else "N")
         parser.add_argument(flag, type=kind, metavar=shown, help=described)
     flags.add_unconstrained(parser)
 
@@ -87,6 +92,9 @@ def run(args: Namespace) -> Result:
         # Uvicorn raises the signal again once it has drained, which would otherwise end the process as a failure.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         shown = f"[{host}]" if ":" in host else host
-        logger.info(f"Serving {app.state.service.reloader.current.bank.task_names} at http://{shown}:{port}/v1")
+        served = app.state.service.reloader.loaded
+        logger.info(f"Serving {served.bank.task_names if served else 'the upstream'} at http://{shown}:{port}/v1")
+        if served is None:
+            logger.info(f"There is no bank in {args.bank} yet. It is taken up when it appears.")
         server.run([listener])
     return Result(None, [])

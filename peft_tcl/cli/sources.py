@@ -21,11 +21,14 @@ from .flags import COLUMNS
 if TYPE_CHECKING:
     from datasets import Dataset
 
+    from ..data.server_record import Choice
+
 Examples: TypeAlias = "Dataset | list[dialogue.Dialogue]"
 Tasks: TypeAlias = "dict[str, dict[str, Dataset]]"  # task, then split
 
 STATEFUL_COMMANDS = ("train", "correct", "evaluate", "data", "prototypes", "benchmark", "check", "calibrate")
 OPTIONAL = {"tasks": ("task",), "correct": ("task", "completion")}  # the columns that a command can do without
+EXCHANGES: dict[str, Choice] = {"calibrate": "sample", "evaluate": "sample", "correct": "corrections"}  # of a record
 
 
 def read_rows(source: str, args: Namespace, required: Sequence[str] = COLUMNS, split: str = "train") -> Dataset:
@@ -44,6 +47,7 @@ def read_rows(source: str, args: Namespace, required: Sequence[str] = COLUMNS, s
         encoding=args.encoding,
         skip_broken=args.command == "train",
         places=args.command in ("train", "evaluate", "calibrate", "correct"),
+        exchanges=EXCHANGES.get(args.command, "all"),
     )
 
 

@@ -17,6 +17,7 @@ from peft_tcl.data.file_types import FILE_TYPES, folder_suffixes
 from peft_tcl.data.files import COMPRESSIONS, File
 from peft_tcl.data.folders import files_at
 from peft_tcl.data.records import Table
+from peft_tcl.data.server_record import Choice, is_record, record_table, with_chosen_exchanges
 from peft_tcl.data.spool import gather
 from peft_tcl.data.tables import NamedTable, SourceReader
 from peft_tcl.data.tasks import warn_of_twin_tasks
@@ -34,6 +35,7 @@ def read_examples(
     encoding: str | None = None,
     skip_broken: bool = False,
     places: bool = False,
+    exchanges: Choice = "all",
 ) -> Dataset:
     """Read examples as a dataset of string columns, in the source's order and with the text as it was typed.
 
@@ -55,6 +57,8 @@ def read_examples(
         encoding: The encoding of text files. UTF-8, UTF-16 and Windows-1252 are recognised without it.
         skip_broken: Leave out broken rows with a warning, if they are one row or up to a tenth of their file.
         places: Add the column `place`, with values such as "rides.jsonl, line 12".
+        exchanges: Which of a server's record to take: `"all"` that the upstream answered, the fair `"sample"` of those,
+            or the `"corrections"` of the bank's wrong replies. A record has no tasks, so do not require `task`.
 
     Returns:
         The examples. Beyond 8 MB, they lie in a temporary file.
@@ -74,7 +78,11 @@ def read_examples(
     def examples() -> Iterator[TextExample]:
         first_places: dict[str, str] = {}  # of each task
         reader = SourceReader(wanted, skip_broken)
-        for example, place, table in reader.examples(_tables(source, split, wanted, encoding)):
+        chosen = (
+            each._replace(table=with_chosen_exchanges(each.table, each.name, wanted, exchanges))
+            for each in _tables(source, split, wanted, encoding)
+        )
+        for example, place, table in reader.examples(chosen):
             if "task" in example:
                 first_places.setdefault(example["task"], place)
             if places:
@@ -102,7 +110,10 @@ def _tables(source: str | os.PathLike[str], split: str, columns: Columns, encodi
     elif name and path.exists():
         files = files_at(path, encoding)
         is_alone = not path.is_dir() and len(files) == 1
-        for file in files:
+        records = list(filter(is_record, files))
+        if records:
+            yield NamedTable(record_table(records), name, None, is_alone=False)
+        for file in (file for file in files if file not in records):
             yield from _file_tables(file, columns, names_task=needs_task or not is_alone, is_alone=is_alone)
     elif isinstance(source, str) and _could_be_hub_id(source):
         table = Table(hub_records(name, split, columns))

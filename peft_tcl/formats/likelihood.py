@@ -47,8 +47,12 @@ def _prose_in(value: object, history: Sequence[Message]) -> Iterator[str]:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _prose_in(item, history)
-    elif isinstance(value, str):
-        words = len(value.split())
-        is_sentence = value.endswith(("\u3002", "\uff01", "\uff1f")) or (words > 1 and value.endswith((".", "!", "?")))
-        if (words >= PROSE_WORDS or is_sentence) and not any(value in message["content"] for message in history):
-            yield value
+    elif isinstance(value, str) and is_prose(value, history):
+        yield value
+
+
+def is_prose(value: str, history: Sequence[Message]) -> bool:
+    """Whether an argument is in the model's own words."""
+    words = len(value.split())
+    is_sentence = value.endswith(("\u3002", "\uff01", "\uff1f")) or (words > 1 and value.endswith((".", "!", "?")))
+    return (words >= PROSE_WORDS or is_sentence) and not any(value in message["content"] for message in history)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from urllib.parse import quote
 
 from ..chat.replies import Response
 from ..generation.confidence import confidence
@@ -12,6 +13,15 @@ from .planning import model_id
 from .sequence import SequenceState
 
 Json = dict[str, object]
+
+LOCAL, UPSTREAM = "local", "upstream"  # a reply's `source`
+STAMPS = ("source", "task", "confidence", "reason")
+
+
+def stamp_headers(reply: Mapping[str, object]) -> dict[str, str]:
+    """Headers for what a reply says of its origin, as far as that is known. They are percent-encoded."""
+    known = [name for name in STAMPS if reply.get(name) is not None]
+    return {f"x-peft-tcl-{name}": quote(str(reply[name]), errors="replace") for name in known}
 
 
 class Answer:
@@ -28,7 +38,7 @@ class Answer:
     def _head(self) -> Json:
         """Of the task that is writing now, since a reply to a turn of several parts passes from one to the next."""
         task = self.sequences[0].plan.task
-        return {**self._stamp, "model": model_id(task), "task": task}
+        return {**self._stamp, "model": model_id(task), "source": LOCAL, "task": task}
 
     def _response(self, index: int) -> Response:
         response = self.sequences[index].response

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
@@ -13,17 +13,22 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from .access import check_access
-from .answers import Json
+from .answers import LOCAL, STAMPS, Json, stamp_headers
+from .chat_wire import StreamedReply, event, parsed
+from .connection import dropped, read_body
 from .errors import Refusal
+from .gateway import Gateway
+from .ledger import Ledger
 from .planning import model_id
 from .protocol import AUTO, BASE, ChatRequest, CompletionRequest, RouteRequest
 from .service import Service, as_refusal
 from .settings import ServeSettings
 
-BODY_SECONDS = 30
+METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
+
+Answers = AsyncIterator[Json]
 
 
 def create_app(settings: ServeSettings) -> FastAPI:
@@ -38,6 +43,9 @@ def create_app(settings: ServeSettings) -> FastAPI:
     `invalid_tool_call`. A large body gets a 413, and a full queue a 429. A dead engine gives a 502, a missing adapter
     a 503, and silence for `engine_timeout` a 504. `/health` needs no key, and gives a 503 if anything is dead or stuck.
 
+    With an upstream, the bank answers only calls that pass their task's threshold. All else under `/v1/` but
+    `/v1/route` goes there, and so does whatever would have been one of those errors. `/health` then stays 200.
+
     Args:
         settings: The bank, the engine and the limits.
 
@@ -51,11 +59,16 @@ def create_app(settings: ServeSettings) -> FastAPI:
         200
     """
     service = Service(settings)
+    ledger = Ledger(settings, service.metrics)
+    gateway = Gateway(service, ledger) if settings.upstream else None
     started = int(time.time())
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         yield
+        if gateway:
+            await gateway.close()
+        await asyncio.to_thread(ledger.close)
         await asyncio.to_thread(service.close)
 
     async def admit(request: Request) -> None:
@@ -64,6 +77,7 @@ def create_app(settings: ServeSettings) -> FastAPI:
     app = FastAPI(title="peft_tcl", lifespan=lifespan, openapi_url=None)
     app.state.service = service
     keyed = APIRouter(dependencies=[Depends(admit)])
+    alone = APIRouter(dependencies=[Depends(admit)])  # the routes that an upstream takes over
 
     def refused(error: Exception) -> Refusal:
         refusal = Refusal(error.status_code, error.detail) if isinstance(error, HTTPException) else as_refusal(error)
@@ -80,46 +94,50 @@ def create_app(settings: ServeSettings) -> FastAPI:
 
     async def streamed(first: Json, rest: AsyncIterator[Json]) -> AsyncIterator[str]:
         async with aclosing(rest):  # type: ignore[type-var]
-            yield _event(first)
+            yield event(first)
             try:
                 async for chunk in rest:
-                    yield _event(chunk)
+                    yield event(chunk)
             except Exception as error:
-                yield _event(refused(error).body)
+                yield event(refused(error).body)
             else:
                 yield "data: [DONE]\n\n"
 
     async def generate(kind: type[ChatRequest | CompletionRequest], request: Request) -> Response:
-        body = await _body(request, settings.max_body_bytes)
+        body = await read_body(request, settings.max_body_bytes)
         asked = kind.read(body)
-        answers = service.generate(asked, len(body), partial(_dropped, request))
+        answers = service.generate(asked, len(body), partial(dropped, request))
+        if settings.record and kind is ChatRequest:
+            answers = _recorded(ledger, body, service.reloader.current.versions, answers)
         if not asked.stream:
-            return _json(*[whole async for whole in answers])
-        chunks = streamed(await anext(answers), answers)
-        return StreamingResponse(chunks, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
+            (whole,) = [each async for each in answers]
+            return _json(whole, stamp_headers(whole))
+        first = await anext(answers)
+        headers = {"Cache-Control": "no-cache", **stamp_headers(first)}
+        return StreamingResponse(streamed(first, answers), headers=headers, media_type="text/event-stream")
 
     def models() -> dict[str, Json]:
         names = [AUTO, BASE, *map(model_id, service.reloader.current.bank.task_names)]
         return {name: {"id": name, "object": "model", "created": started, "owned_by": "peft_tcl"} for name in names}
 
-    @keyed.post("/v1/chat/completions")
+    @alone.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         return await generate(ChatRequest, request)
 
-    @keyed.post("/v1/completions")
+    @alone.post("/v1/completions")
     async def complete(request: Request) -> Response:
         return await generate(CompletionRequest, request)
 
     @keyed.post("/v1/route")
     async def route(request: Request) -> Response:
-        body = await _body(request, settings.max_body_bytes)
+        body = await read_body(request, settings.max_body_bytes)
         return _json(await service.route(RouteRequest.read(body), len(body)))
 
-    @keyed.get("/v1/models")
+    @alone.get("/v1/models")
     async def list_models() -> Response:
         return _json({"object": "list", "data": list(models().values())})
 
-    @keyed.get("/v1/models/{name:path}")
+    @alone.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         found = models().get(name)
         if found is None:
@@ -128,6 +146,8 @@ def create_app(settings: ServeSettings) -> FastAPI:
 
     @keyed.get("/metrics")
     async def metrics() -> Response:
+        if gateway:
+            service.metrics.show_suspended(await asyncio.to_thread(gateway.handover.suspended))
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/health")
@@ -135,39 +155,46 @@ def create_app(settings: ServeSettings) -> FastAPI:
         try:
             await asyncio.to_thread(service.check)
         except Refusal as error:
+            if gateway:  # Its requests are still answered.
+                return _json({"status": "forwarding"})
             raise Refusal(503, "The engine does not answer.", "engine_unreachable") from error
         return _json({"status": "ok"})
 
+    if gateway:
+        keyed.add_api_route("/v1/chat/completions", gateway.chat, methods=["POST"])
+        keyed.add_api_route("/v1/{path:path}", gateway.other, methods=METHODS)
+    else:
+        app.include_router(alone)
     app.include_router(keyed)
     return app
 
 
-async def _body(request: Request, limit: int) -> bytes:
-    too_large = Refusal(
-        413, f"The request is larger than {limit} bytes, which is this server's limit.", "request_too_large"
-    )
-    if int(request.headers.get("content-length") or 0) > limit:
-        raise too_large
-    body = bytearray()
+async def _recorded(ledger: Ledger, body: bytes, versions: Mapping[str, str], answers: Answers) -> Answers:
+    """The answers of a server with no upstream, as they pass."""
+    exchange = ledger.begin(parsed(body))
+    exchange.source = LOCAL
+    streamed = StreamedReply()
+    stamp: Json = {}
     try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for part in request.stream():
-                body += part
-                if len(body) > limit:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise Refusal(408, f"The request did not arrive whole within {BODY_SECONDS} s.") from None
-    return bytes(body)
+        async with aclosing(answers):  # type: ignore[type-var]
+            async for answer in answers:
+                exchange.status = 200
+                stamp |= {name: answer[name] for name in STAMPS if name in answer}
+                if answer["object"] == "chat.completion":
+                    exchange.bank_response = answer
+                else:
+                    streamed.add(answer)
+                yield answer
+        exchange.outcome = "complete"
+    except Refusal as refusal:
+        exchange.status = exchange.status or refusal.status
+        exchange.outcome = "dropped" if refusal.status == 499 else "failed"
+        raise
+    finally:
+        exchange.bank_response = exchange.bank_response or (streamed.completion and streamed.completion | stamp)
+        exchange.version = versions.get(str(stamp.get("task")))
+        ledger.settle(exchange)
 
 
-async def _dropped(request: Request) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-
-
-def _json(content: Json) -> Response:
-    return Response(json.dumps(content), media_type="application/json")
-
-
-def _event(content: object) -> str:
-    return f"data: {json.dumps(content)}\n\n"
+def _json(content: Json, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(json.dumps(content), headers=headers, media_type="application/json")

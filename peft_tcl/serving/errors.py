@@ -10,4 +10,5 @@ class Refusal(Exception):
         super().__init__(message)
         kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
         self.status = status
+        self.code = code
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from ..generation.confidence import confidence
@@ -26,6 +28,29 @@ class Metrics:
         self.errors = Counter("errors", "Requests that got an error.", ["status"], **own)
         self.under_way = Gauge("replies_under_way", "Replies that are waiting or being written.", **own)
         self.reloads = Counter("reloads", "Changes to the bank.", ["result"], **own)
+        self.trying = Histogram("trying_seconds", "The bank's time before it answers or not.", buckets=SECONDS, **own)
+        self._exchanges = Counter("exchanges", "Chat requests, by who answered.", ["task", "source", "reason"], **own)
+        self._saved = Counter("tokens_saved", "Tokens of the answers that cost no upstream.", ["task"], **own)
+        self._audits = Counter("audits", "Passing calls, compared with the upstream's.", ["task", "result"], **own)
+        self._suspended = Gauge("suspended", "1 where audits have sent a task back to forwarding.", ["task"], **own)
+        self.upstream = Counter("upstream_responses", "By status, or by the failure.", ["status"], **own)
+        self._records = Counter("records", "Exchanges for the record.", ["result"], **own)
+
+    def exchanged(self, task: str | None, source: str, reason: str, tokens_saved: int) -> None:
+        self._exchanges.labels(model_id(task) if task else "", source, reason).inc()
+        if tokens_saved:
+            self._saved.labels(model_id(task)).inc(tokens_saved)
+
+    def audited(self, task: str, agrees: bool) -> None:
+        self._audits.labels(model_id(task), "agreed" if agrees else "differed").inc()
+
+    def show_suspended(self, tasks: Mapping[str, bool]) -> None:
+        self._suspended.clear()
+        for task, is_suspended in tasks.items():
+            self._suspended.labels(model_id(task)).set(is_suspended)
+
+    def recorded(self, is_written: bool) -> None:
+        self._records.labels("written" if is_written else "lost").inc()
 
     def reloaded(self, has_loaded: bool) -> None:
         self.reloads.labels("loaded" if has_loaded else "failed").inc()

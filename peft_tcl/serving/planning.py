@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import sys
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 
 from llguidance import LLMatcher
 
@@ -60,6 +61,15 @@ def model_id(task: str | None) -> str:
     return TASK_PREFIX + task if task in (AUTO, BASE) or task.startswith(TASK_PREFIX) else task
 
 
+@dataclass(frozen=True)
+class Claim:
+    """The task that a request belongs to, with the chance of that. `plan` works out its reply, if that is wanted."""
+
+    task: str
+    chance: float
+    plan: Callable[[], Plan] | None = None
+
+
 class Planner:
     """For one request. A `ValueError` that it raises is the request's fault."""
 
@@ -108,6 +118,23 @@ class Planner:
         job = self._routed_job(request, dispatcher, prompt)
         seconds = time.perf_counter() - start
         return replace(self._chat_plan(request, dispatcher, job), routing_seconds=seconds)
+
+    def claim(self, request: ChatRequest, may_answer: bool) -> Claim | None:
+        """None unless the request matches a task that has some of its tools.
+
+        The match is judged with no pass of the model. If no task `may_answer`, so is the task.
+        """
+        prompt = self._encoded(request.messages)
+        dispatcher = self._dispatcher(request)
+        match = self.served.match(dispatcher.for_routing(prompt))
+        if match is None:
+            return None
+        if not may_answer:
+            return Claim(str(match.task), match.confidence) if dispatcher.tools_of(match.task) else None
+        job = self._routed_job(request, dispatcher, prompt)
+        if job.task is None or not (job.offer and job.offer.toolset.called):
+            return None
+        return Claim(job.task, job.chance, partial(self._chat_plan, request, dispatcher, job))
 
     def after(self, request: ChatRequest, draft: Plan, response: Response) -> Plan:
         """What follows a draft that has ended in words."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import math
 import shutil
 import tempfile
 import threading
@@ -19,6 +20,7 @@ from peft import PeftModel
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from ..bank.calibration import Calibration, task_version
 from ..bank.config import BankConfig, encoder_name
 from ..bank.detached import DetachedBank
 from ..bank.loading import load_base, load_tokenizer, locate, open_bank
@@ -27,15 +29,20 @@ from ..bank.prototypes import encoders_of
 from ..bank.tasks import Bank
 from ..chat.grammar import vocabulary
 from ..chat.tokens import EncodedPrompt
+from ..evaluation.validity import calibrations, void_calibrations
 from ..generation.generator import Generator
 from ..generation.packing import check_packing, prepare
 from ..routing.router import RoutedOutput, Router
+from ..routing.score_fusion import ScoreFusion
 from ..routing.shortlist import MAX_CANDIDATES
 from ..tuners.twa.stock import as_lora_tasks
+from .errors import Refusal
 from .export import ROUTER, ROUTER_WEIGHTS, adapter_name, is_export, open_router
 from .settings import ServeSettings
 
 logger = logging.getLogger(__name__)
+
+SWAP_SECONDS = 0.5  # for which a folder may be absent, between the two renames of a swap
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +52,9 @@ class ServedBank:
     Attributes:
         export: The folder with its adapters, if it came from one.
         has_weights: Whether the router's model can be run. In front of another engine, it is an empty shell.
+        match_limit: Before an upstream, the score above which a request matches no task.
+        calibrations: Before an upstream, those that hold.
+        versions: Of the tasks, where they are recorded or handed over.
     """
 
     generator: Generator
@@ -53,6 +63,19 @@ class ServedBank:
     has_weights: bool
     export: Path | None = None
     adapter_names: dict[str, str] = field(default_factory=dict)
+    match_limit: float = math.inf
+    calibrations: dict[str, Calibration] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def proved(self) -> dict[str, Calibration]:
+        """The calibrations that have a threshold."""
+        return {task: each for task, each in self.calibrations.items() if each.threshold is not None}
+
+    def match(self, prompt: EncodedPrompt) -> RoutedOutput | None:
+        """The route without the model, if it matches. The limit stays out of the routing, as in a calibration."""
+        routed = self.router.choose([prompt], max_candidates=1)[0]
+        return routed if min(routed.scores.values()) <= self.match_limit else None
 
     @property
     def router(self) -> Router:
@@ -80,7 +103,11 @@ class ServedBank:
 
 
 class Reloader:
-    """`current` is the latest bank that loaded. All of them share the base model's weights and the tokenizer."""
+    """`loaded` is the latest bank that loaded. All of them share the base model's weights and the tokenizer.
+
+    Before an upstream there may be none yet. The bank is then always a folder, so that a stranger's repository on the
+    Hub is never taken for a folder that is still to come.
+    """
 
     def __init__(self, settings: ServeSettings, on_reload: Callable[[bool], None]) -> None:
         self._settings = settings
@@ -88,12 +115,22 @@ class Reloader:
         self._is_export = is_export(settings.bank)
         if self._is_export and settings.engine == "local":
             raise ValueError(f"{settings.bank} is an export, which needs --engine. Pass the bank to generate here.")
-        self._folder = Path(settings.bank) if self._is_export else locate(settings.bank)
+        self._folder = Path(settings.bank) if self._is_export or settings.upstream else locate(settings.bank)
         self._files = (ROUTER, ROUTER_WEIGHTS) if self._is_export else (CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME)
         self._base: tuple[PreTrainedModel, PreTrainedTokenizerBase] | None = None
         self._stop = threading.Event()
         self._seen = self._stamps()
-        self.current: ServedBank = self._load()
+        self.loaded: ServedBank | None = None
+        if settings.upstream and self._folder.is_file():
+            raise ValueError(f"{self._folder} is a file. Pass the folder that has the bank, or will have it.")
+        if self._seen or not settings.upstream:
+            self.loaded = self._load()
+
+    @property
+    def current(self) -> ServedBank:
+        if self.loaded is None:
+            raise Refusal(503, "There is no bank yet.", "no_bank")
+        return self.loaded
 
     def watch(self) -> None:
         """Until `close`, in a thread of its own."""
@@ -101,11 +138,14 @@ class Reloader:
             stamps = self._stamps()
             if stamps == self._seen:
                 continue
-            self._seen = stamps
+            if not stamps and self._stop.wait(SWAP_SECONDS):
+                return
+            self._seen = self._stamps()
             try:
-                self.current = self._load()
+                self.loaded = self._load()
             except Exception as error:
-                logger.error(f"The bank has changed and cannot be loaded, so the old one goes on serving: {error}")
+                instead = "the old one goes on serving" if self.loaded else "all requests still go upstream"
+                logger.error(f"The bank has changed and cannot be loaded, so {instead}: {error}")
                 self._on_reload(False)
             else:
                 logger.info(f"Now serving the tasks {self.current.bank.task_names}.")
@@ -120,21 +160,32 @@ class Reloader:
             return [(each.st_ino, each.st_size, each.st_ctime_ns) for each in found]
         return []
 
+    def _copy_files(self, folder: Path) -> None:
+        """Again if they change meanwhile, so that a swap cannot pair one bank's config with another's weights."""
+        while True:
+            for name in self._files:
+                shutil.copyfile(self._folder / name, folder / name)
+            stamps = self._stamps()
+            if stamps == self._seen or not stamps:
+                return
+            self._seen = stamps
+
     def _load(self) -> ServedBank:
         """From a copy, since weights are mapped, and a file that is overwritten under a map kills the process."""
         settings = self._settings
         is_local = self._settings.engine == "local"
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            for name in self._files:
-                shutil.copyfile(self._folder / name, Path(folder, name))
+            self._copy_files(Path(folder))
             saved = open_router(Path(folder)) if self._is_export else open_bank(Path(folder))
             _check_servable(saved)
-            if self._base is not None:
-                self.current.bank.base.check_same(saved.bank.base)
+            if self.loaded is not None:
+                self.loaded.bank.base.check_same(saved.bank.base)
             config = saved.bank.config
             if settings.router_encoder is not None:
                 config.router_encoder = encoder_name(settings.router_encoder)
-            base, tokenizer = self._base = self._base or self._load_base(config)
+            if self._base is None or self.loaded is None:
+                self._base = self._load_base(config)
+            base, tokenizer = self._base
             model = copy.deepcopy(base, {id(each): each for each in (*base.parameters(), *base.buffers())})
             if is_local:
                 model = PeftModel.from_pretrained(model, folder, config=config, torch_device="cpu")
@@ -143,7 +194,8 @@ class Reloader:
                 model.bank.shared.to(pick_device(settings.device or "cpu"))  # where the encoder then runs
         router = Router(model.eval(), tokenizer)
         assert router.tasks.bank is not None
-        threshold = router.threshold_for(settings.fallback, settings.threshold)  # type: ignore[arg-type]
+        given = None if settings.upstream else settings.threshold
+        threshold = router.threshold_for(settings.fallback, given)  # type: ignore[arg-type]
         export = self._folder if self._is_export else None
         served = ServedBank(Generator(router), router.tasks.bank, threshold, is_local, export)
         if is_local:
@@ -153,7 +205,11 @@ class Reloader:
         served.route(router.encode(["Hello"])[0])  # so that no request waits for the encoder, or fails for lack of it
         if settings.constrained and (router.stateful or any(each.called for each in router.toolsets.values())):
             vocabulary(tokenizer)
-        return served
+        if settings.upstream or settings.record:
+            served = replace(
+                served, versions={task: task_version(served.bank, task) for task in served.bank.manifest.tasks}
+            )
+        return _before_upstream(served, model, settings.threshold) if settings.upstream else served
 
     def _load_base(self, config: BankConfig) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         settings = self._settings
@@ -176,6 +232,19 @@ def _check_servable(saved: DetachedBank) -> None:
         raise ValueError("All tasks of this bank share one model, so there is nothing to route. It cannot be served.")
     if not all(each.isfinite().all() for each in saved.weights().values()):
         raise ValueError("Some of the bank's weights are not finite. Restore it from a copy.")
+
+
+def _before_upstream(served: ServedBank, model: PeftModel, threshold: float | None) -> ServedBank:
+    own_limit = 0.0 if ScoreFusion.of(served.bank) else math.inf
+    served = replace(
+        served, calibrations=calibrations(model), match_limit=own_limit if threshold is None else threshold
+    )
+    waiting = [task for task in served.bank.task_names if task not in served.proved]
+    if waiting:
+        logger.info(f"The requests of {waiting} go upstream, until `peft-tcl calibrate` finds them a threshold.")
+        for task, reason in void_calibrations(model).items():
+            logger.warning(f"The calibration of {task!r} no longer holds: {reason}.")
+    return served
 
 
 def _in_front(served: ServedBank) -> ServedBank:

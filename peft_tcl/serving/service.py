@@ -78,10 +78,11 @@ class Service:
         deadline = time.monotonic() - self.settings.engine_timeout
         if sum(since < deadline for since in self._planning_since.copy().values()) >= PLANNING_THREADS:
             raise Refusal(503, "The router is stuck.", "engine_unreachable")
-        self.engine.check(self.reloader.current)
+        if self.reloader.loaded:
+            self.engine.check(self.reloader.loaded)
 
     @contextmanager
-    def _places(self, count: int) -> Iterator[None]:
+    def places(self, count: int) -> Iterator[None]:
         limit = self.settings.max_batch + self.settings.max_queue
         if count > min(limit, MAX_CHOICES):
             raise Refusal(400, f"A request can ask for at most {min(limit, MAX_CHOICES)} replies.", None, "n")
@@ -93,10 +94,10 @@ class Service:
         finally:
             self._taken -= count
 
-    def _planner(self, prompt_cache_key: str = "") -> Planner:
+    def planner(self, prompt_cache_key: str = "") -> Planner:
         return Planner(self.reloader.current, self.settings, Sender.of(prompt_cache_key, self.settings))
 
-    async def _planned(self, planner: Planner, work: Callable[[Planner], Result], size: int) -> Result:
+    async def planned(self, planner: Planner, work: Callable[[Planner], Result], size: int) -> Result:
         pool = self._large if size > LARGE_BYTES else self._small
 
         def plan() -> Result:
@@ -117,8 +118,8 @@ class Service:
         prompt = request.messages or request.prompt
         if prompt is None or (request.messages and request.prompt):
             raise Refusal(400, "Pass either messages or a prompt.", None, "messages")
-        with self._places(1):
-            routed = await self._planned(self._planner(), lambda planner: planner.route(prompt), size)
+        with self.places(1):
+            routed = await self.planned(self.planner(), lambda planner: planner.route(prompt), size)
         margin = routed.margin if len(routed.scores) > 1 else None
         return {"task": routed.task, "confidence": routed.confidence, "margin": margin, "scores": routed.scores}
 
@@ -132,9 +133,9 @@ class Service:
         """
         start = time.perf_counter()
         loop = asyncio.get_running_loop()
-        planner = self._planner(request.prompt_cache_key)
-        with self._places(request.n * (1 if isinstance(request, ChatRequest) else len(request.prompts))):
-            plans = await self._planned(planner, partial(_plans, request), size)
+        planner = self.planner(request.prompt_cache_key)
+        with self.places(request.n * (1 if isinstance(request, ChatRequest) else len(request.prompts))):
+            plans = await self.planned(planner, partial(_plans, request), size)
         events: asyncio.Queue[Event] = asyncio.Queue()
         share = asyncio.Semaphore(max(self.settings.max_batch // 2, 1))  # which leaves places for other requests
 
@@ -146,7 +147,7 @@ class Service:
             async with share:
                 await asyncio.wrap_future(self.engine.submit(sequences[index]))
                 while (draft := sequences[index]).goes_on:
-                    plan = await self._planned(planner, partial(_plan_after, request, draft), size)
+                    plan = await self.planned(planner, partial(_plan_after, request, draft), size)
                     sequences[index] = sequence_of(index, plan)
                     sequences[index].is_cancelled = draft.is_cancelled
                     await asyncio.wrap_future(self.engine.submit(sequences[index]))
