@@ -24,7 +24,7 @@ def chunks_of(message: dict) -> list[dict]:
         return [text[start : start + 3] for start in range(0, len(text), 3)]
 
     deltas = [{"role": "assistant"}, *({"content": piece} for piece in pieces(message["content"] or ""))]
-    for index, call in enumerate(message.get("tool_calls", ())):
+    for index, call in enumerate(message.get("tool_calls") or ()):
         function = call["function"]
         deltas.append({"tool_calls": [{"index": index, **call, "function": function | {"arguments": ""}}]})
         for piece in pieces(function["arguments"]):

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -12,8 +14,12 @@ from pathlib import Path
 
 import gguf
 import httpx2
+import psutil
 import uvicorn
 
+from peft_tcl.bank.calibration import Calibration, store_calibrations
+from peft_tcl.bank.loading import open_bank
+from peft_tcl.bank.saving import save_bank
 from peft_tcl.serving import ServeSettings
 from peft_tcl.serving.app import create_app
 from peft_tcl.serving.gguf_file import ARCHITECTURES, ROTATES_NEIGHBOURS, parts_of
@@ -43,6 +49,27 @@ def serving(bank, **settings):
     app = create_app(ServeSettings(bank, **settings))
     with listening(app) as url:
         yield url, app.state.service
+
+
+def calibrated(bank: Path, folder: Path, **thresholds: float | None) -> Path:
+    """A copy of the bank whose tasks have these thresholds, which no examples have proved."""
+    saved = open_bank(bank)
+    store_calibrations(saved.bank, {task: Calibration(each, 0.95) for task, each in thresholds.items()})
+    save_bank(saved, folder)
+    return folder
+
+
+@contextmanager
+def server_process(bank: Path, *flags: str):
+    """Gives the URL of `peft-tcl serve`, and its `psutil.Process`."""
+    command = [sys.executable, "-m", "peft_tcl", "serve", str(bank), "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(found[0] for line in process.stderr if (found := re.search(r"http://[\d.:]+", line)))
+            threading.Thread(target=process.stderr.read, daemon=True).start()
+            yield url, psutil.Process(process.pid)
+        finally:
+            process.kill()
 
 
 def write_base(model, tokenizer, path: Path) -> Path:

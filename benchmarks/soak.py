@@ -10,22 +10,19 @@ now and then damaged.
 import argparse
 import json
 import re
-import subprocess
-import sys
 import tempfile
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import cycle
 from pathlib import Path
 from random import Random
 
 import httpx2
-import psutil
 import torch
 from common import report
 from peft import get_peft_model
+from servers import server_process
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -38,6 +35,7 @@ from peft_tcl.routing.router import Router
 
 TASKS, WORDS, TOKENS = ("a", "b", "c", "d"), 30, 6
 BAD_BODIES = (b"{", b"[]", b'{"messages": 1}', b'{"messages": [{"role": "user"}]}', b" " * 70_000)
+FLAGS = ("--reload-seconds", "0.1", "--max-body-bytes", "65536", "--prefix-cache-mb", "4")
 KINDS = {"routed": 40, "named": 25, "streamed": 15, "dropped": 10, "bad": 10}
 
 
@@ -64,19 +62,6 @@ def make_bank(folder: Path):
         add_to_sketch(require_bank(model), task, tokenizer, conversations)
     save_bank(model, folder / "bank")
     return model, tokenizer
-
-
-@contextmanager
-def server(bank: Path):
-    flags = ["--port", "0", "--reload-seconds", "0.1", "--max-body-bytes", "65536", "--prefix-cache-mb", "4"]
-    command = [sys.executable, "-m", "peft_tcl", "serve", str(bank), *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            url = next(found[0] for line in process.stderr if (found := re.search(r"http://[\d.:]+", line)))
-            threading.Thread(target=process.stderr.read, daemon=True).start()
-            yield url, psutil.Process(process.pid)
-        finally:
-            process.kill()
 
 
 def keep_changing(model, folder: Path, stop: threading.Event) -> None:
@@ -122,7 +107,7 @@ def soak(folder: Path, requests: int, clients: int = 16) -> dict:
     )
     expected, outcomes, memory, stop = dict(zip(pairs, texts, strict=True)), Counter(), [], threading.Event()
     with (
-        server(folder / "bank") as (url, process),
+        server_process(folder / "bank", *FLAGS) as (url, process),
         httpx2.Client(base_url=url, timeout=60, trust_env=False) as client,
         ThreadPoolExecutor(clients + 1) as pool,
     ):

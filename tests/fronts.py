@@ -11,21 +11,12 @@ from mock_upstream import WORDS, MockUpstream
 from prometheus_client.parser import text_string_to_metric_families
 from servers import listening, serving
 
-from peft_tcl.bank.calibration import Calibration, store_calibrations
 from peft_tcl.bank.loading import open_bank
-from peft_tcl.bank.saving import save_bank
 from peft_tcl.chat.tools import Toolset
 from peft_tcl.serving.service import Service
 
 KEY = "sk-upstream-secret"
 OTHER_CALL = chats.calls(("book_ride", {"to": "Ely", "seats": 3, "options": {"shared": False, "stops": ["Ash"]}}))
-
-
-def calibrated(bank, folder, **thresholds):
-    saved = open_bank(bank)
-    store_calibrations(saved.bank, {task: Calibration(each, 0.95) for task, each in thresholds.items()})
-    save_bank(saved, folder)
-    return folder
 
 
 def tools_of(bank):

@@ -11,13 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from ..bank.calibration import Calibration
-from .record import append, make_private_folder
+from .record import AUDITS, append, make_private_folder
 
 logger = logging.getLogger(__name__)
 
 RISK = 0.01  # that a task which keeps its promise is ever suspended, however long it runs
 DECLINES = np.array([0.02, 0.1, 0.5])  # the shares by which the precision may have fallen
-FOLDER = ".audits"  # in the record. It has a file for each calibration, with a byte for each audit.
 AGREED, DIFFERED = b"+", b"-"
 
 
@@ -52,7 +51,7 @@ class Audits:
     """
 
     def __init__(self, record: Path | None) -> None:
-        self._folder = record / FOLDER if record else None
+        self._folder = record / AUDITS if record else None
         self._tests: dict[str, DeclineTest] = {}
         self._read_bytes: dict[str, int] = {}
         self._reported: set[str] = set()

@@ -146,7 +146,10 @@ class HandOver:
         attempt = Attempt(reason, served, claim.task)
         if claim.plan is None or not (attempt.has_passed or is_shadow):
             return attempt, None
-        plan = claim.plan()
+        try:
+            plan = claim.plan()
+        except (Refusal, ValueError):  # as when the tools' schemas leave no room
+            return replace(attempt, reason=Reason.UNSUPPORTED), None
         if plan.prompt.is_cut or plan.job.prompt.is_cut:
             return replace(attempt, reason=Reason.UNSUPPORTED), None
         if claim.task in served.router.stateful and not plan.job.tracks_state:

@@ -11,13 +11,14 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 
 from ..data.server_record import day_of, file_name
 
 logger = logging.getLogger(__name__)
 
+AUDITS = ".audits"  # a folder in the record, with a file for each calibration and a byte for each audit
 MAX_WAITING_BYTES = 64 << 20  # for a disk that does not answer
 EXPIRY_SECONDS = 3600
 CLOSING_SECONDS = 2
@@ -82,7 +83,7 @@ class Recorder:
         make_private_folder(self._folder)
         if not os.access(self._folder, os.W_OK | os.X_OK):
             raise PermissionError(f"{self._folder} cannot be written to. Pass another folder to --record.")
-        if all(day_of(path.name) or path.name == ".audits" for path in self._folder.iterdir()):
+        if all(day_of(path.name) or path.name == AUDITS for path in self._folder.iterdir()):
             with suppress(PermissionError):  # It is another's, such as a mounted volume.
                 self._folder.chmod(0o700)
         self._expire()
@@ -117,10 +118,16 @@ class Recorder:
 
     def _expire(self) -> None:
         today = datetime.now(UTC).date()
-        for path in self._folder.glob("*.jsonl"):
-            day = day_of(path.name)
-            if day and today - day > timedelta(min(self._days, timedelta.max.days)):
-                try:
-                    path.unlink(missing_ok=True)
-                except OSError as error:
-                    logger.error(f"A file of the record is past its age, and cannot be deleted: {error}")
+        names = []
+        with suppress(OSError):  # as when the folder is gone, which writing to it reports
+            names = os.listdir(self._folder)
+        for name in names:
+            day = day_of(name)
+            if day is None or (today - day).days <= self._days:
+                continue
+            try:
+                (self._folder / name).unlink(missing_ok=True)
+            except OSError as error:
+                logger.error(f"A file of the record is past its age, and cannot be deleted: {error}")
+            else:
+                logger.info(f"Deleted {name}, which is older than --record-days {self._days}.")

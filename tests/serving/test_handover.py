@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 from chats import called, user
 from clients import RIDE, STAY, ask, client, eventually, http, message, tool
-from fronts import OTHER_CALL, calibrated, front, tools_of
+from fronts import OTHER_CALL, front, tools_of
+from servers import calibrated
 
 from peft_tcl.bank.calibration import Calibration
 from peft_tcl.chat.tokens import token_ids

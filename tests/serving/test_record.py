@@ -12,9 +12,9 @@ import chats
 import pytest
 from chats import called, reply, user
 from clients import RIDE, STAY, ask, eventually, http, message, tool
-from fronts import OTHER_CALL, Front, calibrated, front, tools_of
+from fronts import OTHER_CALL, Front, front, tools_of
 from mock_upstream import told
-from servers import serving
+from servers import calibrated, serving
 
 from peft_tcl.cli import main
 from peft_tcl.data import read_examples
