@@ -23,22 +23,33 @@ def load_bank(args, bank: Path | None):
     return PeftModel.from_pretrained(base, bank), tokenizer
 
 
-def train_task(args, folder: Path, service: str, previous: Path | None) -> Path:
-    """The `previous` bank after it has learned one more service, from that service's logs alone."""
-    if folder.exists():
-        return folder
+def as_dataset(logs: list[dict]) -> Dataset:
+    return Dataset.from_list([{column: json.dumps(value) for column, value in log.items()} for log in logs])
+
+
+def training_options(args) -> dict:
     options = shared_arguments(args, args.steps)
     if args.rate is not None:
         options["learning_rate"] = args.rate
     if args.no_schemas:
         options["schemas_in_prompt"] = False
-    rows = [{column: json.dumps(value) for column, value in log.items()} for log in training_logs(args, service)]
+    return options
+
+
+def train_task(
+    args, folder: Path, service: str, previous: Path | None, logs: list[dict] | None = None, options: dict | None = None
+) -> Path:
+    """The `previous` bank after it has learned one more service, from that service's logs alone, or from `logs`."""
+    if folder.exists():
+        return folder
+    options = training_options(args) | (options or {})
+    dataset = as_dataset(logs or training_logs(args, service))
     with unit(args, folder) as draft, tempfile.TemporaryDirectory() as scratch:
         set_seed(args.seed)
         model, tokenizer = load_bank(args, previous)
         arguments = ContinualTrainingArguments(output_dir=scratch, **options)
         trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
-        trainer.train_task(service, Dataset.from_list(rows))
+        trainer.train_task(service, dataset)
         model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
     return folder

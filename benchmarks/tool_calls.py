@@ -74,7 +74,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def describe(args, parser: argparse.ArgumentParser) -> dict:
+def describe(args, parser: argparse.ArgumentParser, script: str = __file__) -> dict:
     """The record of the run, with no local paths."""
     argv = list(args.stages)
     for name, value in vars(args).items():
@@ -87,7 +87,7 @@ def describe(args, parser: argparse.ArgumentParser) -> dict:
             argv += map(str, value)
         elif value is not True:
             argv.append(str(value))
-    record = describe_run(__file__, argv)
+    record = describe_run(script, argv)
     record["versions"] |= {name: version(name) for name in ("trl", "llguidance", "jsonschema")}
     return record
 

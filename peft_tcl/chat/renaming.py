@@ -119,12 +119,21 @@ def _best_pairs(scores: Mapping[tuple[str, str], float]) -> dict[str, str]:
     return pairs
 
 
+def bare_name(name: str) -> str:
+    """Without its namespace, its version and its style."""
+    return _letters(_plain(name))
+
+
 def _plain(name: str) -> str:
     return _VERSION.sub("", _NAMESPACE.sub("", name))
 
 
 def _is_same_name(first: str, second: str) -> bool:
-    return re.sub(r"[\W_]", "", first).casefold() == re.sub(r"[\W_]", "", second).casefold()
+    return _letters(first) == _letters(second)
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
 
 
 def _texts(part: Schema) -> list[str]:

@@ -240,7 +240,7 @@ def pieces(text: str) -> list[str]:
 
 def said_pieces(messages: Sequence[Message]) -> list[str]:
     """All text of a conversation, as it is, capitalised and in lower case. Line breaks keep its texts apart."""
-    texts = [text for message in messages for text in _texts(message)]
+    texts = [text for message in messages for text in texts_of(message)]
     said = pieces("\n".join(texts)[-SAID_CHARACTERS:] + "\n")
     return [*said, *(piece[0].upper() + piece[1:] for piece in said), *map(str.lower, said)]
 
@@ -251,7 +251,8 @@ def _contents(messages: Sequence[Message]) -> Iterator[object]:
         yield from (call["function"]["arguments"] for call in message.get("tool_calls", ()))
 
 
-def _texts(message: Message) -> Iterator[str]:
+def texts_of(message: Message) -> Iterator[str]:
+    """Its words, or the keys and values of its result, and those of its calls' arguments."""
     try:
         yield from _strings(json.loads(message["content"]) if message["role"] == "tool" else message["content"])
     except (ValueError, RecursionError):

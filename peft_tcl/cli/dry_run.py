@@ -46,7 +46,13 @@ def dry_run(plan: Callable[[str], tuple[list[Task], PreTrainedTokenizerBase, Map
     lines += [*(f"- {printable(note)}" for note in notes), ""] if notes else ["Nothing is cut or skipped.", ""]
     if tasks:
         lines += [printable(f"An example of {tasks[0].name!r}. {LEGEND}"), "", *map(printable, example.split("\n")), ""]
-    return Result({"tasks": counts, "notes": notes, "example": example}, [*lines, "Nothing was trained or saved."])
+    findings = [
+        {"task": task.name, "kind": each.kind, "count": each.count, "place": each.place}
+        for task in tasks
+        for each in task.findings
+    ]
+    data = {"tasks": counts, "notes": notes, "findings": findings, "example": example}
+    return Result(data, [*lines, "Nothing was trained or saved."])
 
 
 def _counts(task: Task, rows: int) -> dict[str, int | list[str]]:

@@ -47,6 +47,8 @@ class ContinualTrainingArguments(TrainingArguments):
         schemas_in_prompt: A new task reads its tools' schemas. By default it does, unless they fill half of max_length.
         replace_identifiers: Learn made-up phone numbers, addresses and other identifiers in place of rare ones. By
             default, yes.
+        screen_calls: Leave out calls that failed or are wrong, and learn a renamed tool under its present name. By
+            default, yes.
         separator: Text between prompt and completion, fixed by a bank's first task.
         use_chat_template: Use the tokenizer's chat template. By default, if it has one and the first task has
             conversations.
@@ -106,6 +108,10 @@ class ContinualTrainingArguments(TrainingArguments):
     )
     replace_identifiers: bool | None = option(
         None, "Learn made-up phone numbers, addresses and other identifiers in place of rare ones. By default, yes."
+    )
+    screen_calls: bool | None = option(
+        None,
+        "Leave out calls that failed or are wrong, and learn a renamed tool under its present name. By default, yes.",
     )
     separator: str | None = option(None, "Text between prompt and completion, fixed by a bank's first task.")
     use_chat_template: bool | None = option(

@@ -125,10 +125,12 @@ def encode(
     notes: Notes | None = None,
     day: date | None = None,
     context: int | None = None,
+    rows_read: int | None = None,
 ) -> Dataset:
     """Check and tokenise a dataset. A long example loses its oldest text, and never its completion.
 
     An odd row is skipped, unless there are many. That, and all that is cut, goes to `notes`, or else to the log.
+    If the dataset is what is left of `rows_read` rows, then `notes` has what reading them has shown already.
     """
     form = form_of(dataset, what)
     own_notes = notes or Notes()
@@ -140,7 +142,7 @@ def encode(
     encoder = _RowEncoder(prompt_format, tokenizer, length, toolset, own_notes, form, day)
     rows: Iterator[tuple[Mapping[str, Any] | Conversation, str]] = rows_of(dataset, what)
     if form in ("conversation", "records"):
-        rows = conversations(dataset, what, own_notes)
+        rows = conversations(dataset, what, own_notes if rows_read is None else None)
     for name in sorted(FIELDS.intersection(dataset.column_names) - {"prompt", "completion"}) if form == "text" else ():
         own_notes.add(f"the column {name!r} is not used, since only the prompt and the completion are read", what)
     parts = []
@@ -151,7 +153,7 @@ def encode(
                 raise ValueError(f"{where} has a token outside the model's {vocab_size}. Use the model's tokenizer.")
             records.append(record)
         parts += [as_dataset(records)] if records else []
-    own_notes.check(len(dataset))
+    own_notes.check(rows_read or len(dataset))
     if not parts:
         raise ValueError(f"{what} has nothing to learn: {' '.join(own_notes.lines())}")
     if length.over:

@@ -33,6 +33,8 @@ from .dialogues import add_dialogues_to_sketch, token_dataset
 from .examples import encode, form_of, prompts_of
 from .listing import with_listing
 from .pseudonymising import pseudonymised, pseudonymised_corrections
+from .screening.findings import Finding
+from .screening.screen import Screening, screen
 
 logger = logging.getLogger(__name__)
 
@@ -54,11 +56,12 @@ class Task:
     prompt_format: PromptFormat
     notes: Notes  # on the training examples
     original: Examples  # those, as they came
-    given: Dataset  # and with their rare identifiers replaced, as they were encoded
+    given: Dataset  # and screened, with their rare identifiers replaced, as they were encoded
     toolset: Toolset | None  # if they are conversations
     named_sets: Mapping[str, Dataset] = field(default_factory=dict)  # if several came, with `validation` among them
     info: Mapping[str, object] = field(default_factory=dict)  # its schemas, as the bank records them
     dialogues: Sequence[Sequence[Exchange]] = ()  # if it tracks a state
+    findings: Sequence[Finding] = ()  # which the notes have too
 
     def add_to_router(self, bank: Bank, tokenizer: PreTrainedTokenizerBase) -> None:
         """Make the finished task's sketch and prototypes from what its users said."""
@@ -143,13 +146,24 @@ class Encoder:
         prompt_format: PromptFormat | None = None,
         toolset: Toolset | None = None,
         notes: Notes | None = None,
+        rows_read: int | None = None,
     ) -> Dataset:
         vocab_size = len(self.model.get_input_embeddings().weight)
         prompt_format = prompt_format or self.prompt_format(dataset, what)
         limit = self.max_length
         context = context_length(self.model)
         return encode(
-            dataset, prompt_format, self.tokenizer, limit, vocab_size, what, toolset, notes, self.day, context
+            dataset,
+            prompt_format,
+            self.tokenizer,
+            limit,
+            vocab_size,
+            what,
+            toolset,
+            notes,
+            self.day,
+            context,
+            rows_read,
         )
 
     def encode_as_selected(self, dataset: Dataset, what: str, prompt_format: PromptFormat | None = None) -> Dataset:
@@ -224,27 +238,41 @@ class Encoder:
         notes = Notes()
         earlier = Toolset.of(bank, name) if update else None
         original = train
-        if self.args.replace_identifiers is not False and form not in ("tokens", "encoded"):
+        is_text = form not in ("tokens", "encoded")
+        is_screened = self.args.screen_calls is not False
+        screening = screen(train, what, earlier, is_screened) if is_text else Screening()
+        for finding in screening.findings:
+            notes.add(f"Task {name!r}: {finding.line(is_screened)}", "")
+        rows_read = None
+        if screening.changes_rows:
+            rows_read = len(train)
+            train = screening.applied_to(train, what, notes)
+        if self.args.replace_identifiers is not False and is_text:
             train = pseudonymised(train, what, notes, earlier.shared if earlier else ())
         has_rows = form in ("conversation", "records") or (earlier is not None and form == "text")
         toolset = survey(train, what, earlier, notes) if has_rows else None
+        toolset = screening.with_own_tools(toolset) if toolset else None
         if toolset is not None and toolset.called and self.tokenizer is not None:
             toolset = self._listed(toolset, earlier, prompt_format, notes)
             prompt_format = prompt_format.with_tools(self.tokenizer, toolset.in_prompt)
-        encoded = self.encode(train, what, prompt_format, toolset, notes)
+        encoded = self.encode(train, what, prompt_format, toolset, notes, rows_read)
         notes.warn(logger)
 
         named = {}
         if isinstance(validation, Mapping):
             own = _own_set(name, validation, bank.task_names)
             for key, dataset in validation.items():
+                set_name = f"The validation set {key!r}"
                 tools = toolset if key == own else self._listing_toolset(key)
-                named[key] = self.encode(dataset, f"The validation set {key!r}", prompt_format, tools)
+                dataset = screening.renamed(dataset, set_name) if key == own else dataset
+                named[key] = self.encode(dataset, set_name, prompt_format, tools)
             validation = named[own]
         elif validation is not None:
-            validation = self.encode(validation, f"The validation set of task {name!r}", prompt_format, toolset)
+            set_name = f"The validation set of task {name!r}"
+            validation = self.encode(screening.renamed(validation, set_name), set_name, prompt_format, toolset)
         info = toolset.as_info() if toolset else {}
-        return Task(name, update, encoded, validation, prompt_format, notes, original, train, toolset, named, info)
+        task = Task(name, update, encoded, validation, prompt_format, notes, original, train, toolset, named, info)
+        return replace(task, findings=screening.findings)
 
     def _dialogue_task(
         self,
