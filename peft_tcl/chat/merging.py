@@ -13,14 +13,16 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .layouts import Logged
+from .exchanges import Logged
 from .layouts.common import as_structure
 from .messages import Message, Tool, without_nulls
 from .notes import Notes
 from .records import Conversation
+from .windows import window_sources
 
 Source = TypeVar("Source")
 ROOT = 0
+REWRITTEN = "a reply that a request repeats after a changed history is learned only where it was the response"
 
 
 class _Turn(NamedTuple):
@@ -30,6 +32,8 @@ class _Turn(NamedTuple):
     role: str
     digest: bytes  # of what stays the same when a client sends it back
     call_ids: tuple[str, ...]
+    marks: frozenset[bytes]  # the digest of each call by itself, or else of the text
+    is_muted: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -52,8 +56,13 @@ class _Request(Generic[Source]):
         return tuple(turn.digest for turn in self.turns if turn.role == "system")
 
     @property
+    def repeated(self) -> int:
+        """How many turns lie before the end of the history's last assistant turn."""
+        return next((index + 1 for index in reversed(range(self.asked)) if self.turns[index].role == "assistant"), 0)
+
+    @property
     def is_opening(self) -> bool:
-        return all(turn.role != "assistant" for turn in self.turns[: self.asked])
+        return not self.repeated
 
 
 class Merged(NamedTuple, Generic[Source]):
@@ -80,20 +89,35 @@ class RequestLog(Generic[Source]):
         self.notes = notes
         self._requests: list[_Request[Source]] = []
         self._turns: dict[str, _Turn] = {}
+        self._answered: dict[str, list[_Turn]] = {}  # by the response's id
+        self._echoes: set[bytes] = set()  # the marks of all responses, if the log has every request
         self._texts: dict[str, str] = {}  # one copy of each list of tools
         self._nodes: dict[tuple[int, bytes], int] = {}  # by the parent and the turn. A parent has the lower number.
 
     def add(self, request: Conversation, logged: Logged, where: str, source: Source, task: str | None = None) -> None:
         """Add a request with its response. Each `task` of a conversation gets a copy that learns its own turns."""
-        turns = [self._turn(message) for message in request.messages]
+        turns = self.remember(request, logged)
         asked = len(turns) - logged.response_length(request.messages)
         tools = json.dumps(request.tools)
         tools = self._texts.setdefault(tools, tools)
         options = json.dumps(request.template_options, default=str)
         self._requests.append(_Request(turns, asked, tools, options, logged, task, where, source))
 
+    def remember(self, request: Conversation, logged: Logged) -> list[_Turn]:
+        """Let `turns_of` know a request, without adding it."""
+        turns = [self._turn(message) for message in request.messages]
+        if logged.id and logged.response_length(request.messages):
+            self._answered[logged.id] = turns
+        return turns
+
+    def turns_of(self, response_id: str) -> list[Message] | None:
+        """The messages as far as the response with this id, if the log has it."""
+        turns = self._answered.get(response_id)
+        return None if turns is None else [json.loads(turn.text) for turn in turns]
+
     def conversations(self) -> Iterator[Merged[Source]]:
         """The conversations that have something to learn, in the order of their first requests."""
+        self._restore_histories()
         taken = self._link()
         self._mute_retries()
         firsts = [request for request in self._requests if request.earlier is None]
@@ -108,7 +132,11 @@ class RequestLog(Generic[Source]):
         text = json.dumps(message)
         if text not in self._turns:
             call_ids = tuple(call["id"] for call in message.get("tool_calls", ()))
-            self._turns[text] = _Turn(text, message["role"], _digest(message), call_ids)
+            digest = _digest(message)
+            marks = frozenset([_digest({**message, "tool_calls": [call]}) for call in message.get("tool_calls", ())])
+            self._turns[text] = _Turn(
+                text, message["role"], digest, call_ids, marks or frozenset([digest]), "weight" in message
+            )
         return self._turns[text]
 
     def _path(self, request: _Request[Source]) -> list[int]:
@@ -120,6 +148,23 @@ class RequestLog(Generic[Source]):
                 node = self._nodes.setdefault((node, turn.digest), len(self._nodes) + 1)
             path.append(node)
         return path
+
+    def _restore_histories(self) -> None:
+        """Where the log has every request, a turn that a client cut or rewrote the history of is still learned once."""
+        responses = {mark for each in self._requests for turn in each.turns[each.asked :] for mark in turn.marks}
+        histories = [_spoken(request.turns[: request.repeated]) for request in self._requests]
+        known = [history[-1].marks <= responses for history in histories if history]
+        if 2 * sum(known) < len(known):  # It has only some, such as each conversation's last.
+            return
+        self._echoes = responses
+        answered = [_spoken(each.turns) if each.asked < len(each.turns) else [] for each in self._requests]
+        for number, source in window_sources(list(map(_digests, answered)), list(map(_digests, histories))):
+            request = self._requests[number]
+            earlier = _spoken(self._requests[source].turns)
+            lost = earlier[: len(earlier) - len(histories[number])]
+            start = next(index for index, turn in enumerate(request.turns) if turn.role != "system")
+            request.turns = [*request.turns[:start], *lost, *request.turns[start:]]
+            request.asked += len(lost)
 
     def _link(self) -> set[int]:
         """Give each request the one that it continues. Returns the nodes of all responses."""
@@ -148,16 +193,19 @@ class RequestLog(Generic[Source]):
         """
         copies: dict[Hashable, list[_Request[Source]]] = defaultdict(list)
         for request in self._requests:
-            if request.end != ROOT and json.loads(request.turns[-1].text).get("weight", 1):
-                copies[request.end, request.task, request.logged.session, request.system, request.tools].append(request)
+            if request.end != ROOT and not request.turns[-1].is_muted:
+                copies[request.end, request.task, request.system, request.tools].append(request)
         for alike in copies.values():
             alike.sort(key=lambda request: (request.earlier is None, request.later is None))
             ids = {alike[0].logged.id}
+            sessions = {alike[0].logged.session}
             for request in alike[1:]:
-                is_logged_twice = bool(request.logged.id) and request.logged.id in ids
-                ids.add(request.logged.id)
-                may_be_new = not request.logged.session and alike[0].later is None
+                logged = request.logged
+                is_logged_twice = bool(logged.id) and logged.id in ids
+                may_be_new = logged.session not in sessions if logged.session else alike[0].later is None
                 is_own = request.earlier or (request.is_opening and (request.later or may_be_new))
+                ids.add(logged.id)
+                sessions.add(logged.session)
                 if is_logged_twice or not is_own:
                     request.is_learned = False
                     self.notes.add(
@@ -180,10 +228,12 @@ class RequestLog(Generic[Source]):
                     messages[index] = _as_answered(messages[index], json.loads(request.turns[position].text))
                     is_learned = request.is_learned
                 else:
-                    is_learned = node not in taken and not request.logged.only_response
+                    turn = request.turns[position]
+                    is_learned = not (node in taken or request.logged.only_response or turn.is_muted)
                     taken.add(node)
-                    if is_learned and not json.loads(request.turns[position].text).get("weight", 1):
+                    if is_learned and turn.marks <= self._echoes:
                         is_learned = False
+                        self.notes.add(REWRITTEN, request.where)
                 if is_learned and messages[index].get("weight", 1):
                     owners[index] = request
         if owners and any(request.system != last.system for request in chain):
@@ -213,6 +263,8 @@ _SIGNS: tuple[Callable[[_Request[Any], tuple[str, ...]], Hashable], ...] = (
     lambda request, call_ids: (request.logged.session, call_ids),
     lambda request, call_ids: (request.logged.session, request.task, request.system),
     lambda request, call_ids: request.logged.session,
+    lambda request, call_ids: (call_ids, request.task, request.system),
+    lambda request, call_ids: call_ids,
     lambda request, call_ids: None,
 )
 
@@ -234,10 +286,20 @@ def _match(answered: list[_Request[Source]], continuations: list[_Continuation[S
                 request.earlier.later = request
 
 
+def _spoken(turns: list[_Turn]) -> list[_Turn]:
+    return [turn for turn in turns if turn.role != "system"]
+
+
+def _digests(turns: list[_Turn]) -> tuple[bytes, ...]:
+    return tuple(turn.digest for turn in turns)
+
+
 def _digest(message: Message) -> bytes:
     """Clients drop reasoning and the words beside a call, rename calls, and write JSON anew."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
     content = calls or as_structure(message["content"].strip())
+    if isinstance(content, str):  # The parts of a text may be joined in several ways.
+        content = "".join(content.split())
     try:
         text = json.dumps([message["role"], without_nulls(content)], sort_keys=True)
     except ValueError:  # The text is JSON, but too deep.

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NoReturn, NotRequired, TypedDict
 
+from .lookup import decoded
 from .nesting import check_depth, containers
 from .notes import Notes
 
@@ -215,7 +216,7 @@ def _message(turn: Mapping[str, Any], note: Note) -> Message:
         if key in _READ or key in _BOOKKEEPING or not turn[key] or (role == "assistant" and key in _ASSISTANTS):
             continue
         if str(key).removesuffix("s") in _MEDIA_PARTS:
-            _refuse_media(key)
+            refuse_media(key)
         if key in ("tool_calls", "function_call"):
             raise ValueError(f"has {key!r} and the role {given!r}. Only the assistant calls tools; change the role.")
         note(f"{key!r:.40} in {role} turns is not used")
@@ -266,7 +267,7 @@ def _content(content: object, role: str) -> tuple[str, str]:
         elif kind in _REASONING and role == "assistant":
             thoughts.append(_content(part.get(kind) or part.get("text"), role)[0])
         elif _medium(kind) in _MEDIA_PARTS:
-            _refuse_media(kind)
+            refuse_media(kind)
         else:
             raise ValueError(
                 f"has a part of the type {kind!r:.40} that cannot be read. Put text under 'text', calls under "
@@ -289,7 +290,7 @@ def _medium(kind: str) -> str:
     return kind.removeprefix("input_").removesuffix("_url")
 
 
-def _refuse_media(kind: str) -> NoReturn:
+def refuse_media(kind: str) -> NoReturn:
     raise ValueError(f"holds {kind!r}, and only text can be read. Describe it in words, or remove it.")
 
 
@@ -381,7 +382,7 @@ def _arguments(function: Mapping[str, Any], is_merged: bool, note: Note) -> dict
     given = next((function[key] for key in ("arguments", "parameters", "args") if function.get(key) is not None), None)
     what = f"has a call of {function['name']!r} whose 'arguments'"
     if isinstance(given, str):
-        given = parsed_json(given, what) if given.strip() else None
+        given = decoded(parsed_json(given, what)) if given.strip() else None  # Some loggers encode it twice.
     elif is_merged:
         given = without_nulls(given)
     if not isinstance(given, Mapping | None):

@@ -6,10 +6,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from .layouts import LAYOUTS, MEDIA, UNUSED, VERDICTS, Fields, Logged, find_layout
-from .layouts.common import Turns, as_structure, filled_fields, is_messages, object_field, openai_turns
+from .exchanges import Logged, system_turns
+from .layouts import LAYOUTS, MEDIA, UNUSED, VERDICTS, Fields, find_layout
+from .layouts.common import Turns, as_structure, filled_fields, given_turns, is_messages, object_field
 from .messages import Message, Note, Tool, checked_messages, checked_tools, without_nulls
 from .notes import Notes
+from .translation import openai_messages, openai_tools
 
 
 @dataclass(frozen=True)
@@ -48,36 +50,45 @@ def conversation_of(row: Mapping[str, object], notes: Notes, where: str) -> Conv
         >>> conversation_of(row, Notes(), "").messages
         [{'role': 'user', 'content': 'Name the colour.\\nlemon'}, {'role': 'assistant', 'content': 'yellow'}]
     """
-    conversation, logged = read_row(row, notes, where)
+    fields = row_fields(row, partial(notes.add, where=where))
+    logged: Logged | None = fields.get("logged")
+    if logged and logged.previous:
+        raise ValueError("the request continues an earlier response. Read the whole log with `read_examples`.")
+    conversation = checked_conversation(fields, notes, where)
     if logged:
         messages = conversation.messages
-        for message in messages[: len(messages) - logged.response_length(messages)] if logged.only_response else ():
-            if message["role"] == "assistant":
-                message["weight"] = 0
+        asked = len(messages) - logged.response_length(messages)
+        _mute(messages[:asked] if logged.only_response else [])
         if not any(message["role"] == "assistant" and "weight" not in message for message in messages):
             raise RejectedRow("the request has no reply to learn. Delete it.")
     return conversation
 
 
-def read_row(row: Mapping[str, object], notes: Notes, where: str) -> tuple[Conversation, Logged | None]:
-    """As `conversation_of`, but one request of a log is returned as such, and need have nothing to learn."""
-    note = partial(notes.add, where=where)
+def row_fields(row: Mapping[str, object], note: Note) -> Fields:
+    """The first half of `conversation_of`: a row's fields, with the `messages` that its layout makes of them."""
     fields = filled_fields(row)
     layout = find_layout(fields)
     if layout is None:
         raise ValueError(_why_no_layout(row, fields))
-    fields |= layout.read(fields, note)
+    return fields | layout.read(fields, note)
+
+
+def checked_conversation(fields: Fields, notes: Notes, where: str) -> Conversation:
+    """The second half. A request that is `logged` need have nothing to learn."""
+    note = partial(notes.add, where=where)
     check_fields(fields, note)
-    messages = checked_messages(_all_turns(fields, note), notes, where)
+    turns, defined = openai_messages(_all_turns(fields, note), note)
+    messages = checked_messages(turns, notes, where)
     _mute_empty_replies(messages, note)
-    logged = fields.get("logged")
-    if logged is None:
+    if "logged" not in fields:
+        _mute_unjudged(messages, fields, note)
         _check_learnable(messages)
     _check_prompted(messages)
     if _is_false(fields.get("parallel_tool_calls")) and any(len(turn.get("tool_calls", ())) > 1 for turn in messages):
         note("several calls in one turn are learned, although 'parallel_tool_calls' is false")
-    tools = checked_tools(fields.get("tools") or fields.get("functions"), notes, where)
-    return Conversation(messages, tools, without_nulls(object_field(fields, "chat_template_kwargs"))), logged
+    listed = openai_tools(fields.get("tools") or fields.get("functions"))
+    tools = checked_tools(listed or openai_tools(defined), notes, where)
+    return Conversation(messages, tools, without_nulls(object_field(fields, "chat_template_kwargs")))
 
 
 def check_fields(fields: Fields, note: Note) -> None:
@@ -113,18 +124,36 @@ def _all_turns(fields: Fields, note: Note) -> Turns:
     if turns and turns[0].get("role") in ("system", "developer"):
         note("'system' is not used where the messages begin with a system turn")
         return [turns[0], *history, *turns[1:]]
-    return [{"role": "system", "content": fields["system"]}, *history, *turns]
+    return [*system_turns(fields["system"], note), *history, *turns]
 
 
 def _history(history: object) -> Turns:
     if is_messages(history):
-        return openai_turns(history)
+        return given_turns(history)
     if not isinstance(history, list | tuple) or not all(map(_is_pair, history)):
         raise ValueError(f"'history' is {history!r:.60}. Write it as a list of [prompt, reply] pairs.")
     turns: Turns = []
     for prompt, reply in history:
         turns += [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
     return turns
+
+
+def _mute(messages: list[Message]) -> None:
+    for message in messages:
+        if message["role"] == "assistant":
+            message["weight"] = 0
+
+
+def _mute_unjudged(messages: list[Message], fields: Fields, note: Note) -> None:
+    """In LLaMA-Factory's preference data, the verdict is on the last reply, and all before it is the prompt."""
+    is_pairwise = "chosen" in fields and "rejected" in fields and not isinstance(as_structure(fields["chosen"]), list)
+    is_labelled = "completion" not in fields and any(str(fields.get(name)).lower() == "true" for name in VERDICTS)
+    if not is_pairwise and not is_labelled:
+        return
+    asked = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+    if any(message["role"] == "assistant" and "weight" not in message for message in messages[:asked]):
+        note("of a conversation with a preference or a true 'label', only the reply to the last request is learned")
+        _mute(messages[:asked])
 
 
 def _mute_empty_replies(messages: list[Message], note: Note) -> None:

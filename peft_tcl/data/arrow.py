@@ -29,11 +29,16 @@ def hub_records(name: str, split: str, columns: Columns) -> Iterator[Record]:
                 "files, or the Parquet files of its branch refs/convert/parquet, and pass those."
             ) from error
         raise ValueError(f"Cannot load split {split!r} of the Hub dataset {name}: {error}") from error
-    labels = {
-        title: feature.names for title, feature in dataset.features.items() if isinstance(feature, datasets.ClassLabel)
-    }
     tables = dataset.with_format("arrow").iter(BATCH_ROWS)
-    yield from arrow_records((batch for table in tables for batch in table.to_batches()), columns, labels)
+    yield from arrow_records(
+        (batch for table in tables for batch in table.to_batches()), columns, class_labels(dataset.features)
+    )
+
+
+def class_labels(features: datasets.Features) -> dict[str, list[str]]:
+    """The names of the codes in each column of class labels, or of lists of them."""
+    inner = {title: getattr(feature, "feature", feature) for title, feature in features.items()}
+    return {title: feature.names for title, feature in inner.items() if isinstance(feature, datasets.ClassLabel)}
 
 
 def arrow_records(
@@ -50,9 +55,18 @@ def arrow_records(
             yield Record(f"row {number}", header, row)
 
 
+def _named(code: object, labels: list[str]) -> object:
+    """A negative code stands for no label, as in a test split."""
+    if isinstance(code, list):
+        return [_named(each, labels) for each in code]
+    if not isinstance(code, int):
+        return code
+    return labels[code] if 0 <= code < len(labels) else None
+
+
 def _cells(column: pa.Array, is_wanted: bool, labels: list[str] | None) -> list[object]:
     if labels is not None:
-        return [None if code is None or code < 0 else labels[code] for code in column.to_pylist()]
+        return [_named(code, labels) for code in column.to_pylist()]
     if not is_wanted and column.type not in (pa.string(), pa.large_string()):
         # Images and embeddings are costly to convert, and only tell whether the row is blank.
         return [valid or None for valid in column.is_valid().to_pylist()]

@@ -1,21 +1,16 @@
 """Find the wanted columns among a source's own."""
 
-import re
 import reprlib
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from peft_tcl.chat.layouts import FIELDS, LAYOUTS, TextPair, find_layout
+from peft_tcl.chat.layouts import FIELDS, LAYOUTS, TextPair, TraceLayout, find_layout, find_trace_layout, fold
 
 PAIR = ("prompt", "completion")
+TRACE = "(trace)"  # stands for all columns of a row in a layout of traces
 
-_IGNORED = re.compile(r"[\s_\-\ufeff\u200b]+|^ï»¿")  # The last is a byte-order mark that was read as Windows-1252.
+_BESIDE_TRACES = ("task", "dialogue_id")
 _WITH_FLAG = ("task", "prompt", "completion", "prediction", "messages")
-
-
-def fold(title: str) -> str:
-    """Spell a column's title so that `Dialogue ID`, `dialogueId` and `dialogue_id` are equal."""
-    return _IGNORED.sub("", title).casefold()
 
 
 class Columns:
@@ -64,7 +59,22 @@ class Columns:
                 alike = positions[name]
             if alike:
                 found[name] = [index for index in alike if header[index] == title] or alike
+        if self._trace_layout(header, found):
+            own = {name: found[name] for name in _BESIDE_TRACES if name in found}
+            return own | {TRACE: list(range(len(header)))}
         return found
+
+    def trace_layout(self, header: Sequence[str]) -> TraceLayout | None:
+        """Return the layout of traces in which rows with this `header` are read, if any."""
+        return find_trace_layout({*map(fold, header)}) if TRACE in self.candidates(header) else None
+
+    def _trace_layout(self, header: Sequence[str], found: Collection[str]) -> TraceLayout | None:
+        if not self.has_layouts or any(name not in _BESIDE_TRACES for name in self.named):
+            return None  # A user who names the columns of the examples means those.
+        trace = find_trace_layout({*map(fold, header)})
+        other = find_layout(found)
+        is_second = trace is None or self.text_pair(found) or (other and other.priority < trace.priority)
+        return None if is_second else trace
 
     def positions(self, header: Sequence[str]) -> set[int]:
         """Return the positions in `header` that may be read."""
@@ -82,6 +92,7 @@ class Columns:
         """Return the needed columns that are not among those `found`, and for which no layout stands in."""
         # A user who names another column as the prompt means a plain pair.
         has_layout = self.has_layouts and "prompt" not in self.named and (find_layout(found) or self.text_pair(found))
+        has_layout = has_layout or TRACE in found
         excused = ("task", *PAIR) if has_layout else ("task",)
         needed = [*self.named, *(name for name in self.required if name not in excused)]
         return [name for name in needed if name not in found]
@@ -96,6 +107,7 @@ class Columns:
                 fix += ", or with --messages-column if it holds conversations"
             title = self.titles.get(name, name)
             raise ValueError(f"there is no {title!r} column among {_listing(header)}. Add it, or {fix}.")
+        found.pop(TRACE, None)
         is_plain = all(name in found for name in self.required if name != "task")  # Then no other field matters.
         for name, positions in found.items():
             if len(positions) > 1 and (name in self.wanted or not is_plain):

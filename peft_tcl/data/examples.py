@@ -10,11 +10,14 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from peft_tcl.chat.layouts import FIELDS, OPTIONS, VERDICTS, Fields, Logged, find_layout
-from peft_tcl.chat.layouts.common import is_messages
+from peft_tcl.chat.exchanges import Logged
+from peft_tcl.chat.layouts import FIELDS, OPTIONS, VERDICTS, Fields, find_layout, fold
+from peft_tcl.chat.layouts.common import given_turns, is_messages
 from peft_tcl.chat.messages import check_text, json_text
 from peft_tcl.chat.notes import Notes
-from peft_tcl.chat.records import Conversation, check_fields, conversation_of, read_row
+from peft_tcl.chat.records import Conversation, check_fields, checked_conversation, row_fields
+from peft_tcl.chat.traces.spans import Span
+from peft_tcl.chat.translation import needs_translation
 from peft_tcl.data.columns import PAIR, Columns
 from peft_tcl.data.records import Record
 from peft_tcl.data.tasks import identifier
@@ -25,6 +28,7 @@ MAX_CONVERSATION_CHARACTERS = 1_000_000
 _IDENTIFIERS = ("task", "kind", "dialogue_id")
 _LOGS = ("messages", "conversations", "conversation")
 _SCALARS = (str, int, float, decimal.Decimal, datetime.date, datetime.time)
+_JSON_STARTS = ("[", "{", '"[', '"{')  # The last two are JSON text inside JSON text.
 _LIST_OF_OBJECTS = re.compile(r'\[\s*\{\s*"')
 _PYTHON_LITERAL = re.compile(r"\s*(\[\s*)*[\[{(]\s*'")  # How pandas writes a list into a cell.
 
@@ -34,8 +38,7 @@ TextExample = dict[str, str]  # a row of what `read_examples` returns
 class Request(NamedTuple):
     """One request of a log, which becomes an example only once it is merged with the others."""
 
-    conversation: Conversation
-    logged: Logged
+    fields: Fields  # with `logged`, and yet to be checked
     copied: TextExample  # its columns that belong to no layout
 
 
@@ -56,6 +59,7 @@ class ExampleBuilder:
         self.copied = {name: index for name, index in positions.items() if name not in in_layouts}
         self.fields = {name: index for name, index in positions.items() if name in in_layouts}
         self.layout = find_layout(self.fields)
+        self.trace_layout = columns.trace_layout(header)
         self.pair = columns.text_pair(self.fields)
         self._has_replies = "completion" in columns.wanted
         self._pair_fields = {"prompt": self.pair.prompt[0]} if self.pair else {}
@@ -71,13 +75,24 @@ class ExampleBuilder:
 
     def build(self, record: Record, notes: Notes, where: str) -> TextExample | Request:
         """Raises ValueError, without `where`, if the record is broken, and `RejectedRow` if its label is false."""
-        example = {name: self._text(record, name, index) for name, index in self.copied.items()}
+        example = self.copied_cells(record)
         fields = {name: record.cells[index] for name, index in self.fields.items() if not _is_void(record.cells[index])}
         if self._is_pair(fields):
             return _limited(example | self._pair(record, fields, notes, where), MAX_PAIR_CHARACTERS)
         if not self.fields:
             return _limited(example, MAX_PAIR_CHARACTERS)
         return self._conversation(example, fields, notes, where)
+
+    def copied_cells(self, record: Record) -> TextExample:
+        """The wanted cells that belong to no layout."""
+        return {name: self._text(record, name, index) for name, index in self.copied.items()}
+
+    def spans(self, record: Record, notes: Notes, where: str) -> list[Span]:
+        """What a record in the `trace_layout` says."""
+        assert self.trace_layout is not None
+        cells = zip(self.header, record.cells, strict=True)
+        row = {fold(title): None if is_blank(cell) else _parsed(cell) for title, cell in cells}
+        return list(self.trace_layout.spans(row, partial(notes.add, where=where)))
 
     def _is_pair(self, fields: Fields) -> bool:
         if self.pair is None or not fields.keys().isdisjoint(self.pair.context):
@@ -110,24 +125,24 @@ class ExampleBuilder:
             log = _json(fields["prompt"])
         elif len(others) == 1 and others[0] in _LOGS:
             log = _json(fields[others[0]])
-        if _LIST_OF_OBJECTS.match(log):  # It may be a request with no reply, so its turns are checked by their user.
+        if _LIST_OF_OBJECTS.match(log) and not needs_translation(log, options.get("tools")):
+            # It may be a request with no reply, so its turns are checked by their user.
             return _with_cells(example, {"messages": log, **options})
         self._check_structure(fields)
         row = dict.fromkeys(self.fields) | fields
-        if not self._has_replies:
-            return conversation_example(example, conversation_of(row, notes, where))
-        conversation, logged = read_row(row, notes, where)
-        if logged is None:
-            return conversation_example(example, conversation)
-        conversation_example(example, conversation)  # So that a request that is too long is refused at its own line.
-        return Request(conversation, logged, example)
+        if log and "completion" not in self.columns.required:
+            return Request({"messages": given_turns(log), **options, "logged": Logged()}, example)
+        read = row_fields(row, partial(notes.add, where=where))
+        if "logged" in read:
+            return Request(read, example)
+        return conversation_example(example, checked_conversation(read, notes, where))
 
     def _check_structure(self, fields: Fields) -> None:
         """A column of plain text may happen to have the name of a log's, as in a table of `request` and `response`."""
         layout = find_layout(fields)
         name = next(names[0] for names in layout.keys if fields.keys() >= {*names}) if layout else ""
         cell = fields.get(name)
-        if name in (*_LOGS, "request", "body") and isinstance(cell, str) and not cell.lstrip().startswith(("[", "{")):
+        if name in (*_LOGS, "request", "body") and isinstance(cell, str) and not cell.lstrip().startswith(_JSON_STARTS):
             raise ValueError(
                 f"{self.header[self.fields[name]]!r} holds text where messages in JSON are expected. If the examples "
                 "are plain text, name their columns with --prompt-column and --completion-column."

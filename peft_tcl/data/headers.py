@@ -4,7 +4,8 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from peft_tcl.data.columns import Columns, fold
+from peft_tcl.chat.layouts import fold
+from peft_tcl.data.columns import Columns
 
 logger = logging.getLogger(__name__)
 

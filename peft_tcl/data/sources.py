@@ -1,8 +1,10 @@
 """Tell what kind of source a name is, and read it."""
 
+import logging
 import os
 import re
 import secrets
+import tempfile
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -17,10 +19,13 @@ from peft_tcl.data.file_types import FILE_TYPES, folder_suffixes
 from peft_tcl.data.files import COMPRESSIONS, File
 from peft_tcl.data.folders import files_at
 from peft_tcl.data.records import Table
+from peft_tcl.data.repeats import RepeatedRows
 from peft_tcl.data.server_record import Choice, is_record, record_table, with_chosen_exchanges
-from peft_tcl.data.spool import gather
+from peft_tcl.data.spool import IN_MEMORY_BYTES, gather
 from peft_tcl.data.tables import NamedTable, SourceReader
 from peft_tcl.data.tasks import warn_of_twin_tasks
+
+logger = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)
 
@@ -73,31 +78,42 @@ def read_examples(
         {'task': 'taxi', 'prompt': 'Which cab?', 'completion': '007'}
     """
     wanted = Columns(required, optional, columns or {})
+    repeats = RepeatedRows()
     tables = array("L")  # the number of each example's table
 
-    def examples() -> Iterator[TextExample]:
+    def examples(reader: SourceReader) -> Iterator[TextExample]:
         first_places: dict[str, str] = {}  # of each task
-        reader = SourceReader(wanted, skip_broken)
         chosen = (
             each._replace(table=with_chosen_exchanges(each.table, each.name, wanted, exchanges))
             for each in _tables(source, split, wanted, encoding)
         )
-        for example, place, table in reader.examples(chosen):
+        for example, place, table, is_merged in reader.examples(chosen):
             if "task" in example:
                 first_places.setdefault(example["task"], place)
             if places:
                 example["place"] = place
+            if "completion" in required:
+                repeats.add(example, is_merged)
             tables.append(table)
             yield example
         warn_of_twin_tasks(first_places)
 
-    dataset = gather(examples(), wanted)
+    with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as scratch:
+        reader = SourceReader(wanted, skip_broken, scratch)
+        dataset = gather(examples(reader), wanted)
     if not dataset.column_names:
-        raise ValueError(f"{source} has no examples. Add at least one.")
-    if any(later < earlier for earlier, later in pairwise(tables)):  # Logs come last, and tasks are learned in order.
-        order = sorted(range(len(tables)), key=tables.__getitem__)
-        dataset = dataset.select(order, new_fingerprint=secrets.token_hex(8))
-    return dataset
+        causes = reader.notes.lines()
+        raise ValueError(f"{source} has no examples{': ' + causes[0] if causes else '. Add at least one'}.")
+    repeated = repeats.numbers()
+    if repeated:
+        logger.warning(
+            "%s: %s rows are the start of a longer row, and are learned as part of that.", source, f"{len(repeated):,}"
+        )
+    is_in_order = all(earlier <= later for earlier, later in pairwise(tables))
+    if is_in_order and not repeated:
+        return dataset
+    order = sorted(set(range(len(tables))) - repeated, key=lambda number: (tables[number], number))  # Logs came last.
+    return dataset.select(order, new_fingerprint=secrets.token_hex(8))
 
 
 def _tables(source: str | os.PathLike[str], split: str, columns: Columns, encoding: str | None) -> Iterator[NamedTable]:

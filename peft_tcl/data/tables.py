@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from peft_tcl.chat.layouts import Fields, Merge
 from peft_tcl.chat.merging import RequestLog
 from peft_tcl.chat.notes import Notes
-from peft_tcl.chat.records import RejectedRow
+from peft_tcl.chat.records import RejectedRow, checked_conversation
+from peft_tcl.chat.traces.generations import TOO_DEEP, requests_in
+from peft_tcl.chat.traces.spans import Span
 from peft_tcl.data.columns import Columns
 from peft_tcl.data.examples import ExampleBuilder, Request, TextExample, conversation_example, is_blank
-from peft_tcl.data.records import BrokenRecord, Record, Table
+from peft_tcl.data.logs import Continuations, TraceStore
+from peft_tcl.data.records import BrokenRecord, Record, Records, Table
 from peft_tcl.data.tasks import identifier
 
 logger = logging.getLogger(__name__)
@@ -32,46 +36,76 @@ class PlacedExample(NamedTuple):
     example: TextExample
     where: str
     table: int  # the number of its table
+    is_merged: bool = False  # from the requests of a log
+
+
+class Origin(NamedTuple):
+    """Where a request was read, and the cells beside it."""
+
+    table: int
+    where: str
+    copied: TextExample
 
 
 class SourceReader:
     """Reads the tables of one source. A log may spread a conversation over them, so its examples come last."""
 
-    def __init__(self, columns: Columns, skip_broken: bool) -> None:
+    def __init__(self, columns: Columns, skip_broken: bool, scratch: IO[bytes]) -> None:
         self.columns = columns
         self.skip_broken = skip_broken
         self.notes = Notes()  # of all tables, so that each kind takes one line
-        self.log: RequestLog[tuple[TextExample, int]] = RequestLog(self.notes)
+        self.readers: list[TableReader] = []
+        self.log: RequestLog[Origin] = RequestLog(self.notes)
+        self.traces = TraceStore(scratch)
+        self.continuations: Continuations[Origin] = Continuations()
         self.held: dict[Merge, list[Fields]] = defaultdict(list)  # the rows of layouts with `merge`
         self.holders: dict[str, tuple[TableReader, str]] = {}  # the table and the place in it, of each such row
 
     def examples(self, tables: Iterable[NamedTable]) -> Iterator[PlacedExample]:
         """Yield the example of each row that is not blank. The warnings come at the end."""
-        waiting = []
-        for number, table in enumerate(tables):
-            reader = TableReader(table, number, self)
+        for table in tables:
+            reader = TableReader(table, len(self.readers), self)
+            self.readers.append(reader)
             yield from reader.examples()
-            if reader.has_held_rows:
-                waiting.append(reader)
-            else:
+            if not reader.is_log:
                 reader.finish()
+        yield from self._held_examples()
+        for reader in self.readers:
+            if reader.is_log:
+                reader.finish()
+        for conversation, _, origin in self.log.conversations():
+            try:
+                yield PlacedExample(conversation_example(origin.copied, conversation), origin.where, origin.table, True)
+            except ValueError as error:
+                self.skip(self.notes, origin.where, error)
+        self.notes.warn(logger)
+
+    def skip(self, notes: Notes, where: str, error: ValueError) -> None:
+        if not self.skip_broken:
+            raise ValueError(f"{where}: {error}") from None
+        notes.skip(where, str(error))
+
+    def take_trace(self, spans: list[Span]) -> Iterator[PlacedExample]:
+        for span, fields in requests_in(spans, lambda what, span: self.notes.add(what, span.origin.where)):
+            reader = self.readers[span.origin.table]
+            if isinstance(fields, ValueError):
+                self.skip(reader.notes, span.origin.where, fields)
+            else:
+                yield from reader.take_request(fields, span.origin)
+
+    def _held_examples(self) -> Iterator[PlacedExample]:
         for merge, rows in self.held.items():
             for row in merge(rows):
                 reader, place = self.holders[row.pop("place")]
-                yield from reader.take(Record.from_dict(place, self._titled(row)))
-        for reader in waiting:
-            reader.finish()
-        for conversation, where, (copied, number) in self.log.conversations():
-            try:
-                yield PlacedExample(conversation_example(copied, conversation), where, number)
-            except ValueError as error:
-                if not self.skip_broken:
-                    raise ValueError(f"{where}: {error}") from None
-                self.notes.skip(where, str(error))
-        self.notes.warn(logger)
-
-    def _titled(self, row: Fields) -> Fields:
-        return {self.columns.titles.get(name, name): cell for name, cell in row.items()}
+                titled = {self.columns.titles.get(name, name): cell for name, cell in row.items()}
+                yield from reader.take(Record.from_dict(place, titled))
+        for spans in self.traces.traces():
+            yield from self.take_trace(spans)
+        for fields, origin in self.continuations.completed(self.log.turns_of):
+            if fields is None:
+                self.notes.add("a request that continues a response that is not in the log is left out", origin.where)
+            else:
+                yield from self.readers[origin.table].take_request(fields, origin)
 
 
 class TableReader:
@@ -83,7 +117,7 @@ class TableReader:
         self.whole = whole
         self.columns = whole.columns
         self.notes = source.table.notes
-        self.has_held_rows = False
+        self.is_log = False  # Then what it gives is known only once all tables are read.
         self._builder = lru_cache(maxsize=256)(partial(ExampleBuilder, columns=self.columns))
         self._first: ExampleBuilder | None = None  # of the first row
         self._first_place = ""
@@ -92,46 +126,75 @@ class TableReader:
 
     def examples(self) -> Iterator[PlacedExample]:
         """Yield the examples that depend on no other row."""
-        for record in self.source.table.records:
-            if isinstance(record, Record) and (all(map(is_blank, record.cells)) or self._hold(record)):
-                continue
-            yield from self.take(record)
+        with closing(_each(self.source.table.records)) as records:  # An error closes the file at once.
+            for record in records:
+                if isinstance(record, Record) and (all(map(is_blank, record.cells)) or self._hold(record)):
+                    continue
+                yield from self.take(record)
 
     def take(self, record: Record | BrokenRecord) -> Iterator[PlacedExample]:
-        """Yield a record's example, unless it is left out or is one request of a log."""
+        """Yield a record's example, unless it is left out or has to wait for other rows."""
         where = f"{self.source.name}, {record.place}"
         try:
-            example = self._example(record, where)
+            read = self._read(record, where)
         except RejectedRow:
             self._rejected += 1
             return
         except ValueError as error:
-            if not self.whole.skip_broken:
-                raise ValueError(f"{where}: {error}") from None
-            self.notes.skip(where, str(error))
+            self.whole.skip(self.notes, where, error)
+            return
+        except RecursionError:
+            self.whole.skip(self.notes, where, ValueError(TOO_DEEP))
+            return
+        if isinstance(read, Request):
+            yield from self.take_request(read.fields, Origin(self.number, where, read.copied))
+        elif isinstance(read, list):
+            self.is_log = True
+            for span in read:
+                yield from self.whole.take_trace([span])
+        else:
+            self._kept += 1
+            yield PlacedExample(read, where, self.number)
+
+    def take_request(self, fields: Fields, origin: Origin) -> Iterator[PlacedExample]:
+        """Add one request to the log. Only a caller that learns no replies gets it as an example of its own."""
+        self.is_log = True
+        logged = fields["logged"]
+        if logged.previous or logged.thread:
+            self.whole.continuations.add(fields, origin)
+            return
+        try:
+            conversation = checked_conversation(fields, self.whole.notes, origin.where)
+            example = conversation_example(origin.copied, conversation)
+        except RejectedRow:
+            self._rejected += 1
+            return
+        except ValueError as error:
+            self.whole.skip(self.notes, origin.where, error)
             return
         self._kept += 1
-        if not isinstance(example, Request):
-            yield PlacedExample(example, where, self.number)
+        if "completion" not in self.columns.required:
+            self.whole.log.remember(conversation, logged)
+            yield PlacedExample(example, origin.where, self.number)
             return
-        conversation, logged, copied = example
-        logged = replace(logged, session=copied.get("dialogue_id") or logged.session)
+        logged = replace(logged, session=origin.copied.get("dialogue_id") or logged.session)
         # Where no task is demanded, a file's name is no reason to part a conversation.
         is_labelled = "task" in self.columns.required or (self._first is not None and "task" in self._first.copied)
-        task = copied.get("task") if is_labelled else None
-        self.whole.log.add(conversation, logged, where, (copied, self.number), task)
+        task = origin.copied.get("task") if is_labelled else None
+        self.whole.log.add(conversation, logged, origin.where, origin, task)
 
     def finish(self) -> None:
         """Raise if too little could be read, and warn of what could not."""
         self.notes.check(self._kept + self._rejected + self.notes.skipped)
         self.notes.warn(logger)
-        if not self._kept and not self.has_held_rows:
+        if not self._kept and not self.is_log:
             self.whole.notes.warn(logger)
             required = list(self.columns.required)
             raise ValueError(f"{self.source.name} has no examples. Add at least one, with the columns {required}.")
-        if self._first is None or "task" not in self.columns.required or "task" in self._first.copied:
+        first = self._first
+        if first is None or "task" not in self.columns.required or "task" in first.copied or first.trace_layout:
             return
-        has_other_columns = len(self._first.header) > len(self._first.copied) + len(self._first.fields)
+        has_other_columns = len(first.header) > len(first.copied) + len(first.fields)
         if has_other_columns and self.source.is_alone:
             logger.warning(
                 "%s has no 'task' column, so all its examples belong to the task %r. "
@@ -152,10 +215,11 @@ class TableReader:
         row = {name: record.cells[index] for name, index in (builder.copied | builder.fields).items()}
         self.whole.held[builder.layout.merge].append(row | {"place": where})
         self.whole.holders[where] = (self, record.place)
-        self.has_held_rows = True
+        self.is_log = True
         return True
 
-    def _example(self, record: Record | BrokenRecord, where: str) -> TextExample | Request:
+    def _read(self, record: Record | BrokenRecord, where: str) -> TextExample | Request | list[Span]:
+        """Of a row's spans, those of a trace are stored, and those that stand alone are returned."""
         if isinstance(record, BrokenRecord):
             raise ValueError(record.cause)
         builder = self._builder(record.header)
@@ -172,8 +236,19 @@ class TableReader:
                 )
             if not has_task and default_task is None:
                 raise ValueError("there is no 'task' column. Add it, or name the one to use with --task-column.")
+        is_named = not has_task and "task" in self.columns.wanted and default_task is not None
+        named = {"task": identifier(default_task or "")} if is_named else {}
+        if builder.trace_layout:
+            copied = builder.copied_cells(record) | named
+            spans = builder.spans(record, self.whole.notes, where)
+            for span in spans:
+                span.origin = Origin(self.number, f"{where}, span {span.id!r:.40}" if len(spans) > 1 else where, copied)
+                if span.trace:
+                    self.whole.traces.add(span)
+            return [span for span in spans if not span.trace]
         example = builder.build(record, self.whole.notes, where)
-        if not has_task and "task" in self.columns.wanted and default_task is not None:
-            copied = example.copied if isinstance(example, Request) else example
-            copied["task"] = identifier(default_task)
-        return example
+        return Request(example.fields, example.copied | named) if isinstance(example, Request) else example | named
+
+
+def _each(records: Records) -> Generator[Record | BrokenRecord, None, None]:
+    yield from records

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
 
-from peft_tcl.data.columns import fold
+from peft_tcl.chat.layouts import fold
 
 logger = logging.getLogger(__name__)
 

@@ -157,7 +157,7 @@ def test_what_is_not_honoured_is_noted(fields, note):
         ({"messages": [HI, HELLO], "images": ["a.png"]}, "the example has 'images'"),
         ({"instruction": "a", "output": "b", "history": ["hi"]}, "'history' is"),
         ({"request": {"messages": [HI]}, "response": {"error": {"code": 429}}}, "the request has no reply to learn"),
-        ({"request": {"input": "hi"}}, "'request' has no 'messages'"),
+        ({"request": {"query": "hi"}}, "'request' has no 'messages'"),
     ],
 )
 def test_a_row_that_cannot_be_learned_is_refused(row, message):

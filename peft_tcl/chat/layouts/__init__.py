@@ -5,14 +5,20 @@ Each module here registers one. They are not in `data/`, because the trainer als
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Collection, Iterable, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-from ..messages import Message, Note
+from ..exchanges import Logged as Logged
+from ..messages import Note
+from ..traces.spans import Span
 
 Fields = dict[str, Any]  # the filled cells of a row, by column
 Merge = Callable[[list[Fields]], Iterable[Fields]]
+
+_IGNORED = re.compile(r"[\s_\-\ufeff\u200b]+|^ï»¿")  # The last is a byte-order mark that was read as Windows-1252.
 
 # A row of any layout may have these columns.
 REPLIES = ("completion", "chosen", "preferred_output", "output", "response", "choices")
@@ -43,31 +49,6 @@ class TextPair:
     context: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Logged:
-    """Says that a row is one request of a log, to be merged with those that repeat its turns.
-
-    A layout's `read` returns it under `logged`, with `messages` that end with the response if there is one. A response
-    with the weight 0 is not learned, even where a later request repeats it.
-
-    Args:
-        only_response: Learn a turn of the history only where it is another request's learned response.
-        length: How many messages the response has. By default it is the last one, if that is the assistant's.
-        session: Whose request it is, such as a session's or a user's id.
-        id: The response's own id.
-    """
-
-    only_response: bool = False
-    length: int | None = None
-    session: str = ""
-    id: str = ""
-
-    def response_length(self, messages: Sequence[Message]) -> int:
-        if self.length is not None:
-            return self.length
-        return int(bool(messages) and messages[-1]["role"] == "assistant")
-
-
 @dataclass(frozen=True)
 class Layout:
     """One way to write a conversation as a row. CONTRIBUTING.md has an example.
@@ -94,7 +75,26 @@ class Layout:
     merge: Merge | None = None
 
 
+@dataclass(frozen=True)
+class TraceLayout:
+    """How a tracing tool or a gateway writes its records. Its columns, such as `id`, mean nothing in other layouts.
+
+    Args:
+        name: Such as "langfuse".
+        keys: Sets of columns, as `fold` spells them. A row that has any one of the sets has this layout.
+        spans: Takes all cells of a row by their folded titles, and a function that warns of what is not honoured.
+            Yields what the row says of each step. Raises `ValueError` for a broken row.
+        priority: As for a `Layout`, with which it competes.
+    """
+
+    name: str
+    keys: tuple[tuple[str, ...], ...]
+    spans: Callable[[Fields, Note], Iterable[Span]]
+    priority: int = 0
+
+
 LAYOUTS: list[Layout] = []
+TRACE_LAYOUTS: list[TraceLayout] = []
 FIELDS = {*REPLIES, *OPTIONS, *MEDIA, *VERDICTS, *UNUSED, "system", "history"}  # every column that is looked at
 
 
@@ -105,12 +105,35 @@ def register_layout(layout: Layout) -> None:
     FIELDS.update(*layout.keys, layout.optional)
 
 
+def register_trace_layout(layout: TraceLayout) -> None:
+    """Let `read_examples` read rows of this `layout`."""
+    TRACE_LAYOUTS.append(layout)
+    TRACE_LAYOUTS.sort(key=lambda each: each.priority)
+
+
 def find_layout(columns: Collection[str]) -> Layout | None:
     """Return the layout that these `columns` have, if any."""
-    for layout in LAYOUTS:
-        if any(all(name in columns for name in names) for names in layout.keys):
-            return layout
-    return None
+    return next((layout for layout in LAYOUTS if _fits(layout, columns)), None)
+
+
+def find_trace_layout(columns: Collection[str]) -> TraceLayout | None:
+    """Return the layout of traces that these folded `columns` have, if any."""
+    return next((layout for layout in TRACE_LAYOUTS if _fits(layout, columns)), None)
+
+
+@lru_cache(maxsize=4096)
+def fold(title: str) -> str:
+    """Spell a column's title so that `Dialogue ID`, `dialogueId` and `dialogue_id` are equal."""
+    return _IGNORED.sub("", title).casefold()
+
+
+def folded(given: Mapping[str, Any]) -> Fields:
+    """An object with its keys folded."""
+    return {fold(str(key)): value for key, value in given.items()}
+
+
+def _fits(layout: Layout | TraceLayout, columns: Collection[str]) -> bool:
+    return any(all(name in columns for name in names) for names in layout.keys)
 
 
 for module in pkgutil.iter_modules(__path__):

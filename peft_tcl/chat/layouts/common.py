@@ -2,13 +2,19 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from ..messages import Note, checked_messages, parsed_json, turns_of, without_nulls
-from . import FIELDS, REPLIES, Fields, Logged
+from ..dialects import Response
+from ..exchanges import Logged, exchange_fields, read_request, read_response, reply_of
+from ..lookup import decoded
+from ..messages import Note, parsed_json, role_of, turns_of, without_nulls
+from ..translation import openai_messages, unwrapped
+from . import FIELDS, REPLIES, Fields
 
 Turns = list[Mapping[str, Any]]
-FAILED = "a request that failed has no reply to learn"
+
+_STORED = ("previous_response_id", "conversation", "user", "safety_identifier", "metadata")
 
 
 def filled_fields(row: Mapping[str, object]) -> Fields:
@@ -38,7 +44,7 @@ def as_structure(value: object) -> Any:
 
 def object_field(fields: Mapping[str, object], name: str) -> Mapping[str, Any]:
     """The object in a field, which may be JSON text. It is empty if the field is absent."""
-    value = fields.get(name) or {}
+    value = decoded(fields.get(name) or {})
     if isinstance(value, str):
         value = parsed_json(value, repr(name))
     if not isinstance(value, Mapping):
@@ -46,37 +52,35 @@ def object_field(fields: Mapping[str, object], name: str) -> Mapping[str, Any]:
     return value
 
 
-def request_fields(fields: Fields, name: str) -> Fields:
-    """The fields of the request for a chat completion that lies in the field `name`."""
-    request = object_field(fields, name)
-    request = object_field(request, "body") or request
-    if not request.get("messages"):
-        raise ValueError(f"{name!r} has no 'messages'. Give it the body of a request for a chat completion.")
-    return filled_fields(request)
-
-
-def openai_turns(messages: object) -> Turns:
-    """Messages with ShareGPT's names changed to OpenAI's. Either kind turns up in any layout."""
-    turns = []
-    for turn in turns_of([messages] if isinstance(messages, Mapping) else messages):
-        if turn.get("role") is None and "from" in turn:
-            rest = {key: value for key, value in turn.items() if key not in ("from", "value", "markdown")}
-            turn = rest | {"role": turn["from"], "content": turn.get("value")}
-        if turn.get("role") == "function_call":
-            turn = {**turn, "role": "assistant", "content": "", "tool_calls": turn.get("content")}
-        turns.append(turn)
-    return turns
+def request_fields(fields: Fields, name: str, note: Note = lambda what: None) -> Fields:
+    """The fields of the request, to any provider, that lies in the field `name`."""
+    given = decoded(fields.get(name))
+    request = read_request(given if isinstance(given, list) else object_field(fields, name), note)
+    if request is None:
+        raise ValueError(
+            f"{name!r} has no 'messages', 'input' or 'contents'. Give it the body of a request to a model."
+        )
+    kept = {
+        name: cell for name, cell in filled_fields(request).items() if name not in ("system", "prompt") and cell != []
+    }
+    return kept | {name: request[name] for name in _STORED if request.get(name)}
 
 
 def as_turns(value: object, role: str) -> Turns:
     """Messages as they are, and anything else as one turn of `role`."""
     if not is_messages(value):
         return [] if value is None else [{"role": role, "content": value}]
-    turns = openai_turns(as_structure(value))
+    turns = given_turns(as_structure(value))
     if isinstance(value, str):
         return turns
     # A list that Arrow has merged with those of other rows may be too short to show it.
     return [{"content": None} | without_nulls(turn) for turn in turns]
+
+
+def given_turns(messages: object) -> Turns:
+    """Messages with their `role` and `content` at the top. Their parts are translated later, all at once."""
+    messages = decoded(messages)
+    return [unwrapped(turn) for turn in turns_of([messages] if isinstance(messages, Mapping) else messages)]
 
 
 def unlearned(turns: Turns) -> Turns:
@@ -86,8 +90,8 @@ def unlearned(turns: Turns) -> Turns:
 
 def log_turns(log: object, fields: Fields, note: Note) -> Turns:
     """The turns of a list of messages, followed by the row's reply unless they end with one."""
-    turns = openai_turns(log)
-    if not turns or turns[-1].get("role") not in ("assistant", "gpt"):
+    turns = given_turns(log)
+    if not turns or role_of(turns[-1].get("role")) != "assistant":
         return [*turns, *reply_turns(fields, note)]
     # `chosen` gets no note: some preference datasets repeat the chosen conversation as `messages`.
     if not fields.keys().isdisjoint(("completion", "output", "response", "choices")):
@@ -97,56 +101,43 @@ def log_turns(log: object, fields: Fields, note: Note) -> Turns:
 
 def logged_request(fields: Fields, note: Note, only_response: bool = False) -> Fields:
     """A request's `messages` and then its response, marked as one request of a log."""
-    response = as_structure(fields.get("response"))
-    response = response if isinstance(response, Mapping) else {}
-    identity = response.get("id") or object_field(response, "body").get("id") or ""
-    history = openai_turns(fields.get("messages"))
-    turns = log_turns(history, fields, note)
-    logged = Logged(only_response, len(turns) - len(history) or None, id=str(identity))
-    return {"messages": turns, "logged": logged}
+    turns, tools = openai_messages(given_turns(fields.get("messages")), note)
+    request = {**fields, "messages": turns, "tools": fields.get("tools") or tools}
+    response = _api_response(fields)
+    if response is None:
+        whole = log_turns(turns, fields, note)
+        ends_with_reply = bool(turns) and role_of(turns[-1].get("role")) == "assistant"
+        asked = len(turns) - ends_with_reply
+        request["messages"] = whole[:asked]
+        response = Response(whole[asked:])
+    if "system" in fields:  # The row's own is put first later.
+        response = replace(response, request={**response.request, "instructions": None})
+    return exchange_fields(request, response, note, Logged(only_response))
 
 
 def reply_turns(fields: Fields, note: Note) -> Turns:
-    """The reply in a column of its own: text, data, messages, or the response of OpenAI's API."""
+    """The reply in a column of its own: text, data, messages, or the response of a provider's API."""
     name = next((name for name in REPLIES if name in fields), None)
     if name is None:
         return []
+    response = _api_response(fields)
+    if response is not None:
+        return reply_of(response, note)
     cell = fields[name]
-    reply = as_structure(cell)
-    if name == "choices":
-        return _first_choice(reply, note)
-    if name == "response" and isinstance(reply, Mapping):
-        reply = object_field(reply, "body") or reply
-        if reply.get("error"):
-            note(FAILED)
-            return []
-        if "choices" in reply:
-            return _first_choice(reply["choices"], note)
-    if not is_messages(reply) and without_nulls(cell) != cell:
+    if not is_messages(cell) and without_nulls(cell) != cell:
         note(f"null keys in {name!r} are left out, since Arrow adds them; write JSON text to keep them")
         cell = without_nulls(cell)
     return as_turns(cell, "assistant")
 
 
-def _first_choice(choices: Any, note: Note) -> Turns:
-    first = as_structure(choices[0]) if isinstance(choices, list | tuple) and choices else None
-    if not isinstance(first, Mapping) or not first.get("message"):
-        raise ValueError("the response has no 'message' in its 'choices'. Log whole replies, not streamed pieces.")
-    if len(choices) > 1:
-        note("only the first of a response's 'choices' is learned")
-    if first.get("finish_reason") in ("length", "content_filter"):
-        return cut_short(turns_of([first["message"]]), note)
-    return turns_of([first["message"]])
-
-
-def cut_short(response: Turns, note: Note) -> Turns:
-    """A response that is not learned. It is kept, to be known again in a later request, unless a call is broken."""
-    note("a reply that was cut short is not learned")
-    try:
-        checked_messages(response)
-    except ValueError:
-        return []
-    return unlearned(response)
+def _api_response(fields: Fields) -> Response | None:
+    name = next((name for name in REPLIES if name in fields), None)
+    if name == "choices":
+        response = read_response({"choices": fields[name]})
+        if response is None:
+            raise ValueError("the response has no 'message' in its 'choices'. Log whole replies, not streamed pieces.")
+        return response
+    return read_response(fields[name]) if name == "response" else None
 
 
 def _is_blank(cell: object) -> bool:

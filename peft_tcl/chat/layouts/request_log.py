@@ -1,4 +1,4 @@
-"""A log of requests to OpenAI's Chat Completions API, each with its response."""
+"""A log of requests to any provider's API, each with its response."""
 
 from ..messages import Note
 from . import Fields, Layout, register_layout
@@ -6,7 +6,7 @@ from .common import logged_request, request_fields
 
 
 def read(fields: Fields, note: Note) -> Fields:
-    fields = fields | request_fields(fields, "request" if "request" in fields else "body")
+    fields = fields | request_fields(fields, "request" if "request" in fields else "body", note)
     return fields | logged_request(fields, note)
 
 

@@ -12,7 +12,7 @@ from peft_tcl.data.file_types import FileType, register_file_type
 from peft_tcl.data.files import WRONG_ENCODING, File, is_damaged
 from peft_tcl.data.headers import HEADER_LINES, Header, check_title, find_header, trimmed
 from peft_tcl.data.records import BrokenRecord, Record, Records, Table
-from peft_tcl.data.size_limits import check_unfinished
+from peft_tcl.data.size_limits import MAX_RECORD_CHARACTERS, check_unfinished
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,13 @@ def _records(file: File, columns: Columns) -> Records:
         above = [_split(line, header.delimiter) for line in top[: header.line - 1]]
         check_title(above, header, file.name, "line", columns)
         lines = _Lines(top[header.line :], text, file.name, header.line + 1)
-        yield from _rows(lines, header, _is_spaced(top[header.line - 1 :], header.delimiter))
+        limit = csv.field_size_limit()
+        if columns.trace_layout(header.titles):  # One cell holds a whole conversation, with its quotes doubled.
+            csv.field_size_limit(max(limit, MAX_RECORD_CHARACTERS))
+        try:
+            yield from _rows(lines, header, _is_spaced(top[header.line - 1 :], header.delimiter))
+        finally:
+            csv.field_size_limit(limit)
 
 
 class _Lines(Iterator[str]):
@@ -125,7 +131,7 @@ def _cause(error: csv.Error) -> str:
 def _as_header(number: int, line: str, columns: Columns, delimiters: str) -> Header:
     """A line split at the delimiter that gives the most wanted columns. The first wins where several would do."""
     readings = [Header(number, _split(line, each, is_spaced=True), each) for each in delimiters]
-    return max(readings, key=lambda reading: (len(columns.candidates(reading.titles)), len(reading.titles)))
+    return max(readings, key=lambda reading: (len(columns.positions(reading.titles)), len(reading.titles)))
 
 
 def _split(line: str, delimiter: str, is_spaced: bool = False) -> list[str]:

@@ -1,0 +1,42 @@
+"""Find the rows of plain messages that a longer row repeats, in a log that has a line for each request."""
+
+from array import array
+
+from peft_tcl.chat.lookup import as_list, at, decoded, first, objects
+from peft_tcl.data.examples import TextExample
+
+LEAST_SHARE = 0.25  # In any set of conversations, a few short ones begin like others by chance.
+
+
+class RepeatedRows:
+    """Takes each example in turn, and keeps only hashes."""
+
+    def __init__(self) -> None:
+        self._ends = array("q")  # of each example, or 0 if it is no conversation that ends with a reply
+        self._prefixes = array("q")  # that end with a learned reply, and are not a whole row
+
+    def add(self, example: TextExample, is_merged: bool) -> None:
+        """An example that `is_merged` from requests has each of its turns for a reason."""
+        end = 0
+        prefix = hash((example.get("task"), example.get("dialogue_id")))
+        for turn in () if is_merged else objects(example.get("messages")):
+            role = first(turn, "role", "from")
+            if end and role != "system":
+                self._prefixes.append(end)
+            calls = [at(call, "function") or call for call in as_list(turn.get("tool_calls"))]
+            said = [(at(call, "name"), _canonical(at(call, "arguments"))) for call in calls]
+            if role != "system":
+                prefix = hash((prefix, str((role, said or first(turn, "content", "value")))))
+                end = prefix if role in ("assistant", "gpt") and turn.get("weight") in (None, 1) else 0
+        self._ends.append(end)
+
+    def numbers(self) -> set[int]:
+        """The rows that can go, since another row learns all their turns."""
+        prefixes = set(self._ends).intersection(self._prefixes)
+        repeated = {number for number, end in enumerate(self._ends) if end in prefixes}
+        return repeated if len(repeated) >= LEAST_SHARE * sum(map(bool, self._ends)) else set()
+
+
+def _canonical(arguments: object) -> object:
+    arguments = decoded(arguments)
+    return sorted(arguments.items()) if isinstance(arguments, dict) else arguments
