@@ -92,8 +92,7 @@ class Columns:
         """Return the needed columns that are not among those `found`, and for which no layout stands in."""
         # A user who names another column as the prompt means a plain pair.
         has_layout = self.has_layouts and "prompt" not in self.named and (find_layout(found) or self.text_pair(found))
-        has_layout = has_layout or TRACE in found
-        excused = ("task", *PAIR) if has_layout else ("task",)
+        excused = ("task", *PAIR) if has_layout or TRACE in found else ("task",)
         needed = [*self.named, *(name for name in self.required if name not in excused)]
         return [name for name in needed if name not in found]
 
