@@ -5,36 +5,52 @@ python examples/sgd_to_logs.py sgd logs --services RideSharing_1 Weather_1
 
 This writes `logs/{train,validation,test}/<Service>.jsonl`, one `{"messages": [...], "tools": [...]}` a line.
 Only dialogues with one service are kept, and each service is cut 7:1:2 by position.
+
+python examples/sgd_to_logs.py sgd traffic --mixed
+
+This writes the other dialogues, which change service, as `traffic/{train,validation,test}.jsonl`: shuffled, cut 7:1:2,
+and with no label. Line by line, `traffic/labels/` has the service of each assistant message.
 """
 
 import argparse
 import json
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from random import Random
 
 SYSTEM_MESSAGE = "Today is Friday, 2019-03-01."  # The corpus resolves "tomorrow" and the like against this day.
 MAX_RESULTS = 3
 
 
-def read_sgd(folder: Path, services: Collection[str] | None = None) -> dict[str, tuple[dict, dict[str, list[dict]]]]:
-    """Each service's schema, and its dialogues by split. The corpus's own parts are pooled: they differ in services."""
-    schemas, dialogues = {}, defaultdict(list)
+def read_corpus(folder: Path, services: Collection[str] | None) -> tuple[dict[str, dict], list[dict]]:
+    """The schemas by service, and all dialogues. The corpus's own parts are pooled: they differ in services."""
+    schemas = {}
+    dialogues = []
     for part in (folder / name for name in ("train", "dev", "test")):
         if paths := sorted(part.glob("dialogues_*.json")):
             schemas |= {schema["service_name"]: schema for schema in json.loads((part / "schema.json").read_bytes())}
         for path in paths:
-            for dialogue in json.loads(path.read_bytes()):
-                if len(dialogue["services"]) == 1:
-                    dialogues[dialogue["services"][0]].append(dialogue)
+            dialogues += json.loads(path.read_bytes())
     if not dialogues:
         raise ValueError(f"No SGD dialogues in {folder}. Expected train/, dev/ or test/ with dialogues_001.json.")
-    if unknown := sorted(set(services or ()) - set(dialogues)):
-        raise ValueError(f"Unknown services {unknown}. Choose from {sorted(dialogues)}.")
-    return {name: (schemas[name], cut(dialogues[name])) for name in services or sorted(dialogues)}
+    used = {service for dialogue in dialogues for service in dialogue["services"]}
+    if unknown := sorted(set(services or ()) - used):
+        raise ValueError(f"Unknown services {unknown}. Choose from {sorted(used)}.")
+    return schemas, dialogues
 
 
-def cut(dialogues: list[dict]) -> dict[str, list[dict]]:
+def read_sgd(folder: Path, services: Collection[str] | None = None) -> dict[str, tuple[dict, dict[str, list[dict]]]]:
+    """Each service's schema, and by split the dialogues that have no other service."""
+    schemas, dialogues = read_corpus(folder, services)
+    alone = defaultdict(list)
+    for dialogue in dialogues:
+        if len(dialogue["services"]) == 1:
+            alone[dialogue["services"][0]].append(dialogue)
+    return {name: (schemas[name], cut(alone[name])) for name in services or sorted(alone)}
+
+
+def cut(dialogues: list) -> dict[str, list]:
     first, second = int(0.7 * len(dialogues)), int(0.8 * len(dialogues))
     return {"train": dialogues[:first], "validation": dialogues[first:second], "test": dialogues[second:]}
 
@@ -46,7 +62,9 @@ def to_tools(schema: dict, dialogues: list[dict]) -> list[dict]:
     """
     required = {intent["name"]: set(intent["required_slots"]) for intent in schema["intents"]}
     for turn in (turn for dialogue in dialogues for turn in dialogue["turns"]):
-        if call := turn["frames"][0].get("service_call"):
+        frame = turn["frames"][0]
+        call = frame.get("service_call")
+        if call and frame["service"] == schema["service_name"]:
             required[call["method"]] &= call["parameters"].keys()
     slots = {slot["name"]: to_property(slot) for slot in schema["slots"]}
     return [
@@ -116,23 +134,59 @@ def to_messages(dialogue: dict) -> list[dict]:
     return messages
 
 
+def services_of(dialogue: dict) -> list[str]:
+    """The service of each assistant message that `to_messages` writes."""
+    frames = [turn["frames"][0] for turn in dialogue["turns"] if turn["speaker"] == "SYSTEM"]
+    return [frame["service"] for frame in frames for _ in range(2 if "service_call" in frame else 1)]
+
+
+def write_lines(path: Path, rows: Iterable[object]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+
+
+def write_services(folder: Path, output: Path, services: Collection[str] | None) -> None:
+    for service, (schema, splits) in read_sgd(folder, services).items():
+        tools = to_tools(schema, [each for dialogues in splits.values() for each in dialogues])
+        for split, dialogues in splits.items():
+            logs = ({"messages": to_messages(each), "tools": tools} for each in dialogues)
+            write_lines(output / split / f"{service}.jsonl", logs)
+        print(f"{service}: " + ", ".join(f"{len(dialogues)} {split}" for split, dialogues in splits.items()))
+
+
+def write_mixed(folder: Path, output: Path, services: Collection[str] | None) -> None:
+    """A row lists the tools of its dialogue's services. A dialogue in which two of those share a name is left out."""
+    schemas, dialogues = read_corpus(folder, services)
+    tools = {
+        name: to_tools(schema, [each for each in dialogues if name in each["services"]])
+        for name, schema in schemas.items()
+    }
+    mixed = []
+    for dialogue in dialogues:
+        listed = [tool for service in dialogue["services"] for tool in tools[service]]
+        is_wanted = len(dialogue["services"]) > 1 and set(dialogue["services"]) <= set(services or schemas)
+        if is_wanted and len({tool["function"]["name"] for tool in listed}) == len(listed):
+            mixed.append((dialogue, listed))
+    Random(0).shuffle(mixed)
+    for split, part in cut(mixed).items():
+        logs = ({"messages": to_messages(dialogue), "tools": listed} for dialogue, listed in part)
+        write_lines(output / f"{split}.jsonl", logs)
+        write_lines(output / "labels" / f"{split}.jsonl", (services_of(dialogue) for dialogue, _ in part))
+        print(f"{split}: {len(part)}")
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sgd", type=Path, help="the folder that holds train/, dev/ and test/")
     parser.add_argument("output", type=Path)
     parser.add_argument("--services", nargs="+", help="such as Weather_1 (default: all)")
+    parser.add_argument("--mixed", action="store_true", help="write the dialogues that change service, unsorted")
     args = parser.parse_args(argv)
+    write = write_mixed if args.mixed else write_services
     try:
-        corpus = read_sgd(args.sgd, args.services)
+        write(args.sgd, args.output, args.services)
     except ValueError as error:
         parser.error(str(error))
-    for service, (schema, splits) in corpus.items():
-        tools = to_tools(schema, [each for dialogues in splits.values() for each in dialogues])
-        for split, dialogues in splits.items():
-            lines = (json.dumps({"messages": to_messages(each), "tools": tools}) + "\n" for each in dialogues)
-            (args.output / split).mkdir(parents=True, exist_ok=True)
-            (args.output / split / f"{service}.jsonl").write_text("".join(lines), encoding="utf-8")
-        print(f"{service}: " + ", ".join(f"{len(dialogues)} {split}" for split, dialogues in splits.items()))
 
 
 if __name__ == "__main__":

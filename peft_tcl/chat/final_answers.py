@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from .messages import Tool
+from .messages import Function, Tool
 from .renaming import properties_of, words_in
 
 _WORDS = frozenset(("final", "finish", "answer", "respond", "response", "reply", "output", "submit", "done", "user"))
@@ -21,16 +21,17 @@ def final_answer_tools(unknown: Sequence[Tool], others: Sequence[Tool]) -> list[
 
     Where the `others` are named like classes too, only a lone unknown tool counts as one.
     """
-    said = [tool for tool in unknown if _says_so(tool)]
+    said = [tool for tool in unknown if takes_final_answer(tool["function"])]
     classes = [tool for tool in unknown if _is_class(tool) and properties_of(tool["function"]["parameters"])]
     stands_out = len(unknown) == 1 or not any(map(_is_class, others))
     return said or (classes if stands_out else [])
 
 
-def _says_so(tool: Tool) -> bool:
-    name = words_in(tool["function"]["name"])
+def takes_final_answer(function: Function) -> bool:
+    """Whether its name or its description says so."""
+    name = words_in(function["name"])
     is_named = "final" in name or (name <= _WORDS and bool(name - {"user"}))
-    return is_named or bool(_DESCRIBED.search(tool["function"].get("description", "")))
+    return is_named or bool(_DESCRIBED.search(function.get("description", "")))
 
 
 def _is_class(tool: Tool) -> bool:

@@ -79,7 +79,7 @@ def load_tasks(
 
     from ..data import split_by_task
 
-    split, cap = next(iter(caps.items()))
+    split = next(iter(caps))
     if args.data_dir or (args.mode and not is_stateful):
         refused = "--data-dir is" if is_stateful else "--data-dir and --mode are"
         raise ValueError(f"{refused} for a stream, and {source!r} is none of {list(STREAMS)}.")
@@ -87,11 +87,22 @@ def load_tasks(
         tasks = dialogue.read_dialogues(source, encoding=args.encoding)
     else:
         tasks = split_by_task(read_rows(source, args, required, split))
+    return chosen_tasks({task: {split: examples} for task, examples in tasks.items()}, source, args, caps)
+
+
+def chosen_tasks(
+    tasks: Mapping[str, Mapping[str, Examples]], source: str, args: Namespace, caps: Mapping[str, int | None]
+) -> Tasks:
+    """Those that `--tasks` names, with no more examples of a split than its cap."""
     unknown = [task for task in args.tasks or () if task not in tasks]
     if unknown:
         raise ValueError(f"Unknown task {unknown[0]!r}. {source} has {list(tasks)}; pass some of those to --tasks.")
     return {
-        task: {split: _as_examples(_sample(tasks[task], cap, f"{args.seed}/{task}"))} for task in args.tasks or tasks
+        task: {
+            split: _as_examples(_sample(examples, caps[split], f"{args.seed}/{task}"))
+            for split, examples in tasks[task].items()
+        }
+        for task in args.tasks or tasks
     }
 
 

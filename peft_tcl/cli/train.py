@@ -3,6 +3,7 @@
 peft-tcl train --data logs/ --dry-run
 peft-tcl train --data logs/ --output-dir bank
 peft-tcl train --data more.csv --from bank
+peft-tcl train --data traffic.jsonl --discover-tasks --output-dir bank
 
 If a run is stopped, the same command resumes it.
 """
@@ -34,15 +35,16 @@ from ..methods import METHODS
 from ..tuners.sharding import is_sharded
 from ..utils.locks import locked_by_run
 from ..utils.options import overridden
-from . import devices, flags, options
+from . import devices, discovery, flags, options
 from .check import warn_of_interference
 from .dry_run import dry_run
 from .output import Result, table
-from .sources import Tasks, has_chat_logs, load_tasks
+from .sources import Tasks, chosen_tasks, has_chat_logs, load_tasks
 
 if TYPE_CHECKING:
     from transformers.trainer_utils import TrainOutput
 
+    from ..data.discovery.api import Discovery
     from ..training import ContinualTrainingArguments
     from ..training.inputs import Task
     from ..training.memory import Memory
@@ -85,6 +87,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     devices.add_arguments(parser)
     flags.add_data_options(parser)
+    discovery.add_arguments(parser)
     options.add_options(parser, left_out=("save_steps", "memory_in_bank"))
 
 
@@ -94,7 +97,8 @@ def run(args: Namespace) -> Result:
 
     options.check_reporting(args.report_to)
     if args.dry_run:
-        return dry_run(partial(_planned, args))
+        found = discovery.discover(args, args.data, args.eval_data)
+        return discovery.with_found_tasks(dry_run(partial(_planned, args, found)), found, args.update)
     output = _output_dir(args)
     checkpoints = Path(args.checkpoint_dir or output / CHECKPOINTS)
     processes = PartialState(cpu=devices.on_cpu(args))
@@ -108,7 +112,8 @@ def run(args: Namespace) -> Result:
             begun = open_bank(stopped.folder / stopped.bank).bank
             args.model = args.model or begun.config.base_model_name_or_path
             args.method = args.method or begun.manifest.info.get("method")
-        tasks = _tasks(args)
+        found = discovery.discover(args, args.data, args.eval_data, stopped.folder if stopped else None)
+        tasks = _tasks(args, found)
         model, tokenizer, method = _model(args, str(output) if resumes else args.bank, tasks)
         arguments = _arguments(args, method, vars(model.active_peft_config), tasks, output, checkpoints)
         saves = []
@@ -123,6 +128,8 @@ def run(args: Namespace) -> Result:
         with _checkpoint_folder(checkpoints, not args.checkpoint_dir, arguments.should_save):
             trainer = METHODS[method].make_trainer(model, arguments, tokenizer)
             report_by_task(trainer, output)
+            if found and arguments.should_save:
+                found.save(Progress(checkpoints).folder)
             if METHODS[method].keeps_examples:
                 _place_memory(trainer.memory, args, output)
             is_saved = holds_adapter(output) and not args.memory_in_bank
@@ -139,15 +146,17 @@ def run(args: Namespace) -> Result:
             )
         except (ValueError, FloatingPointError) as error:
             logger.warning(f"The bank is saved, and could not be checked for taken requests: {error}")
-    return _result(output, method, model.task_names, tasks, runs)
+    return discovery.with_found_tasks(_result(output, method, model.task_names, tasks, runs), found, args.update)
 
 
-def _planned(args: Namespace, scratch: str) -> tuple[list[Task], PreTrainedTokenizerBase, dict[str, int]]:
+def _planned(
+    args: Namespace, found: Discovery | None, scratch: str
+) -> tuple[list[Task], PreTrainedTokenizerBase, dict[str, int]]:
     """The tasks as training would get them."""
     from ..training.inputs import Encoder
     from ..training.plan import Request, make_plan
 
-    tasks = _tasks(args)
+    tasks = _tasks(args, found)
     model, tokenizer, method = _model(args, args.bank, tasks)
     arguments = _arguments(args, method, vars(model.active_peft_config), tasks, Path(scratch), Path(scratch))
     with overridden(arguments, push_to_hub=False, report_to=[]):
@@ -248,8 +257,11 @@ def _memory_beside(bank: Path) -> Path:
     return Path(f"{bank.resolve()}.memory")
 
 
-def _tasks(args: Namespace) -> Tasks:
-    tasks = load_tasks(args.data, args, {"train": args.max_examples, "validation": args.max_eval_examples})
+def _tasks(args: Namespace, found: Discovery | None) -> Tasks:
+    caps = {"train": args.max_examples, "validation": args.max_eval_examples}
+    if found:
+        return chosen_tasks(found.tasks(), args.data, args, caps)
+    tasks = load_tasks(args.data, args, caps)
     if not args.tasks:  # a partial corpus has said which tasks it has no training examples for
         tasks = {task: splits for task, splits in tasks.items() if len(splits["train"])}
     if not tasks:

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, compress, islice
 
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from ..chat.grammar import decodable
+from ..chat.messages import Message
+from ..chat.messages import turns_of as message_list
 from ..chat.notes import Notes
 from ..chat.records import Conversation, RejectedRow, conversation_of
 from ..chat.tokens import token_ids
 from ..chat.tools import Toolset, ToolSurvey
+from ..privacy.sharing import whole_conversations
 from ..routing.turns import user_turns
 
 ROWS_AT_A_TIME = 2000
 PLACE = "place"  # a column that says where in the user's files a row is
+_OWNER = "learned_by"  # in the `metadata` of an assistant's turn: the other task that learns it
 
 
 def rows_of(dataset: Dataset, what: str) -> Iterator[tuple[dict[str, object], str]]:
@@ -67,8 +73,60 @@ def survey(dataset: Dataset, what: str, earlier: Toolset | None, notes: Notes, a
 
 
 def requests_of(dataset: Dataset) -> Iterator[list[str]]:
-    """The user's turns of each conversation."""
-    return (user_turns(conversation.messages) for conversation, _ in conversations(dataset))
+    """The user's turns of each conversation, without those that only other tasks answer.
+
+    What is left of two rows of one conversation may look like two conversations, so such rows come as one.
+    """
+    texts = []
+    own_turns = []
+    lacks_turns = []
+    for row, where in rows_of(dataset, ""):
+        with suppress(ValueError):
+            messages = conversation_of(row, Notes(), where).messages
+            turns = user_turns(messages)
+            own = user_turns(_own_requests(row, messages))
+            texts.append("\n".join(turns))
+            own_turns.append(own)
+            lacks_turns.append(own != turns)
+    wholes = whole_conversations(texts)
+    cut = set(compress(wholes, lacks_turns))
+    joined: dict[int, Counter[str]] = defaultdict(Counter)
+    for whole, own in zip(wholes, own_turns, strict=True):
+        if whole in cut:
+            joined[whole] |= Counter(own)
+        else:
+            yield own
+    yield from (list(turns.elements()) for turns in joined.values())
+
+
+def as_turn_of(task: str, reply: Mapping[str, object]) -> dict[str, object]:
+    """An assistant's turn as the history of another task than `task`.
+
+    The weight alone would not tell it from a task's own turn that is not learned, whose request the router must count.
+    """
+    return {**reply, "weight": 0, "metadata": {_OWNER: task}}
+
+
+def _own_requests(row: Mapping[str, object], messages: list[Message]) -> list[Message]:
+    """The user's messages, but for those whose replies are all marked by `as_turn_of`."""
+    given = row.get("messages")
+    if _OWNER not in str(given):
+        return messages
+    marks = [turn.get("metadata") for turn in message_list(given)]
+    marks = [None] * (len(messages) - len(marks)) + marks  # A `system` column comes first.
+    own = []
+    waiting: list[Message] = []
+    is_answered = False
+    for message, mark in zip(messages, marks, strict=False):
+        if message["role"] == "user":
+            waiting = [message] if is_answered else [*waiting, message]
+            is_answered = False
+        elif message["role"] == "assistant":
+            is_answered = True
+            if not ("weight" in message and isinstance(mark, Mapping) and mark.get(_OWNER)):
+                own += waiting
+                waiting = []
+    return own
 
 
 def turns_of(dataset: Dataset, tokenizer: PreTrainedTokenizerBase) -> Iterator[list[list[int]]]:

@@ -1,0 +1,1 @@
+"""Sort logs that have no labels into tasks."""

@@ -1,0 +1,144 @@
+"""Group tools into tasks, by what they are asked for, by their definitions, and by being called together."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+from sklearn.feature_extraction.text import TfidfTransformer
+
+from peft_tcl.chat.messages import Function
+from peft_tcl.chat.renaming import Words, is_same_tool, renamed_tools
+from peft_tcl.data.discovery.clustering import clusters
+from peft_tcl.data.discovery.general_tools import confirming_tools, helper_tools, is_general_by_name
+from peft_tcl.data.discovery.known import Known
+from peft_tcl.data.discovery.log import Log
+from peft_tcl.data.discovery.tool_use import ToolUse, tool_meanings
+from peft_tcl.data.discovery.words import Embed, Floats, stem, word_counts
+from peft_tcl.utils.grouping import grouped
+
+# Chosen on SGD's validation dialogues that change domain.
+REQUESTS, DEFINITION = 0.4, 0.6  # the shares of two tools' likeness
+SAME_CONVERSATION, SAME_REQUEST = 0.3, 0.3  # what being called together adds to it
+RENAMED = 0.15  # and what it adds if one looks like the other under a new name
+TOGETHER = 0.37  # the least mean affinity between the tools of two groups that are one task
+FED = 0.6  # the share of a group's conversations in which it takes another's results, for the two to be one
+NEAR = 0.32  # the least for a group that is too small to be a task to join another
+
+
+@dataclass(frozen=True)
+class ToolGroups:
+    """`labels` has the task of each tool but the `general` ones, and `meanings` the mean of its requests."""
+
+    labels: dict[int, int]
+    general: set[int]
+    meanings: dict[int, Floats]
+
+
+def group_tools(log: Log, functions: Sequence[Function], known: Known, embed: Embed, least: int) -> ToolGroups:
+    """A known task keeps its tools, and draws their group with them."""
+    general = {tool for tool, function in enumerate(functions) if is_general_by_name(function)}
+    general |= {tool for tool, owners in known.owners.items() if len(owners) > 1}
+    use = ToolUse.of(log, len(functions), general)
+    if not use.leads:
+        return ToolGroups({}, general, {})
+    meanings = tool_meanings(log, use, embed)
+    owners = {tool: labels[0] for tool, labels in known.owners.items()}
+    remembered = {tool: known.means[label] for tool, label in owners.items() if label in known.means}
+    likeness = _likeness(functions, remembered | meanings)
+    general |= confirming_tools(use, meanings, embed) | helper_tools(use, likeness, owners)
+
+    use = ToolUse.of(log, len(functions), general)
+    affinity = likeness + SAME_CONVERSATION * use.in_conversations.beyond_chance
+    affinity += SAME_REQUEST * use.in_requests.beyond_chance
+    tools = sorted({*use.leads, *owners} - general)
+    groups = _with_renamings(tools, functions, use, affinity)
+    groups = _with_fed_ones_joined(groups, log)
+    groups = _with_small_ones_joined(groups, use, affinity, owners, least)
+    labels = _labelled(groups, affinity, owners, len(known.names))
+    return ToolGroups(labels, general, {tool: meanings[tool] for tool in labels if tool in meanings})
+
+
+def _likeness(functions: Sequence[Function], meanings: Mapping[int, Floats]) -> Floats:
+    """`(tools, tools)`, whatever their use together."""
+    texts = [" ".join(stem(word) for part in vars(Words.of_tool(each)).values() for word in part) for each in functions]
+    definitions = TfidfTransformer().fit_transform(word_counts(texts))
+    likeness = DEFINITION * (definitions @ definitions.T).toarray()
+    if meanings:
+        rows = np.stack(list(meanings.values()))
+        likeness[np.ix_(list(meanings), list(meanings))] += REQUESTS * rows @ rows.T
+    return likeness
+
+
+def _with_renamings(tools: list[int], functions: Sequence[Function], use: ToolUse, affinity: Floats) -> list[list[int]]:
+    """The clusters of these tools. One that takes over from another is placed as that one is."""
+    first = {tool: spans[0].start for tool, spans in use.leads.items()}
+    last = {tool: spans[-1].start for tool, spans in use.leads.items()}
+    places = {tool: tool for tool in tools}
+    for new in sorted(first, key=first.__getitem__):
+        alike = [old for old in np.flatnonzero(affinity[new] >= TOGETHER - RENAMED).tolist() if old in places]
+        ended = [old for old in alike if last.get(old, -1) < first[new]]
+        earlier = {functions[old]["name"]: old for old in ended if functions[old]["name"] != functions[new]["name"]}
+        for name in renamed_tools([functions[new]], [functions[old] for old in earlier.values()]).values():
+            old = earlier[name]
+            affinity[[new, old], [old, new]] += RENAMED
+            if is_same_tool(functions[new], functions[old]):
+                places[new] = places[old]
+    rows = list(places.values())
+    numbers = clusters(np.minimum(affinity[np.ix_(rows, rows)], 1), TOGETHER)
+    return list(grouped(zip(numbers.tolist(), tools, strict=True)).values())
+
+
+def _with_fed_ones_joined(groups: list[list[int]], log: Log) -> list[list[int]]:
+    """A group that mostly works on another's results is a step of it, unless those results go to other groups too."""
+    group_of = {tool: number for number, group in enumerate(groups) for tool in group}
+    using = defaultdict(set)
+    fed = defaultdict(set)  # the conversations, by the tool that feeds and the group that is fed
+    for turn, conversation in zip(log.turns, log.conversation_of.tolist(), strict=True):
+        for tool in turn.tools:
+            using[group_of.get(tool)].add(conversation)
+        for source, tool in turn.feeds:
+            if source in group_of and group_of.get(tool, group_of[source]) != group_of[source]:
+                fed[source, group_of[tool]].add(conversation)
+    served = grouped(pair for pair, conversations in fed.items() if len(conversations) > FED * len(using[pair[1]]) + 1)
+    joined = DisjointSet(range(len(groups)))
+    for source, targets in served.items():
+        if len(targets) == 1:
+            joined.merge(group_of[source], targets[0])
+    return list(grouped((joined[number], tool) for tool, number in group_of.items()).values())
+
+
+def _with_small_ones_joined(
+    groups: list[list[int]], use: ToolUse, affinity: Floats, owned: Collection[int], least: int
+) -> list[list[int]]:
+    """A rare tool has too few requests to show its subject well, so less is asked of it."""
+
+    def stands(group: Iterable[int]) -> bool:
+        return any(tool in owned for tool in group) or sum(len(use.leads[tool]) for tool in group) >= least
+
+    homes = {tool: group for group in groups if stands(group) for tool in group}
+    standing = list(homes)
+    joined = [group for group in groups if group[0] in homes]
+    for group in [group for group in groups if group[0] not in homes]:
+        nearness = affinity[np.ix_(group, standing)].mean(0)
+        if standing and nearness.max() >= NEAR:
+            homes[standing[nearness.argmax()]].extend(group)
+        else:
+            joined.append(group)
+    return joined
+
+
+def _labelled(groups: list[list[int]], affinity: Floats, owners: Mapping[int, int], first: int) -> dict[int, int]:
+    labels = {}
+    fresh = count(first)
+    for group in groups:
+        owned = [tool for tool in group if tool in owners]
+        if owned:
+            labels |= {tool: owners.get(tool, owners[owned[affinity[tool, owned].argmax()]]) for tool in group}
+        else:
+            labels |= dict.fromkeys(group, next(fresh))
+    return labels
