@@ -7,6 +7,7 @@ tasks, with a price for a change, and the model learns again from the result.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -16,6 +17,7 @@ from peft_tcl.data.discovery.words import Floats, word_weights
 
 # Chosen on SGD's validation dialogues that change domain.
 SWITCH_COST, LEAST_SWITCH_COST = 10.0, 2.0  # in nats, where no request changes the task and where all do
+ABSENCE_COST = 3.0  # of each turn under a task whose tools its conversation never calls, if it calls others
 ROUNDS = 3
 MID_ANSWER_COST = 1e4  # of a change with no new request, which only a call of another task's tool can pay
 SURE = 1e6
@@ -41,6 +43,7 @@ class TurnModel:
     def labels(self, log: Log, sure: Integers) -> Integers:
         """The task of every turn."""
         costs = np.array([self.switch_cost if turn.request else MID_ANSWER_COST for turn in log.turns])
+        is_call = np.array([bool(turn.tools) for turn in log.turns])
         batches = log.starts[:-1] * self.weights.shape[0] // CELLS_AT_A_TIME
         labels = []
         for conversations in np.split(np.arange(len(log.rows)), np.flatnonzero(np.diff(batches)) + 1):
@@ -48,6 +51,12 @@ class TurnModel:
             part = slice(starts[0], starts[-1])
             scores = (log.words[part] @ self.weights.T).toarray().astype(np.float64)
             given = np.flatnonzero(sure[part] != NO_TASK)
+            conversation = log.conversation_of[part] - conversations[0]
+            calls = given[is_call[part][given]]
+            absence = np.zeros((len(conversations), scores.shape[1]))
+            absence[conversation[calls]] = ABSENCE_COST
+            absence[conversation[calls], sure[part][calls]] = 0.0
+            scores -= absence[conversation]
             scores[given] = -SURE
             scores[given, sure[part][given]] = 0.0
             labels.append(_best_paths(scores, costs[part], starts - starts[0]))
@@ -69,13 +78,16 @@ def _switch_rate(log: Log, sure: Integers) -> float:
 
 
 def _filled(log: Log, sure: Integers) -> Integers:
-    """With the turns that lead up to a conversation's first sure one, and those between two sure ones that agree."""
+    """With the turns before a conversation's first sure one, between two that agree, and in the same answer as one."""
     turns = np.flatnonzero(sure != NO_TASK)
     labels = sure.copy()
-    for before, at in zip([-1, *turns.tolist()], turns.tolist(), strict=False):
+    for before, at in pairwise([-1, *turns.tolist()]):
         start = log.starts[log.conversation_of[at]]
         if before < start or sure[before] == sure[at]:
             labels[max(before, start) : at] = sure[at]
+    for at, turn in enumerate(log.turns):
+        if labels[at] == NO_TASK and not turn.request and at != log.starts[log.conversation_of[at]]:
+            labels[at] = labels[at - 1]
     return labels
 
 
