@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from itertools import chain, compress, islice
+from typing import Any
 
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
@@ -46,6 +46,7 @@ def conversations(dataset: Dataset, what: str = "", notes: Notes | None = None) 
         except ValueError as error:
             notes.skip(where, str(error))
         else:
+            _keep_owners(row, conversation.messages)
             yield conversation, where
 
 
@@ -80,14 +81,12 @@ def requests_of(dataset: Dataset) -> Iterator[list[str]]:
     texts = []
     own_turns = []
     lacks_turns = []
-    for row, where in rows_of(dataset, ""):
-        with suppress(ValueError):
-            messages = conversation_of(row, Notes(), where).messages
-            turns = user_turns(messages)
-            own = user_turns(_own_requests(row, messages))
-            texts.append("\n".join(turns))
-            own_turns.append(own)
-            lacks_turns.append(own != turns)
+    for conversation, _ in conversations(dataset):
+        turns = user_turns(conversation.messages)
+        has_others = any("metadata" in message for message in conversation.messages)
+        texts.append("\n".join(turns))
+        own_turns.append(user_turns(_own_requests(conversation.messages)) if has_others else turns)
+        lacks_turns.append(has_others)
     wholes = whole_conversations(texts)
     cut = set(compress(wholes, lacks_turns))
     joined: dict[int, Counter[str]] = defaultdict(Counter)
@@ -107,23 +106,29 @@ def as_turn_of(task: str, reply: Mapping[str, object]) -> dict[str, object]:
     return {**reply, "weight": 0, "metadata": {_OWNER: task}}
 
 
-def _own_requests(row: Mapping[str, object], messages: list[Message]) -> list[Message]:
-    """The user's messages, but for those whose replies are all marked by `as_turn_of`."""
+def _keep_owners(row: Mapping[str, object], messages: list[Any]) -> None:
+    """Give checked messages the marks of `as_turn_of` again, so that a row which is written from them has those."""
     given = row.get("messages")
-    if _OWNER not in str(given):
-        return messages
-    marks = [turn.get("metadata") for turn in message_list(given)]
-    marks = [None] * (len(messages) - len(marks)) + marks  # A `system` column comes first.
+    if _OWNER in str(given):
+        # From the end, since a `system` column comes before the messages.
+        for message, turn in zip(reversed(messages), reversed(message_list(given)), strict=False):
+            mark = turn.get("metadata")
+            if "weight" in message and isinstance(mark, Mapping) and mark.get(_OWNER):
+                message["metadata"] = {_OWNER: mark[_OWNER]}
+
+
+def _own_requests(messages: list[Message]) -> list[Message]:
+    """The user's messages, but for those whose replies are all other tasks'."""
     own = []
     waiting: list[Message] = []
     is_answered = False
-    for message, mark in zip(messages, marks, strict=False):
+    for message in messages:
         if message["role"] == "user":
             waiting = [message] if is_answered else [*waiting, message]
             is_answered = False
         elif message["role"] == "assistant":
             is_answered = True
-            if not ("weight" in message and isinstance(mark, Mapping) and mark.get(_OWNER)):
+            if "metadata" not in message:
                 own += waiting
                 waiting = []
     return own

@@ -30,7 +30,8 @@ def files(tmp_path_factory):
     for part in (chats.base_model(tokenizer, num_hidden_layers=1, max_position_embeddings=2048), tokenizer):
         part.save_pretrained(folder / "base")
     write(folder / "june.jsonl", wandering("train", "taxi"))
-    may = write(folder / "may.jsonl", wandering("hotel", "taxi"))
+    failed = [chats.user("taxi cab ride"), *use("bookTaxi", passengers=[]), chats.reply("The taxi is yours.")]
+    may = write(folder / "may.jsonl", [*wandering("hotel", "taxi"), failed])  # Screening writes the task's rows anew.
     arguments = ["--data", may, "--model", folder / "base", "--output-dir", folder / "bank", *RECIPE]
     assert main(["train", "--discover-tasks", *map(str, arguments)]) == 0
     return folder

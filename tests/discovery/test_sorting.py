@@ -2,7 +2,7 @@
 
 import json
 import re
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -179,7 +179,7 @@ def test_the_best_paths_are_those_of_a_full_search():
 
         return max(map(list, product(range(3), repeat=stop - start)), key=total)
 
-    expected = [label for span in zip(starts, starts[1:], strict=False) for label in best(*span)]
+    expected = [label for span in pairwise(starts) for label in best(*span)]
     assert _best_paths(scores.copy(), costs, starts).tolist() == expected
 
 
