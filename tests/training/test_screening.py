@@ -207,6 +207,11 @@ def test_the_full_form_of_what_was_said_is_no_wrong_value(said, value):
     assert not screened([*rides(), row(messages, RIDE)]).muted
 
 
+def test_a_misspelling_that_another_call_has_copied_is_no_rival():
+    rows = [row([user("To Edinburg"), calls(("ride", {"city": city}))], RIDE) for city in ("Edinburg", "Edinburgh")]
+    assert not screened([*rides(), *rows]).muted
+
+
 def test_an_argument_that_is_often_not_copied_is_left_alone():
     assert not screened([*rides(20), *rides(20, first=20, city="Home")]).muted
 

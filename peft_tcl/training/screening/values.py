@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from typing import NamedTuple
 
 from ...chat.messages import Function
@@ -19,7 +19,8 @@ COPIED_SHARE = 0.8  # of its values, if the conversation gave another one that t
 ALWAYS_COPIED_SHARE = 0.95  # if it gave none
 MOST_WORDS = 8  # of a value. A longer one is the assistant's own wording.
 LEAST_LETTERS = 3  # of a word's short form, as in "Chi-town"
-SPELLED_ALIKE = 0.8  # by difflib's ratio
+SPELLED_ALIKE = 0.8  # two words, by difflib's ratio
+MISSPELLED = 0.9  # two whole values
 
 _FILLERS = frozenset(("the", "and", "for", "you", "can", "are", "not", "all", "any", "one", "was", "has", "but", "let"))
 
@@ -64,7 +65,7 @@ def _unsaid(logs: Logs, values: list[Value]) -> Iterator[Value]:
     known = {value.words for value in values}
     for value in unsaid:
         said = logs.said_before(value.call)
-        others = {each for each in known.intersection(_runs(said)) if each not in value.words}
+        others = {each for each in known.intersection(_runs(said)) if not _is_variant(each, value.words)}
         for other in sorted(others, key=lambda each: (-len(each), each)):
             said = said.replace(other, " ")  # "San Jose" is no sign of "San Diego".
         words = value.words.split()
@@ -81,6 +82,12 @@ def _spaced(text: str) -> str:
 
 def _is_said(value: Value, said: str) -> bool:
     return value.words.replace(" ", "") in said.replace(" ", "")
+
+
+def _is_variant(other: str, words: str) -> bool:
+    """A part of the value, or a misspelling that a call has copied. Two codes that differ in a digit are not."""
+    has_digits = any(map(str.isdigit, words))
+    return other in words or (not has_digits and SequenceMatcher(None, other, words).ratio() > MISSPELLED)
 
 
 def _resembles(words: list[str], said: set[str]) -> bool:
