@@ -1,10 +1,13 @@
 import gc
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
@@ -47,6 +50,36 @@ def no_waiting_for_the_disk():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_bookkeeping():
+    """Work of the libraries that no test looks at, and that costs as much as a tiny model's."""
+    import datasets
+    import jinja2
+    import torch
+
+    with pytest.MonkeyPatch.context() as patch:
+        for device in (torch.cuda, torch.xpu):  # Each `manual_seed` formats the stack, for an error message.
+            patch.setattr(device, "traceback", SimpleNamespace(format_stack=list))
+        # Each new dataset is pickled and hashed, to name the files of a cache that datasets in memory do not have.
+        random_fingerprint = datasets.fingerprint.generate_random_fingerprint
+        patch.setattr(datasets.arrow_dataset, "generate_fingerprint", lambda dataset: random_fingerprint())
+        environment = jinja2.Template("").environment  # Each save compiles the Hub's template of a model card.
+        patch.setattr(environment, "from_string", cache(environment.from_string))
+        yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports leave little garbage, and many objects that each search for it would walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -63,9 +96,10 @@ def real_encoder(tmp_path_factory):
     environment |= {"HF_HUB_CACHE": own} if (own := os.environ.get(CACHE_VARIABLE)) else {}
     folder = str(tmp_path_factory.mktemp("encoder"))
     code = f"""
-from transformers import AutoModel, AutoTokenizer
-for kind in (AutoModel, AutoTokenizer):
-    kind.from_pretrained({DEFAULT_ENCODER!r}).save_pretrained({folder!r})
+import shutil
+from huggingface_hub import hf_hub_download
+for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+    shutil.copy(hf_hub_download({DEFAULT_ENCODER!r}, name), {folder!r})
 """
     if subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True).returncode:
         pytest.skip(f"{DEFAULT_ENCODER} cannot be fetched")
@@ -74,10 +108,29 @@ for kind in (AutoModel, AutoTokenizer):
 
 @pytest.fixture(scope="module", autouse=True)
 def quick_collections():
-    """`Trainer` collects garbage at each start, which would otherwise walk all of the imported libraries."""
+    """`Trainer` collects garbage at each start, which would otherwise walk all that earlier tests have imported."""
+    gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()
+
+
+@pytest.fixture(scope="session")
+def shared_folder(request, tmp_path_factory):
+    """`shared_folder(fill)` gives a folder that only the first worker to ask has to `fill`. No test may change it."""
+    own = tmp_path_factory.getbasetemp()
+    root = own.parent if hasattr(request.config, "workerinput") else own
+
+    def filled(fill):
+        folder = root / f"{fill.__module__}.{fill.__name__}"
+        is_whole = Path(f"{folder}.done")
+        with FileLock(f"{folder}.lock"):
+            if not is_whole.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                fill(folder)
+                is_whole.touch()
+        return folder
+
+    return filled
 
 
 @pytest.fixture(scope="session")

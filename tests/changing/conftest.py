@@ -24,10 +24,7 @@ def examples(task):
     ]
 
 
-@pytest.fixture(scope="session")
-def trained(tmp_path_factory):
-    """The folder of a bank that has learned `examples`, and routes by meaning. Copy it before a change."""
-    folder = tmp_path_factory.mktemp("trained")
+def learn_examples(folder):
     base = tiny.base_model()
     base.transformer.ln_f.weight.data *= 3  # so that it can be sure of a token
     base.save_pretrained(folder / "base")
@@ -36,7 +33,12 @@ def trained(tmp_path_factory):
     trainer = tiny.trainer(model, folder / "run", num_train_epochs=20, learning_rate=2e-2)
     trainer.train_tasks({task: Dataset.from_list(examples(task)) for task in LABELS})
     trainer.save_model(folder / "bank")
-    return folder / "bank"
+
+
+@pytest.fixture(scope="session")
+def trained(shared_folder):
+    """The folder of a bank that has learned `examples`, and routes by meaning. Copy it before a change."""
+    return shared_folder(learn_examples) / "bank"
 
 
 @pytest.fixture
