@@ -164,6 +164,7 @@ def test_a_failure_in_the_meta_stage_leaves_the_bank_and_the_memory_as_they_were
     assert sizes(trainer) == {"hotel": 16}
 
 
+@pytest.mark.slow
 def test_a_bank_reloaded_in_a_new_process_learns_on_as_an_unbroken_run(tmp_path):
     model = masked()
     trainer = tiny.trainer(model, tmp_path / "run", **META)

@@ -190,6 +190,7 @@ def test_a_task_added_to_a_bf16_model_works_without_autocast():
     assert require_bank(model).blocks[0].delta.grad.any()
 
 
+@pytest.mark.slow
 def test_import_loads_nothing_heavy_beyond_what_peft_does():
     heavy = "{'datasets', 'evaluate', 'matplotlib', 'triton'}"
     code = (

@@ -159,6 +159,7 @@ def test_the_command_makes_a_routed_bank_of_stock_loras(base, tmp_path, capsys):
     assert [(out.task, out.losses) for out in outputs] == [("taxi", {}), ("hotel", {})]
 
 
+@pytest.mark.slow
 def test_stock_peft_loads_an_export_without_this_package(base_dir, tmp_path):
     model = lora_bank(["taxi", "../a b"], "gpt2")
     save_bank(model, tmp_path / "bank")
