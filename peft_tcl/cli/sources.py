@@ -6,6 +6,7 @@ import json
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from .. import dialogue
@@ -78,6 +79,7 @@ def load_tasks(
         return {task: {split: _as_examples(splits[split]) for split in caps} for task, splits in stream.items()}
 
     from ..data import split_by_task
+    from ..data.server_record import has_record
 
     split = next(iter(caps))
     if args.data_dir or (args.mode and not is_stateful):
@@ -85,6 +87,8 @@ def load_tasks(
         raise ValueError(f"{refused} for a stream, and {source!r} is none of {list(STREAMS)}.")
     if is_stateful:
         tasks = dialogue.read_dialogues(source, encoding=args.encoding)
+    elif EXCHANGES.get(args.command) == "sample" and not args.task_column and has_record(Path(source).expanduser()):
+        tasks = {"": read_rows(source, args, ("prompt", "completion"), split)}  # A record has no labels.
     else:
         tasks = split_by_task(read_rows(source, args, required, split))
     return chosen_tasks({task: {split: examples} for task, examples in tasks.items()}, source, args, caps)

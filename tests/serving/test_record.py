@@ -120,6 +120,42 @@ def test_training_on_it_asks_for_discovery(played, bank, tmp_path, capsys):
     assert "--discover-tasks" in capsys.readouterr().err
 
 
+def test_it_is_evaluated_on_its_sample_with_no_labels(played, tmp_path):
+    flags = ["--data", str(played[0]), "--max-new-tokens", "60", "--output-dir", str(tmp_path)]
+    assert main(["evaluate", str(played[1]), *flags]) == 0
+    rows = list(map(json.loads, (tmp_path / "predictions.jsonl").read_text().splitlines()))
+    assert sorted(short(row["expected"]) for row in rows) == ["book_ride3", "find_hotel", "send_fax", "send_fax"]
+
+
+@pytest.mark.slow
+def test_a_server_with_no_bank_comes_to_answer_from_its_own_record(bank, tmp_path):
+    """The loop of docs/upstream.md."""
+    own = tmp_path / "bank"
+    record = tmp_path / "traffic"
+    tools = tools_of(bank)
+
+    def call_of(number):
+        return [chats.user(f"I need a cab ride with a taxi driver to Ely, customer {number}")]
+
+    with front(own, record, tools) as live:
+        live.upstream.reply = lambda messages: RIDE[3]
+        for number in range(30):
+            assert live.ask(call_of(number)).source == "upstream"
+        live.lines(30)
+        flags = ["--model", str(bank.parent / "base"), "--router-encoder", "none", "--method", "tcl-lora", "--no-check"]
+        flags += ["--max-steps", "200", "--learning-rate", "0.01", "--schemas-in-prompt", "false", "--rank", "16"]
+        assert main(["train", "--data", str(record), "--discover-tasks", "--output-dir", str(own), *flags]) == 0
+        shutil.rmtree(record)
+        eventually(lambda: live.service.reloader.loaded)
+        assert {live.reason(call_of(number)) for number in range(30, 50)} == {"uncalibrated"}
+        live.lines(20)
+        assert main(["calibrate", str(own), "--data", str(record), "--precision", "0.7"]) == 0
+        eventually(lambda: live.service.reloader.current.proved)
+        answers = [live.ask(call_of(number)) for number in range(50, 60)]
+    assert sum(each.source == "local" for each in answers) >= 5
+    assert all(called(message(each)) == called(RIDE[3]) for each in answers)
+
+
 def test_its_disagreements_are_the_corrections(played, monkeypatch):
     assert learned(played[0], exchanges="corrections") == ["book_ride3"]
     given = []
