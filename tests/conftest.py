@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import shutil
@@ -71,6 +72,7 @@ def no_bookkeeping():
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Imports leave little garbage, and many objects that each search for it would walk."""
+    atexit.register(gc.unfreeze)  # or Triton's bindings report their objects as leaked
     gc.disable()
     try:
         return (yield)
