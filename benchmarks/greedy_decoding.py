@@ -20,12 +20,15 @@ REMEMBERED_TOKENS = 2000  # of finished replies, to guess from
 class Reply:
     prompt: list[int]
     limit: int
+    opener: int | None = None  # If this is set, a reply that begins with another token ends there.
     written: list[int] = field(default_factory=list)
+    likelihood: float = 1.0  # of what is written
     layers: dict[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)  # keys and values
     cached: int = 0  # how many of the tokens in `layers` count
 
     def is_finished(self, ends: set[int]) -> bool:
-        return len(self.written) == self.limit or bool(ends.intersection(self.written[-1:]))
+        is_given_up = self.opener is not None and self.written[:1] not in ([], [self.opener])
+        return is_given_up or len(self.written) == self.limit or bool(ends.intersection(self.written[-1:]))
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
@@ -81,25 +84,32 @@ def advance(model, replies: list[Reply], ends: set[int], earlier: list[int]) -> 
         use_cache=False,
         feeds=feeds,
     ).logits[0]
-    choices = logits.argmax(-1).split([len(guessed) + 1 for guessed in guesses])
-    for reply, guessed, chosen in zip(replies, guesses, choices, strict=True):
-        for token, expected in zip(chosen.tolist(), [*guessed, None], strict=True):
+    parts = logits.split([len(guessed) + 1 for guessed in guesses])
+    for reply, guessed, own in zip(replies, guesses, parts, strict=True):
+        chances = own.float().softmax(-1).amax(-1).tolist()
+        for token, chance, expected in zip(own.argmax(-1).tolist(), chances, [*guessed, None], strict=True):
             reply.written.append(token)
+            reply.likelihood *= chance
             if token != expected or reply.is_finished(ends):
                 break
         reply.cached = len(reply.prompt) + len(reply.written) - 1
 
 
-@torch.inference_mode()
 def decode(model, prompts: list[list[int]], limits: list[int], ends: set[int], batch_size: int) -> list[list[int]]:
     """Each prompt's reply, of at most its limit in tokens. A finished one has one of the `ends` as its last."""
+    replies = [Reply(prompt, limit) for prompt, limit in zip(prompts, limits, strict=True)]
+    write(model, replies, ends, batch_size)
+    return [reply.written for reply in replies]
+
+
+@torch.inference_mode()
+def write(model, replies: list[Reply], ends: set[int], batch_size: int) -> None:
     kinds = set(getattr(model.config, "layer_types", None) or ())
     if kinds - {"full_attention"} or getattr(model.config, "sliding_window", None):
         raise ValueError(f"The peers need a base with full attention in every layer, not a {model.config.model_type}.")
     AttentionInterface.register(IMPLEMENTATION, attend)
     usual = model.config._attn_implementation
     model.set_attn_implementation(IMPLEMENTATION)
-    replies = [Reply(prompt, limit) for prompt, limit in zip(prompts, limits, strict=True)]
     waiting = sorted(replies, key=lambda reply: reply.prompt, reverse=True)
     running, earlier = [], []
     previous = Reply([], 0)
@@ -121,4 +131,3 @@ def decode(model, prompts: list[list[int]], limits: list[int], ends: set[int], b
                     reply.layers = {}
     finally:
         model.set_attn_implementation(usual)
-    return [reply.written for reply in replies]

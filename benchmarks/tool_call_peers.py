@@ -77,12 +77,17 @@ def head_on_labels_only():
 
 def train_lora(args, folder: Path, services: list[str], rate: float) -> Path:
     """One TRL LoRA on these services' logs, shuffled together, for the sum of their steps."""
+    logs = [log for service in services for log in training_logs(args, service)]
+    return train_on_logs(args, folder, logs, args.steps * len(services), rate)
+
+
+def train_on_logs(args, folder: Path, logs: list[dict], steps: int, rate: float) -> Path:
     from trl import SFTConfig, SFTTrainer
 
     if folder.exists():
         return folder
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    rows = [encode(tokenizer, log) for service in services for log in training_logs(args, service)]
+    rows = [encode(tokenizer, log) for log in logs]
     with unit(args, folder) as draft, tempfile.TemporaryDirectory() as scratch:
         set_seed(args.seed)
         config = SFTConfig(
@@ -92,7 +97,7 @@ def train_lora(args, folder: Path, services: list[str], rate: float) -> Path:
             activation_checkpointing=False,
             save_strategy="no",
             **PEER_SCHEDULE,
-            **shared_arguments(args, args.steps * len(services)),
+            **shared_arguments(args, steps),
         )
         trainer = SFTTrainer(
             load_base(args),

@@ -1,0 +1,199 @@
+"""Months of SGD traffic through the server: how many calls does the bank take over, and for how much training?
+
+python examples/sgd_to_logs.py sgd logs
+python benchmarks/takeover.py --logs logs --work work --output takeover.json --picture takeover.svg
+
+Each month a service arrives. We record its traffic, discover and train the new task, calibrate, and delete the record.
+The peer is one TRL LoRA, retrained each month on all logs so far, and calibrated by the same rule for each service.
+The upstream is a local server that replays the logged answers. A stopped run goes on with the same command.
+"""
+
+import argparse
+import json
+import shutil
+import time
+from pathlib import Path
+
+from common import describe_run, report
+from greedy_decoding import Reply, write
+from matplotlib.figure import Figure
+from peft import PeftModel
+from takeover_traffic import Month, play, read_months, turns_of
+from tool_call_peers import parse_hermes, render, train_on_logs
+from tool_call_scores import CALL_TAG
+from tool_call_work import load_base, unit
+from transformers import AutoTokenizer
+
+from peft_tcl.cli import main as peft_tcl
+from peft_tcl.evaluation.binomial import Trial, interval, proved_threshold
+from peft_tcl.evaluation.calibration import RISK
+from peft_tcl.evaluation.scores import gist
+from peft_tcl.generation.options import CHAT_NEW_TOKENS
+from peft_tcl.utils.svg import as_svg
+
+SIDES = {"ours": ("Ours, with no old logs", "#1f6fb2"), "peer": ("One TRL LoRA, retrained on all logs", "#d98a2b")}
+
+
+def kept(path: Path, make):
+    """What `make` gives, which a later run reads back."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".partial").write_text(json.dumps(make()))
+        path.with_suffix(".partial").rename(path)
+    return json.loads(path.read_text())
+
+
+def command(*words) -> float:
+    """Run a command of `peft-tcl`, and return its CPU seconds."""
+    start = time.process_time()
+    if peft_tcl([str(word) for word in words]):
+        raise RuntimeError(f"`{words[0]}` has failed.")
+    return time.process_time() - start
+
+
+def scored(test: list[list[dict]], answers: list[dict | None]) -> dict:
+    """`answers` has, for each turn, the message that was given locally, if one was."""
+    turns = turns_of(test)
+    due = [answer for (_, _, logged), answer in zip(turns, answers, strict=True) if logged.get("tool_calls")]
+    trials = [
+        Trial(gist(answer) == gist(logged), conversation)
+        for (conversation, _, logged), answer in zip(turns, answers, strict=True)
+        if answer
+    ]
+    return {
+        "calls": len(due),
+        "local_share": 100 * sum(answer is not None for answer in due) / len(due),
+        "local_answers": len(trials),
+        "right": sum(each.is_right for each in trials),
+        "precision_interval": [100 * bound for bound in interval(trials)] if trials else None,
+    }
+
+
+def our_month(args, month: Month) -> dict:
+    bank = args.work / "ours" / "bank"
+    folder = args.work / "ours" / f"month-{month.number}"
+    placement = ("--dtype", args.dtype)
+
+    def recorded(part: str) -> Path:
+        record = folder / part
+        if not record.exists():
+            with unit(args, record) as draft:
+                play(args, bank, getattr(month, part), month.tools, record=draft / "traffic")
+        return record / "traffic"
+
+    def train() -> float:
+        target = ("--from", bank) if month.number > 1 else ("--output-dir", bank, "--model", args.model)
+        recipe = ("--max-steps", args.steps, "--batch-size", args.batch_size, "--seed", args.seed, "--no-check")
+        return command("train", "--data", recorded("train"), "--discover-tasks", *target, *recipe, *placement)
+
+    def calibrate() -> float:
+        return command("calibrate", bank, "--data", recorded("held_out"), "--precision", args.precision, *placement)
+
+    seconds = kept(folder / "training.json", train)
+    calibration_seconds = kept(folder / "calibration.json", calibrate)
+    for part in ("train", "held_out"):
+        shutil.rmtree(folder / part, ignore_errors=True)
+    replies = kept(folder / "test.json", lambda: play(args, bank, month.test, month.tools, audit_rate=0))
+    answers = [reply["message"] if reply["source"] == "local" else None for reply in replies]
+    return {**scored(month.test, answers), "training_seconds": seconds, "calibration_seconds": calibration_seconds}
+
+
+def peer_calls(args, lora: Path, conversations: list[list[dict]], month: Month) -> list[dict | None]:
+    """For each turn on which the peer calls: its message, its confidence, and the service of its tool."""
+    model = PeftModel.from_pretrained(load_base(args), lora, autocast_adapter_dtype=False)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    texts = [render(tokenizer, history, month.tools, True) for _, history, _ in turns_of(conversations)]
+    opener = tokenizer.encode(CALL_TAG, add_special_tokens=False)[0]
+    prompts = tokenizer(texts, add_special_tokens=False)["input_ids"]
+    replies = [Reply(prompt, CHAT_NEW_TOKENS, opener) for prompt in prompts]
+    write(model, replies, {tokenizer.eos_token_id}, batch_size=16)
+    found = []
+    for reply in replies:
+        message = parse_hermes(tokenizer.decode(reply.written[:-1]), finished=True)["message"]
+        is_call = reply.written[-1] == tokenizer.eos_token_id and "tool_calls" in message
+        service = month.service_of.get(message["tool_calls"][0]["function"]["name"]) if is_call else None
+        found.append({"message": message, "confidence": reply.likelihood, "service": service} if service else None)
+    return found
+
+
+def peer_month(args, months: list[Month]) -> dict:
+    month = months[-1]
+    folder = args.work / "peer" / f"month-{month.number}"
+    logs = [{"messages": messages, "tools": month.tools} for each in months for messages in each.train]
+    held_out = [messages for each in months for messages in each.held_out]
+
+    def train() -> float:
+        shutil.rmtree(folder / "lora", ignore_errors=True)
+        start = time.process_time()
+        train_on_logs(args, folder / "lora", logs, args.steps * len(months), args.peer_rate)
+        return time.process_time() - start
+
+    seconds = kept(folder / "training.json", train)
+    calls = kept(folder / "held_out.json", lambda: peer_calls(args, folder / "lora", held_out, month))
+    trials = {service: [] for service in month.service_of.values()}
+    for (conversation, _, logged), call in zip(turns_of(held_out), calls, strict=True):
+        if call:
+            is_right = gist(call["message"]) == gist(logged)
+            trials[call["service"]].append(Trial(is_right, conversation, call["confidence"]))
+    thresholds = {service: proved_threshold(own, args.precision, RISK) for service, own in trials.items()}
+
+    def accepted(call: dict | None) -> dict | None:
+        threshold = call and thresholds[call["service"]]
+        return call["message"] if threshold is not None and call["confidence"] >= threshold else None
+
+    calls = kept(folder / "test.json", lambda: peer_calls(args, folder / "lora", month.test, month))
+    return {**scored(month.test, list(map(accepted, calls))), "training_seconds": seconds}
+
+
+def picture(results: dict[str, list[dict]]) -> str:
+    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
+    shares, costs = figure.subplots(ncols=2)
+    for side, months in results.items():
+        name, colour = SIDES[side]
+        numbers = [str(number) for number in range(1, len(months) + 1)]
+        shares.plot(numbers, [each["local_share"] for each in months], "o-", c=colour, label=name)
+        costs.plot(numbers, [each["training_seconds"] / 60 for each in months], "o-", c=colour)
+    shares.set(title="Tool calls taken over (%)", xlabel="month", ylim=(0, 100))
+    costs.set(title="That month's training (CPU minutes)", xlabel="month", ylim=(0, None))
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return as_svg(figure)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--logs", type=Path, required=True)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--picture", type=Path)
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
+    parser.add_argument("--services", nargs="+", default=["Banks_1", "Services_1", "Homes_1", "Events_2"])
+    parser.add_argument("--dialogues", type=int, default=40, help="to train on, in a service's first month")
+    parser.add_argument("--later-dialogues", type=int, default=4, help="of a service, in each later month")
+    parser.add_argument("--held-out", type=int, default=100, help="dialogues of each service, to calibrate on")
+    parser.add_argument("--test", type=int, default=30, help="dialogues of each service")
+    parser.add_argument("--steps", type=int, default=40, help="for each service")
+    parser.add_argument("--batch-size", type=int, default=1)
+    parser.add_argument("--precision", type=float, default=0.95)
+    parser.add_argument("--peer-rate", type=float, required=True, help="from `tool_calls.py search`")
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args(argv)
+    free = ("logs", "work", "output", "picture", "sides")
+    settings = {name: value for name, value in vars(args).items() if name not in free}
+    if kept(args.work / "settings.json", lambda: settings) != settings:
+        parser.error(f"{args.work} holds work that was made with other settings.")
+    args.run = describe_run(__file__, [])
+
+    months = read_months(args)
+    results = {side: [] for side in args.sides}
+    for month in months:
+        for side, own in results.items():
+            own.append(our_month(args, month) if side == "ours" else peer_month(args, months[: month.number]))
+        report(__file__, args.output, {"settings": settings, **results})
+    if args.picture:
+        args.picture.write_text(picture(results), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
