@@ -7,6 +7,7 @@ The examples must be ones that the bank has not learned. They need no task label
 
 from __future__ import annotations
 
+import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -17,14 +18,17 @@ from ..bank.calibration import Calibration
 from ..bank.files import check_new_folder
 from ..bank.loading import is_hub_id, locate, open_bank, own_tokenizer
 from ..bank.saving import save_bank
-from ..bank.tasks import require_bank
+from ..bank.tasks import HasModules, require_bank
 from ..dialogue.names import SPLITS, STATEFUL, STREAMS
 from ..evaluation.calibration import PRECISION, RISK, calibrate, check_targets
 from ..evaluation.prediction import Row
+from ..evaluation.validity import void_calibrations
 from ..utils.locks import locked_by_run
 from . import devices, flags
 from .output import Result, printable, table
 from .sources import load_tasks
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -67,6 +71,11 @@ def _examples(args: Namespace) -> list[Row]:
         raise ValueError("A threshold is for requests as the server gets them. Pass chat logs, and no --mode stateful.")
     learned = open_bank(locate(args.bank)).bank.task_names if args.data in STREAMS and not args.tasks else list(tasks)
     return [row for task, splits in tasks.items() if task in learned for row in splits[args.split]]
+
+
+def warn_of_void_thresholds(model: HasModules) -> None:
+    for task, reason in void_calibrations(model).items():
+        logger.warning(printable(f"The threshold of {task!r} no longer holds: {reason}. Run `peft-tcl calibrate`."))
 
 
 def calibration_data(found: Mapping[str, Calibration]) -> dict[str, dict[str, object]]:

@@ -34,6 +34,7 @@ from ..routing.turns import user_turns
 from ..utils.locks import locked
 from ..utils.shell import command_line
 from . import devices, flags
+from .calibrate import warn_of_void_thresholds
 from .output import Result, printable, table
 from .sources import load_tasks, read_rows, request_in
 
@@ -109,6 +110,7 @@ def run(args: Namespace) -> Result:
             # --router-encoder is for this run. No rollback would bring the bank's own back.
             require_bank(model).config.router_encoder = open_bank(folder).bank.config.router_encoder
             save_bank(model, output, own_tokenizer(tokenizer))
+    warn_of_void_thresholds(model)
     replaced = {task: before[task] for task, number in _versions(model).items() if number != before[task]}
     return _result(reports, None if args.dry_run else output, replaced)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..dialogue.names import STREAMS
 from . import flags
+from .holdout import Holdout
 from .output import Result, printable, table
 from .sources import read_rows
 
@@ -33,7 +34,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def discover(
-    args: Namespace, source: str, validation: str | None = None, saved_in: Path | None = None
+    args: Namespace,
+    source: str,
+    validation: str | None = None,
+    saved_in: Path | None = None,
+    holdout: Holdout | None = None,
 ) -> Discovery | None:
     """None without the flag. A stopped run has its sorting `saved_in` a folder."""
     from ..data.discovery.api import MIN_CONVERSATIONS, TRAIN, Discovery
@@ -46,6 +51,8 @@ def discover(
     if refused:
         raise ValueError(f"--{refused[0].replace('_', '-')} does not go with --discover-tasks. Leave one of them out.")
     splits = {TRAIN: _unlabelled(source, args, getattr(args, "split", TRAIN))}
+    if holdout:
+        splits[TRAIN] = holdout.rest_of(splits[TRAIN])
     if validation:
         splits["validation"] = _unlabelled(validation, args, "validation")
     return Discovery(splits, args.bank, args.min_conversations or MIN_CONVERSATIONS, args.router_encoder, saved_in)

@@ -29,12 +29,13 @@ from ..evaluation.gate import MAX_DROP, compare, faults
 from ..evaluation.prediction import Options, Row, without_labels
 from ..evaluation.report import Summary, render_report, summarise
 from ..evaluation.scores import LOWER_IS_BETTER
-from ..evaluation.validity import calibrations, void_calibrations
+from ..evaluation.validity import calibrations
 from ..routing.router import Router
 from ..utils.files import write_whole
 from . import devices, flags
+from .calibrate import warn_of_void_thresholds
 from .evaluation_tables import evaluation_lines
-from .output import Result, as_json, printable
+from .output import Result, as_json
 from .sources import load_tasks
 
 logger = logging.getLogger(__name__)
@@ -158,8 +159,7 @@ def _of_candidate(examples: Sequence[Row], args: Namespace, accelerator: Acceler
         Path(args.output_dir).mkdir(parents=True, exist_ok=True)
     evaluation = evaluate(router, examples, options)
     summary = summarise(evaluation, args.mode == STATEFUL)
-    for task, reason in void_calibrations(router.model).items():
-        logger.warning(printable(f"The threshold of {task!r} no longer holds: {reason}. Run `peft-tcl calibrate`."))
+    warn_of_void_thresholds(router.model)
     valid = calibrations(router.model)
     if valid and any("answered_by" in row for row in evaluation.rows):
         summary["handover"] = handover(evaluation.rows, valid, callers_of(router))

@@ -27,6 +27,7 @@ from ..tuners.twa.stock import lora_config_in
 from ..utils.locks import locked
 from ..utils.shell import command_line
 from . import flags, lora, versions
+from .calibrate import warn_of_void_thresholds
 from .output import Result, printable
 from .train import CHECKPOINTS, memory_folders
 
@@ -64,6 +65,7 @@ def run(args: Namespace) -> Result:
             from ..training.memory import Memory
 
             Memory(changed.bank, folder).forget_deleted(memory_folders(folder))
+    warn_of_void_thresholds(changed)
     tasks = changed.bank.task_names
     lines = [f"Task {task!r} has version {number} again." for task, number in outcome.get("versions", {}).items()]
     lines += [f"{outcome['removed']} version(s) are gone for good."] if "removed" in outcome else []

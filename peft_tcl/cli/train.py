@@ -24,6 +24,7 @@ from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, set_seed
 
 from ..assistant.training import check_can_route_dialogues
+from ..bank.calibration import Calibration
 from ..bank.files import TOKENIZER_FILES, check_new_folder, holds_adapter
 from ..bank.loading import DEFAULT_BASE_MODEL, new_bank, open_bank, own_tokenizer
 from ..bank.prototypes import encoders_of
@@ -36,8 +37,11 @@ from ..tuners.sharding import is_sharded
 from ..utils.locks import locked_by_run
 from ..utils.options import overridden
 from . import devices, discovery, flags, options
+from .calibrate import calibration_data, calibration_lines, warn_of_void_thresholds
 from .check import warn_of_interference
 from .dry_run import dry_run
+from .holdout import Holdout
+from .holdout import add_arguments as add_holdout_arguments
 from .output import Result, table
 from .sources import Tasks, chosen_tasks, has_chat_logs, load_tasks
 
@@ -88,6 +92,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     devices.add_arguments(parser)
     flags.add_data_options(parser)
     discovery.add_arguments(parser)
+    add_holdout_arguments(parser)
     options.add_options(parser, left_out=("save_steps", "memory_in_bank"))
 
 
@@ -96,9 +101,10 @@ def run(args: Namespace) -> Result:
     from ..training.resume.progress import Progress
 
     options.check_reporting(args.report_to)
+    holdout = Holdout(args)
     if args.dry_run:
-        found = discovery.discover(args, args.data, args.eval_data)
-        return discovery.with_found_tasks(dry_run(partial(_planned, args, found)), found, args.update)
+        found = discovery.discover(args, args.data, args.eval_data, holdout=holdout)
+        return discovery.with_found_tasks(dry_run(partial(_planned, args, found, holdout)), found, args.update)
     output = _output_dir(args)
     checkpoints = Path(args.checkpoint_dir or output / CHECKPOINTS)
     processes = PartialState(cpu=devices.on_cpu(args))
@@ -112,10 +118,12 @@ def run(args: Namespace) -> Result:
             begun = open_bank(stopped.folder / stopped.bank).bank
             args.model = args.model or begun.config.base_model_name_or_path
             args.method = args.method or begun.manifest.info.get("method")
-        found = discovery.discover(args, args.data, args.eval_data, stopped.folder if stopped else None)
-        tasks = _tasks(args, found)
+        found = discovery.discover(args, args.data, args.eval_data, stopped.folder if stopped else None, holdout)
+        tasks = _tasks(args, found, holdout)
         model, tokenizer, method = _model(args, str(output) if resumes else args.bank, tasks)
         arguments = _arguments(args, method, vars(model.active_peft_config), tasks, output, checkpoints)
+        if holdout.rows and getattr(model.active_peft_config, "single_model", False):
+            raise ValueError(f"All tasks of {method} share one model, with no thresholds. Leave --precision out.")
         saves = []
         known = set(model.task_names if args.update else ())
 
@@ -134,7 +142,8 @@ def run(args: Namespace) -> Result:
                 _place_memory(trainer.memory, args, output)
             is_saved = holds_adapter(output) and not args.memory_in_bank
             runs = trainer.train_tasks(tasks, update=args.update, after_task=save, resume_from_checkpoint=True)
-            if not saves and (runs or not is_saved):
+            calibrated = holdout.calibrate(model, tokenizer, trainer.accelerator) if holdout.rows else {}
+            if calibrated or (not saves and (runs or not is_saved)):
                 save()
             if arguments.push_to_hub and processes.is_main_process:
                 files = [*BANK_FILES, *TOKENIZER_FILES]
@@ -146,17 +155,19 @@ def run(args: Namespace) -> Result:
             )
         except (ValueError, FloatingPointError) as error:
             logger.warning(f"The bank is saved, and could not be checked for taken requests: {error}")
-    return discovery.with_found_tasks(_result(output, method, model.task_names, tasks, runs), found, args.update)
+    warn_of_void_thresholds(model)
+    result = _result(output, method, model.task_names, tasks, runs, calibrated)
+    return discovery.with_found_tasks(result, found, args.update)
 
 
 def _planned(
-    args: Namespace, found: Discovery | None, scratch: str
+    args: Namespace, found: Discovery | None, holdout: Holdout, scratch: str
 ) -> tuple[list[Task], PreTrainedTokenizerBase, dict[str, int]]:
     """The tasks as training would get them."""
     from ..training.inputs import Encoder
     from ..training.plan import Request, make_plan
 
-    tasks = _tasks(args, found)
+    tasks = _tasks(args, found, holdout)
     model, tokenizer, method = _model(args, args.bank, tasks)
     arguments = _arguments(args, method, vars(model.active_peft_config), tasks, Path(scratch), Path(scratch))
     with overridden(arguments, push_to_hub=False, report_to=[]):
@@ -185,7 +196,14 @@ def _arguments(
     return arguments
 
 
-def _result(output: Path, method: str, learned: list[str], tasks: Tasks, runs: dict[str, TrainOutput]) -> Result:
+def _result(
+    output: Path,
+    method: str,
+    learned: list[str],
+    tasks: Tasks,
+    runs: dict[str, TrainOutput],
+    calibrated: dict[str, Calibration],
+) -> Result:
     trained = {
         task: {"examples": len(tasks[task]["train"]), "steps": run.global_step, **run.metrics}
         for task, run in runs.items()
@@ -197,7 +215,9 @@ def _result(output: Path, method: str, learned: list[str], tasks: Tasks, runs: d
     summary = table(header, [[task, *map(entry.get, keys)] for task, entry in trained.items()], decimals=3)
     if not runs:
         summary = "Every task in the data is learned already. Pass --update to train them further."
-    return Result(data, [summary, f"\nThe bank in {output} has {len(learned)} task(s)."])
+    lines = [summary, *(["", *calibration_lines(calibrated)] if calibrated else [])]
+    thresholds = {"calibrations": calibration_data(calibrated)} if calibrated else {}
+    return Result(data | thresholds, [*lines, f"\nThe bank in {output} has {len(learned)} task(s)."])
 
 
 def _output_dir(args: Namespace) -> Path:
@@ -257,11 +277,15 @@ def _memory_beside(bank: Path) -> Path:
     return Path(f"{bank.resolve()}.memory")
 
 
-def _tasks(args: Namespace, found: Discovery | None) -> Tasks:
+def _tasks(args: Namespace, found: Discovery | None, holdout: Holdout) -> Tasks:
     caps = {"train": args.max_examples, "validation": args.max_eval_examples}
     if found:
+        holdout.announce()
         return chosen_tasks(found.tasks(), args.data, args, caps)
     tasks = load_tasks(args.data, args, caps)
+    for splits in tasks.values():
+        splits["train"] = holdout.rest_of(splits["train"])
+    holdout.announce()
     if not args.tasks:  # a partial corpus has said which tasks it has no training examples for
         tasks = {task: splits for task, splits in tasks.items() if len(splits["train"])}
     if not tasks:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import TypedDict
@@ -44,6 +44,7 @@ def calibrate(
     *,
     precision: float = PRECISION,
     risk: float = RISK,
+    tasks: Collection[str] | None = None,
     accelerator: Accelerator | None = None,
     progress: bool = False,
 ) -> dict[str, Calibration]:
@@ -61,10 +62,11 @@ def calibrate(
         examples: Held-out conversations or pairs, such as a `Dataset` from `read_examples`. They need no `task`.
         precision: The least share of right answers, among those that reach the threshold.
         risk: The chance that unlucky examples lead to a threshold with less precision.
+        tasks: Calibrate only these, and leave the others as they are.
         accelerator, progress: As in `score_tasks`.
 
     Returns:
-        A `Calibration` for each task.
+        What `calibrations` now gives.
 
     Raises:
         ValueError: The bank has learned these examples.
@@ -78,7 +80,8 @@ def calibrate(
     bank = require_bank(model)
     router = Router(model, tokenizer, accelerator=accelerator, progress=progress)
     examples = list(examples)
-    _check_can_calibrate(router, bank, examples)
+    tasks = bank.task_names if tasks is None else tasks
+    _check_can_calibrate(router, bank, tasks, examples)
     migrate(bank)  # Saving would do it, and so change how the bank routes.
     _, new_tokens = Generator(router).options({})
     rows = predict(router, cases_of(without_labels(examples)), Options(new_tokens))
@@ -88,7 +91,7 @@ def calibrate(
     earlier = calibrations(model)
     callers = callers_of(router)
     found = {}
-    for task in bank.task_names:
+    for task in tasks:
         trials = trials_of(rows, task, task in callers)
         if not _outweighs(earlier.get(task), trials, precision, risk):
             measured = _calibration(rows, task, task in callers, precision, risk)
@@ -104,12 +107,13 @@ def check_targets(precision: float, risk: float) -> None:
         raise ValueError(f"The risk must be above 0 and at most 0.5; got {risk}.")
 
 
-def _check_can_calibrate(router: Router, bank: Bank, examples: Sequence[Row]) -> None:
+def _check_can_calibrate(router: Router, bank: Bank, tasks: Collection[str], examples: Sequence[Row]) -> None:
     if router.tasks.single_model:
         raise ValueError("All tasks of this bank share one model, so it has no tasks to give thresholds to.")
     if bank.manifest.open_task is not None:
         raise ValueError(f"Task {bank.manifest.open_task!r} is still open. Call finish_task() first.")
-    for task in bank.task_names:
+    for task in tasks:
+        bank.index_of(task)
         learned, total = recorded_overlap(bank, task, examples)
         if learned and learned >= NOTABLE_SHARE * total:
             raise ValueError(

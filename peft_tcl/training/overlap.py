@@ -26,9 +26,16 @@ SMALLEST_BLOCK = 16  # different examples
 MOST_BLOCKS = 32  # of one training
 KEPT_BLOCKS = 16 * MOST_BLOCKS  # of a task, with its updates
 NOTABLE_SHARE = 0.05  # of an evaluation set. Logs repeat a few short requests by themselves.
+HOLDOUT = 0.2  # the share of conversations that is kept out of training, to calibrate on
 _NOT_CONTENT = {"task", "place", "dialogue_id", "kind"}
 
 Examples = Iterable[Mapping[str, object] | Dialogue]
+
+
+def is_held_out(row: Mapping[str, object], share: float) -> bool:
+    """It goes by the conversation alone, so that copies stay together and a later run learns none that this kept."""
+    conversation = row.get("dialogue_id") or row.get("messages") or row.get("prompt")
+    return _hash(conversation) < share * 2**256
 
 
 def warn_of_overlap(task: str, train: Examples, evaluated: Examples) -> None:
@@ -68,9 +75,15 @@ def recorded_overlap(bank: Bank, task: str, evaluated: Examples) -> tuple[int, i
         return 0, 0
     others = set(bank.task_names) - {task}
     own = [each for each in evaluated if (each.task if isinstance(each, Dialogue) else each.get("task")) not in others]
-    found = _found(_hashes(own), blocks)
+    after_holdout = [each for each in own if isinstance(each, Dialogue) or not is_held_out(each, HOLDOUT)]
     toolset = Toolset.of(bank, task)
-    return found if found[0] or toolset is None else _found(_call_hashes(own, toolset.called), blocks)
+    for examples in (own, after_holdout):
+        shared, total = _found(_hashes(examples), blocks)
+        if not shared and toolset:
+            shared, total = _found(_call_hashes(examples, toolset.called), blocks)
+        if shared:
+            return shared, total
+    return 0, len(own)
 
 
 def _found(hashes: list[int], blocks: Mapping[str, int]) -> tuple[int, int]:

@@ -107,3 +107,17 @@ def test_another_dtype_router_or_a_deleted_task_voids_them(calibrated, bank):
 def test_targets_that_cannot_be_meant_are_refused(bank, cli, flags):
     status, _, log = cli("calibrate", bank, "--data", "missing.jsonl", *flags)
     assert status == 1 and "must be" in log
+
+
+@pytest.mark.parametrize("flags", [[], ["--discover-tasks"]])
+def test_train_holds_conversations_out_and_calibrates_on_them(bank, cli, logs, jsonl, flags):
+    data = jsonl(logs("rides", 60), "rides.jsonl")
+    recipe = ("--max-steps", 1, "--learning-rate", 1e-6, "--precision", 0.6, "--no-check")
+    status, result, _ = cli("train", "--data", data, "--from", bank, "--update", *recipe, *flags)
+    held_out = result["calibrations"]["rides"]["answers"]
+    assert status == 0 and 6 <= held_out <= 20 and result["trained"]["rides"]["examples"] == 60 - held_out
+    assert calibrations(load_bank(bank)[0])["rides"].accepted == held_out
+    if not flags:
+        assert f"was trained on at least {60 - held_out}" in cli("calibrate", bank, "--data", data)[2]
+    log = cli("train", "--data", data, "--from", bank, "--update", "--max-steps", 1, "--no-check")[2]
+    assert "The threshold of 'rides' no longer holds: the task has changed" in log
