@@ -21,7 +21,6 @@ from ..formats.state_tracking.dialogues import Dialogue
 from ..formats.state_tracking.state import Exchange, annotated_exchanges, one_line
 from ..generation.packing import packed
 from ..routing.batching import run_batches
-from ..routing.scoring import loss_sums, scoring_batches
 from ..routing.tasks import without_dropout
 from ..routing.viterbi import SWITCH_COST
 from ..utils.grouping import grouped
@@ -222,21 +221,15 @@ def _scores(
     return scores
 
 
-@torch.no_grad()
 def state_losses(
     model: nn.Module, tokenizer: PreTrainedTokenizerBase, dialogues: Sequence[Dialogue]
 ) -> dict[str, float]:
     """Each task's loss for a token of its `Call` lines, when the lines before it are the gold ones."""
     decoder = Decoder(model, tokenizer, constrained=False)
     losses = {}
-    router = decoder.router
     for task, own in grouped((each.task, list(annotated_exchanges(each))) for each in dialogues).items():
         sequences = [one for each in own for one in decoder.transcripts[task].training_sequences(each, replies=False)]
         rows = [(torch.tensor(each.ids[:-1]), torch.tensor(each.labels[1:]), task) for each in sequences]
-        with without_dropout(router.model):
-            batches = ([rows[index] for index in batch] for batch in scoring_batches(rows, None, router.model.device))
-            nats, tokens = zip(
-                *(pair for batch in batches for pair in loss_sums(router.model, router.tasks, batch)), strict=True
-            )
+        nats, tokens = zip(*decoder.router.loss_sums(rows, "Scoring"), strict=True)
         losses[task] = sum(nats) / sum(tokens)
     return losses

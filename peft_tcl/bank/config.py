@@ -91,6 +91,12 @@ class BankConfig(PeftConfig):
             raise newer_format(version)
         return kwargs
 
+    def check_positive(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"{name} must be a whole number of at least 1; got {value!r}.")
+
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in super().to_dict().items() if (key, value) != ("embedding_rows", None)}
 

@@ -13,7 +13,7 @@ from ..utils.options import overridden
 from .archive import KEPT_DELETED, Line, Version
 from .manifest import MEMORY_DIGEST
 from .snapshot import Snapshot
-from .tasks import DEFAULT_TASK, Bank
+from .tasks import Bank
 
 logger = logging.getLogger(__name__)
 
@@ -129,9 +129,7 @@ def corrections_of(bank: Bank, name: str) -> bytes | None:
 
 def roll_back(bank: Bank, name: str, number: int | None = None) -> Version:
     """Give a task the version with this number. By default that is the one before, or a deleted task's last."""
-    open_task = bank.manifest.open_task
-    if open_task is not None and (open_task != DEFAULT_TASK or bank.has_trained_task):
-        raise ValueError(f"Task {open_task!r} is still open. Call finish_task() or delete_task({open_task!r}).")
+    bank.check_all_finished()
     versions, now = versions_of(bank, name)
     line = bank.archive.lines[name]
     numbers = [each.number for each in versions]

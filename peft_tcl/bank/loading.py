@@ -66,13 +66,17 @@ def _check_files(source: str | Path, folder: Path, is_pickled: bool) -> None:
             raise FileNotFoundError(f"{source} is no bank: it has no {name}. Pass the folder that `train` wrote.")
 
 
+def read_config(folder: Path) -> PeftConfig:
+    try:
+        return PeftConfig.from_pretrained(str(folder))
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"{folder / CONFIG_NAME} cannot be read: {error}") from error
+
+
 def open_bank(source: str | Path, token: str | None = None) -> DetachedBank:
     """A saved bank, with its config, manifest and tensors checked against each other."""
     folder = locate(source, token)
-    try:
-        config = PeftConfig.from_pretrained(str(folder))
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise ValueError(f"{folder / CONFIG_NAME} cannot be read: {error}") from error
+    config = read_config(folder)
     if not isinstance(config, BankConfig):
         raise ValueError(f"{source} holds a {type(config).__name__} adapter. Pass a bank that peft_tcl trained.")
     setattr(config, ARCHIVE, Archive.of_folder(folder))

@@ -35,17 +35,15 @@ def copy_tasks(target: Bank, source: Bank, names: Names = None, memory: bool = F
     _check_compatible(target, source)
     renamed = _chosen(source, names)
     check_same_encoder(target.manifest, target.config.router_encoder, source.manifest, list(renamed))
-    open_task = target.manifest.open_task
-    if open_task is not None and (open_task != DEFAULT_TASK or target.has_trained_task):
-        raise ValueError(f"Task {open_task!r} is still open. Call finish_task() or delete_task({open_task!r}).")
+    target.check_all_finished()
     taken = [name for name, count in Counter([*target.manifest.tasks, *renamed.values()]).items() if count > 1]
     if taken:
         raise ValueError(f"The task names {taken} would be there twice. Rename those tasks, or leave them out.")
 
     had_tasks = bool(target.manifest.tasks)
     with target.undone_on_error():
-        if open_task is not None:
-            target.delete_task(open_task)
+        if target.manifest.open_task is not None:
+            target.delete_task(DEFAULT_TASK)
         target.append_tasks(source, renamed)
         task_info = dict(target.manifest.task_info)
         for name in () if memory else task_info.keys() & renamed.values():

@@ -117,6 +117,12 @@ class Bank(nn.Module):
         if update and not known:
             raise ValueError(f"Cannot update unknown task {name!r}. Learned tasks: {finished}; or omit update.")
 
+    def check_all_finished(self) -> None:
+        """A fresh bank's untrained default task may stay open, since it gives way to any other."""
+        open_task = self.manifest.open_task
+        if open_task is not None and (open_task != DEFAULT_TASK or self.has_trained_task):
+            raise ValueError(f"Task {open_task!r} is still open. Call finish_task() or delete_task({open_task!r}).")
+
     def _default_is_open(self) -> bool:
         return self.manifest.open_task == DEFAULT_TASK and not self.manifest.tasks
 

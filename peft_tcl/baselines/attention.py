@@ -61,8 +61,7 @@ class SAPTConfig(LoraBankConfig):
         super().__post_init__()
         self.peft_type = TunerType.SAPT
         check_no_sketches(self)
-        if not isinstance(self.pseudo_prompts, int) or self.pseudo_prompts < 1:
-            raise ValueError(f"pseudo_prompts must be a whole number of at least 1; got {self.pseudo_prompts!r}.")
+        self.check_positive("pseudo_prompts")
 
     def structure(self) -> dict[str, object]:
         return {**super().structure(), "pseudo_prompts": self.pseudo_prompts}

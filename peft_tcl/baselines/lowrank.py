@@ -51,8 +51,7 @@ class LoraBankConfig(BankConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.peft_type = TunerType.LORA_BANK
-        if not isinstance(self.rank, int) or self.rank < 1:
-            raise ValueError(f"rank must be a whole number of at least 1; got {self.rank!r}.")
+        self.check_positive("rank")
         if not isinstance(self.lora_alpha, int | float) or not 0 < self.lora_alpha < math.inf:
             raise ValueError(f"lora_alpha must be a number above 0; got {self.lora_alpha!r}.")
 

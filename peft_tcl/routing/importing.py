@@ -57,8 +57,7 @@ def import_lora(
     bank = as_lora_tasks(require_bank(model), "take a stock LoRA")
     folder = locate(source)
     bank.check_can_add(name, update=False)
-    if bank.manifest.open_task is not None and bank.has_trained_task:
-        raise ValueError(f"Task {bank.manifest.open_task!r} is still open. Call finish_task() first.")
+    bank.check_all_finished()
     config = lora_config_in(folder)
     if config is None:
         raise ValueError(f"{source} holds no stock LoRA. Take the tasks of a bank with import_tasks.")

@@ -143,7 +143,7 @@ class Router:
         tokens = {prompt: prompt_row(prompts[prompt]) for prompt in wanted.any(1).nonzero().flatten().tolist()}
         rows = [(*tokens[prompt], self.tasks.names[task]) for prompt, task in wanted.nonzero().tolist()]
         losses = torch.full(wanted.shape, torch.nan, dtype=torch.float32)
-        losses[wanted] = losses.new_tensor([total / count for total, count in self._loss_sums(rows, "Routing")])
+        losses[wanted] = losses.new_tensor([total / count for total, count in self.loss_sums(rows, "Routing")])
         return losses
 
     def completion_losses(
@@ -161,9 +161,10 @@ class Router:
                 ids = ids if prompt.shortened(context - len(ids)) else ids[: context // 2]
                 (prompt,) = self.format.encode_prompts(self.tokenizer, [given], ["A prompt"], context - len(ids))
             rows.append((*completion_row(prompt, ids), task))
-        return self._loss_sums(rows, "Scoring")
+        return self.loss_sums(rows, "Scoring")
 
-    def _loss_sums(self, rows: Sequence[ScoredRow], label: str) -> list[tuple[float, int]]:
+    def loss_sums(self, rows: Sequence[ScoredRow], label: str) -> list[tuple[float, int]]:
+        """Each row's summed loss, and the tokens that it covers."""
         batches = scoring_batches(rows, self.max_batch_tokens, self.model.device)
         return self.run_batches(
             lambda batch: loss_sums(self.model, self.tasks, [rows[row] for row in batch]), batches, label

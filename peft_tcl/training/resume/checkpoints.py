@@ -13,13 +13,14 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol, TypedDict
+from typing import TypedDict
 
 from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import rotate_checkpoints, sort_checkpoints
 
+from ..._compat import LossCounters
 from ...utils.files import flush, write_whole
 from ...utils.options import overridden
 from ..stopping import Termination
@@ -37,13 +38,6 @@ class Seal(TypedDict):
     losses: list[dict[str, float]]  # for each process
     callbacks: dict[str, list[dict[str, object]]]
     files: dict[str, int]
-
-
-class Counters(Protocol):
-    """The running sums behind a trainer's logged losses."""
-
-    def read(self) -> dict[str, float]: ...
-    def write(self, counters: dict[str, float]) -> None: ...
 
 
 def last_whole_checkpoint(folder: str | Path) -> Path | None:
@@ -73,7 +67,7 @@ class Checkpoints(TrainerCallback):
     """
 
     def __init__(
-        self, save: Callable[[], None], counters: Counters, callbacks: Callable[[], Sequence[TrainerCallback]]
+        self, save: Callable[[], None], counters: LossCounters, callbacks: Callable[[], Sequence[TrainerCallback]]
     ) -> None:
         self.save = save
         self.counters = counters

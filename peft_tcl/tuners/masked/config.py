@@ -32,8 +32,7 @@ class MaskedAdapterConfig(BankConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.peft_type = TunerType.MASKED_ADAPTER
-        if not isinstance(self.bottleneck_size, int) or self.bottleneck_size < 1:
-            raise ValueError(f"bottleneck_size must be a whole number of at least 1; got {self.bottleneck_size!r}.")
+        self.check_positive("bottleneck_size")
         if not isinstance(self.capacity_limit, int | float) or not 0 <= self.capacity_limit < 1:
             raise ValueError(f"capacity_limit is a share, at least 0 and below 1; got {self.capacity_limit!r}.")
         if not isinstance(self.masks, bool):

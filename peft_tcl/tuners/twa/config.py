@@ -62,10 +62,7 @@ class TWAConfig(BankConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.peft_type = TunerType.TWA
-        for name in ("bottleneck_size", "task_embedding_dim", "rank"):
-            value = getattr(self, name)
-            if not isinstance(value, int) or value < 1:
-                raise ValueError(f"{name} must be a whole number of at least 1; got {value!r}.")
+        self.check_positive("bottleneck_size", "task_embedding_dim", "rank")
         choices = {"norm": ["pre", "post"], "activation": [*ACTIVATIONS], "hypernetwork": ["affine", "linear", "none"]}
         choices["adapter_type"] = ["bottleneck", "lora"]
         for name, allowed in choices.items():

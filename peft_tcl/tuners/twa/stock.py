@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, PeftConfig
-from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
+from peft import LoraConfig
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from peft.utils.other import get_pattern_key
 from safetensors.torch import save
 
 from ...bank.files import read_weights
+from ...bank.loading import read_config
 from ...bank.tasks import Bank
 from ...utils.files import write_whole
 from .lora import Factors, LoraTasks
@@ -42,10 +43,7 @@ def as_lora_tasks(bank: Bank, purpose: str) -> LoraTasks:
 
 def lora_config_in(folder: Path) -> LoraConfig | None:
     """None if the folder holds another kind of adapter."""
-    try:
-        config = PeftConfig.from_pretrained(str(folder))
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise ValueError(f"{folder / CONFIG_NAME} cannot be read: {error}") from error
+    config = read_config(folder)
     return config if type(config) is LoraConfig else None
 
 
