@@ -1,14 +1,12 @@
 """A logged request and its response, in any dialect, as the fields of a row."""
 
-import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .dialects import DIALECTS, Call, Response
-from .lookup import Object, as_list, as_object, at, decoded, text_at
-from .messages import Message, Note, checked_messages, role_of
+from .dialects import DIALECTS, Call, Response, as_text_parts
+from .lookup import Object, as_list, as_object, at, decoded, text_at, unquoted
+from .messages import Message, Note, checked_messages, json_text, role_of
 from .responses import chat_messages, is_item, joined_turn
 from .translation import CUT_SHORT, is_unfinished, openai_messages, read_part, unwrapped
 
@@ -30,7 +28,7 @@ class Logged:
         length: How many messages the response has. By default it is the last one, if that is the assistant's.
         session: Whose request it is, such as a session's or a user's id.
         id: The response's own id.
-        previous: The id of a response whose turns the provider put before the request's own.
+        previous: The id, or a `call_key`, of a response whose turns the provider put before the request's own.
         thread: The id of a stored conversation, whose turns it put there.
         time: When the response was made, in seconds. It orders a `thread`.
     """
@@ -55,7 +53,8 @@ def read_request(given: object, note: Note) -> dict[str, Any] | None:
     if at(body, "body") and not at(body, "messages"):
         body = decoded(at(body, "body"))
     if isinstance(body, Mapping) and not _is_message(body):
-        body = next((found for dialect in DIALECTS if (found := dialect.request(body, note)) is not None), body)
+        readings = (dialect.request(body, note) for dialect in DIALECTS)
+        body = next(filter(None, readings), body)
     elif isinstance(body, list | tuple | Mapping):
         body = {"messages": body}
     else:
@@ -82,7 +81,7 @@ def read_response(given: object) -> Response | None:
         status = text_at(body, "status_code")
         return read_response(body["body"]) if status[:1] in ("", "2") else Response([])
     if isinstance(body, Mapping):
-        response = next((found for dialect in DIALECTS if (found := dialect.response(body)) is not None), None)
+        response = next(filter(None, (dialect.response(body) for dialect in DIALECTS)), None)
         if response is None and body.get("error") and body.keys() <= _ERROR_KEYS:
             return Response([])
         if response is not None:
@@ -90,7 +89,7 @@ def read_response(given: object) -> Response | None:
         body = body["messages"] if isinstance(body.get("messages"), list) else [body]
     if not isinstance(body, list | tuple) or not body:
         return None
-    if all(map(_is_message, body)):
+    if all(map(_is_message, body)) and any(map(_is_reply, body)):
         return Response(list(body))
     if all(at(each, "tool_calls") or at(each, "function_call", "name") for each in body):
         return Response([{"content": None, **as_object(each), "role": "assistant"} for each in body])
@@ -118,15 +117,15 @@ def exchange_fields(request: Object, response: Response, note: Note, logged: Log
     choice = request.get("tool_choice")
     fields["tool_choice"] = "auto" if at(choice, "type") == "auto" else choice
     said = {**repeated, **{name: value for name, value in request.items() if value}}
+    user = text_at(said, "user", "safety_identifier") or text_at(said.get("metadata"), "user_id")
+    thread = text_at(said.get("conversation"), "id") or text_at(said, "conversation")
     logged = replace(
         logged,
         length=len(reply),
-        session=logged.session
-        or text_at(said, "user", "safety_identifier")
-        or text_at(said.get("metadata"), "user_id"),
+        session=logged.session or user,
         id=response.id or logged.id,
-        previous=text_at(said, "previous_response_id") or logged.previous,
-        thread=text_at(said.get("conversation"), "id") or text_at(said, "conversation"),
+        previous=text_at(said, "previous_response_id") or logged.previous or _answered_call(history, thread),
+        thread=thread,
         time=said["created_at"] if isinstance(said.get("created_at"), int | float) else 0,
     )
     filled = {name: value for name, value in fields.items() if value or value is False}
@@ -150,7 +149,8 @@ def reply_of(response: Response, note: Note) -> list[Object]:
     if choices > 1:
         note("only the first of a response's 'choices' is learned")
     if is_cut and turns:
-        note(CUT_SHORT)
+        if all(turn.get("weight") != 0 for turn in turns):  # Else its message has said so too.
+            note(CUT_SHORT)
         turns = [{**turn, "weight": 0} for turn in turns]
     elif not turns:
         note(FAILED)
@@ -164,17 +164,14 @@ def reply_of(response: Response, note: Note) -> list[Object]:
 
 def text_response(given: object) -> Response:
     """A reply that is logged as its text or its data alone."""
-    if isinstance(given, str) and given.startswith('"'):
-        with suppress(ValueError):  # Some exports write every cell as JSON.
-            given = json.loads(given)
-    return Response(
-        [
-            {
-                "role": "assistant",
-                "content": given if isinstance(given, str) else json.dumps(given, ensure_ascii=False, default=str),
-            }
-        ]
-    )
+    content = unquoted(given)
+    text = content if isinstance(content, str) else json_text(content)
+    return Response([{"role": "assistant", "content": text}])
+
+
+def call_key(call_id: str) -> str:
+    """Stands for the id of the response that made this call."""
+    return f"call {call_id}"
 
 
 def has_system(request: Object) -> bool:
@@ -186,8 +183,17 @@ def system_turns(system: object, note: Note) -> list[Object]:
     parts = decoded(system)
     if isinstance(parts, list) and parts and all(map(_is_message, parts)):
         return openai_messages(chat_messages(parts, note), note).turns
+    if isinstance(system, list):
+        parts = as_text_parts(system)
     is_parts = isinstance(parts, list) and all(read_part(part) is not None for part in parts)
     return openai_messages([{"role": "system", "content": parts if is_parts else system}], note).turns
+
+
+def _answered_call(history: list[Object], thread: str) -> str:
+    """A request that begins with a result continues the response that made the call, even if it names none."""
+    opening = next((turn for turn in history if role_of(turn.get("role")) != "system"), {})
+    call_id = text_at(opening, "tool_call_id")
+    return call_key(call_id) if call_id and not thread else ""
 
 
 def _has_items(response: Response) -> bool:
@@ -200,6 +206,10 @@ def _is_message(value: object) -> bool:
     turn = unwrapped(value)
     has_content = not turn.keys().isdisjoint(("content", "tool_calls", "function_call"))
     return is_item(value) or (has_content and isinstance(turn.get("role"), str))
+
+
+def _is_reply(message: Object) -> bool:
+    return is_item(message) or role_of(unwrapped(message).get("role")) == "assistant"
 
 
 def _is_pair(value: object) -> bool:

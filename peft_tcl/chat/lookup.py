@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 Object = Mapping[str, Any]
@@ -19,6 +20,14 @@ def decoded(value: Any) -> Any:
         except (ValueError, RecursionError):
             break
     return inner if isinstance(inner, list | dict) else value
+
+
+def unquoted(value: Any) -> Any:
+    """The text of which `value` is the JSON, as in an export that encodes every cell, or else `value` itself."""
+    if isinstance(value, str) and value.startswith('"'):
+        with suppress(ValueError):
+            return json.loads(value)
+    return value
 
 
 def at(value: Any, *path: str) -> Any:

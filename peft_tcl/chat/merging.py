@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .exchanges import Logged
+from .exchanges import Logged, call_key
 from .layouts.common import as_structure
 from .messages import Message, Tool, without_nulls
 from .notes import Notes
@@ -89,7 +89,7 @@ class RequestLog(Generic[Source]):
         self.notes = notes
         self._requests: list[_Request[Source]] = []
         self._turns: dict[str, _Turn] = {}
-        self._answered: dict[str, list[_Turn]] = {}  # by the response's id
+        self._answered: dict[str, list[_Turn] | None] = {}  # by the response's id, and by those of its calls
         self._echoes: set[bytes] = set()  # the marks of all responses, if the log has every request
         self._texts: dict[str, str] = {}  # one copy of each list of tools
         self._nodes: dict[tuple[int, bytes], int] = {}  # by the parent and the turn. A parent has the lower number.
@@ -106,8 +106,13 @@ class RequestLog(Generic[Source]):
     def remember(self, request: Conversation, logged: Logged) -> list[_Turn]:
         """Let `turns_of` know a request, without adding it."""
         turns = [self._turn(message) for message in request.messages]
-        if logged.id and logged.response_length(request.messages):
+        if not logged.response_length(request.messages):
+            return turns
+        if logged.id:
             self._answered[logged.id] = turns
+        for key in map(call_key, turns[-1].call_ids):
+            if self._answered.setdefault(key, turns) != turns:  # Some engines give every first call the same id.
+                self._answered[key] = None
         return turns
 
     def turns_of(self, response_id: str) -> list[Message] | None:

@@ -1,8 +1,8 @@
 """Messages and tools of any dialect, in OpenAI's form. What no dialect knows is left for the checks to name."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from .dialects import DIALECTS, Call, Hosted, Medium, Part, Result, Text, Thought
 from .lookup import Object, as_list, as_object, at, decoded, text_at
@@ -31,6 +31,8 @@ _UNFINISHED = {  # the finish reasons of all providers, in lower case and with l
     *("error", "failed", "malformedfunctioncall", "unexpectedtoolcall", "malformedtooluse", "malformedmodeloutput"),
     "schemaenforcementfailed",
 }
+
+Reading = TypeVar("Reading")
 
 
 class Translation(NamedTuple):
@@ -92,7 +94,7 @@ def unwrapped(turn: Object) -> Object:
     """A message with its `role` and `content` at the top, if some dialect knows where they are."""
     weight = turn.get("weight")
     for _ in range(MAX_WRAPPERS):
-        inner = next((found for dialect in DIALECTS if (found := dialect.message(turn)) is not None), None)
+        inner = _first_reading(dialect.message(turn) for dialect in DIALECTS)
         if inner is None:
             break
         turn = inner
@@ -117,14 +119,18 @@ def is_unfinished(finish_reason: object) -> bool:
     return re.sub("[^a-z]", "", reason).removeprefix("finishreason") in _UNFINISHED
 
 
+def _first_reading(readings: Iterator[Reading | None]) -> Reading | None:
+    return next((reading for reading in readings if reading is not None), None)
+
+
 def _own_part(given: Object) -> Part | None:
-    return next((found for dialect in DIALECTS if (found := dialect.part(given)) is not None), None)
+    return _first_reading(dialect.part(given) for dialect in DIALECTS)
 
 
 def _tools_in(tool: object) -> list[Any] | None:
     if not isinstance(tool, Mapping) or "function" in tool:
         return None
-    return next((found for dialect in DIALECTS if (found := dialect.tools(tool)) is not None), None)
+    return _first_reading(dialect.tools(tool) for dialect in DIALECTS)
 
 
 def _is_plain(turn: Object) -> bool:
@@ -142,7 +148,7 @@ def _is_definition(turn: Object, earlier: list[Object]) -> bool:
     tool = as_object(turn.get("content"))
     function = as_object(tool.get("function")) or tool
     has_schema = tool.get("type") == "function" or not function.keys().isdisjoint(("parameters", "input_schema"))
-    is_built_in = isinstance(turn["content"], Mapping) and "type" in tool if tool else False
+    is_built_in = isinstance(turn.get("content"), Mapping) and "type" in tool
     return ("name" in function and has_schema) or is_built_in or bool(_tools_in(tool))
 
 
@@ -165,10 +171,8 @@ def _translated(given: Object, note: Note) -> list[Object]:
     results = [_result_turn(part) for part in parts if isinstance(part, Result)]
     if role == "tool" and not results:
         return [turn | {"content": _result_content(content, bool(given.get("is_error")))}]
-    is_text = all(isinstance(part, str) for part in content) and content and role != "assistant"
-    if not is_text and not any(
-        part is not None and not isinstance(raw, str) for raw, part in zip(content, parts, strict=True)
-    ):
+    known = [raw for raw, part in zip(content, parts, strict=True) if part is not None and not isinstance(raw, str)]
+    if not known or (None in parts and not any(at(raw, "type") or at(raw, "part_kind") for raw in known)):
         return [turn]  # It is data, or only has parts that the checks know.
     turn |= _from_parts(list(zip(content, parts, strict=True)), turn, note)
     if role == "assistant":
@@ -189,8 +193,6 @@ def _from_parts(parts: list[tuple[Any, Part | None]], turn: Object, note: Note) 
     text = ("" if any(part.is_fragment for part in texts) else "\n").join(part.text for part in texts)
     unknown = [raw for raw, part in parts if part is None]
     fields["content"] = [*([{"type": "text", "text": text}] if text else []), *unknown] if unknown else text
-    if unknown and not text and not any(at(raw, "type") for raw in unknown):
-        raise ValueError(f"has the part {unknown[0]!r:.60}, with no 'type'. Give it the type 'text', or remove it.")
     thoughts = [part.text for part in known if isinstance(part, Thought) and part.text]
     if thoughts and not turn.get("reasoning_content"):
         fields["reasoning_content"] = "\n".join(thoughts)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from peft_tcl.chat.exchanges import Logged
 from peft_tcl.chat.layouts import FIELDS, OPTIONS, VERDICTS, Fields, find_layout, fold
 from peft_tcl.chat.layouts.common import given_turns, is_messages
+from peft_tcl.chat.lookup import decoded
 from peft_tcl.chat.messages import check_text, json_text
 from peft_tcl.chat.notes import Notes
 from peft_tcl.chat.records import Conversation, check_fields, checked_conversation, row_fields
@@ -92,7 +93,10 @@ class ExampleBuilder:
         assert self.trace_layout is not None
         cells = zip(self.header, record.cells, strict=True)
         row = {fold(title): None if is_blank(cell) else _parsed(cell) for title, cell in cells}
-        return list(self.trace_layout.spans(row, partial(notes.add, where=where)))
+        spans = list(self.trace_layout.spans(row, partial(notes.add, where=where)))
+        if not spans and not any(isinstance(decoded(cell), list | dict) for cell in row.values()):
+            raise ValueError("there is no 'prompt' column. Add it, or name the one to use with --prompt-column.")
+        return spans
 
     def _is_pair(self, fields: Fields) -> bool:
         if self.pair is None or not fields.keys().isdisjoint(self.pair.context):

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import IO, Generic, TypeVar
 
+from peft_tcl.chat.exchanges import call_key
 from peft_tcl.chat.layouts import Fields
+from peft_tcl.chat.lookup import objects, text_at
 from peft_tcl.chat.messages import Message, role_of
 from peft_tcl.chat.traces.spans import Span
 
@@ -67,9 +69,15 @@ class Continuations(Generic[Origin]):
                 continue
             for fields, origin in waiting.pop(previous, ()):
                 yield _continued(earlier, fields), origin
-                ready += [fields["logged"].id] if fields["logged"].id in waiting else []
+                ready += [key for key in _keys(fields) if key in waiting]
         for lost in waiting.values():
             yield from ((None, origin) for _, origin in lost)
+
+
+def _keys(fields: Fields) -> list[str]:
+    """What later requests may call this one's response."""
+    calls = objects(fields["messages"][-1].get("tool_calls")) if fields["messages"] else []
+    return [fields["logged"].id, *(call_key(text_at(call, "id")) for call in calls)]
 
 
 def _continued(earlier: list[Message], fields: Fields) -> Fields:

@@ -11,6 +11,7 @@ from functools import lru_cache, partial
 from typing import IO, NamedTuple
 
 from peft_tcl.chat.layouts import Fields, Merge
+from peft_tcl.chat.lookup import unquoted
 from peft_tcl.chat.merging import RequestLog
 from peft_tcl.chat.notes import Notes
 from peft_tcl.chat.records import RejectedRow, checked_conversation
@@ -86,7 +87,7 @@ class SourceReader:
         notes.skip(where, str(error))
 
     def take_trace(self, spans: list[Span]) -> Iterator[PlacedExample]:
-        for span, fields in requests_in(spans, lambda what, span: self.notes.add(what, span.origin.where)):
+        for span, fields in requests_in(spans, lambda span, what: self.notes.add(what, span.origin.where)):
             reader = self.readers[span.origin.table]
             if isinstance(fields, ValueError):
                 self.skip(reader.notes, span.origin.where, fields)
@@ -239,6 +240,7 @@ class TableReader:
         is_named = not has_task and "task" in self.columns.wanted and default_task is not None
         named = {"task": identifier(default_task or "")} if is_named else {}
         if builder.trace_layout:
+            record = record._replace(cells=list(map(unquoted, record.cells)))  # as in Langfuse's CSV
             copied = builder.copied_cells(record) | named
             spans = builder.spans(record, self.whole.notes, where)
             for span in spans:

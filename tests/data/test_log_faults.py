@@ -94,6 +94,14 @@ def test_a_result_that_looks_like_a_definition_is_a_result():
     assert len(conversation.messages) == 4 and conversation.tools == []
 
 
+@pytest.mark.parametrize(
+    "data", [["a", "b"], [{"text": "Ely"}, {"text": "9", "kind": "fare"}], {"role": "cook", "content": "x"}]
+)
+def test_data_that_resembles_messages_or_parts_is_learned_as_json(data):
+    for row in ({"messages": [ASK, {**DONE, "content": data}]}, {"messages": [ASK], "response": data}):
+        assert json.loads(conversation_of(row, Notes(), "").messages[1]["content"]) == data
+
+
 def test_json_text_inside_json_text(read):
     twice = {"name": "book", "arguments": json.dumps(json.dumps(CALL["arguments"]))}
     turns = [ASK, {"role": "assistant", "tool_calls": [twice]}]

@@ -455,6 +455,25 @@ def test_a_history_that_the_provider_kept_is_put_back(read, layout, link, caplog
     assert "continues a response that is not in the log" in caplog.text
 
 
+def test_a_result_finds_its_call_in_another_trace_unless_two_calls_have_its_id(read, caplog):
+    first, (second, answered) = responses()
+    pairs = [first, (second | {"input": ITEMS[2:3]}, answered)]
+    check(read("a.jsonl", lines(observations(pairs))))
+    other = (first[0] | {"input": "A cab to Diss"}, first[1])
+    assert [len(summary(row)) for row in read("a.jsonl", lines(observations([*pairs, other])))] == [3, 3]
+    assert "continues a response that is not in the log" in caplog.text
+
+
+def test_langfuses_table_export_has_json_in_every_cell(read):
+    rows = [{**row, "name": "rides", "model": "m", "sessionId": ""} for row in observations(chat())]
+    rows.append({**rows[0], "id": "e", "model": "text-embedding-3-small", "input": "a", "output": {"count": 1}})
+    text = io.StringIO()
+    csv.writer(text).writerows([rows[0], *(map(json.dumps, row.values()) for row in rows)])
+    found = read("a.csv", text.getvalue(), columns={"task": "name"})
+    check(found)
+    assert found[0]["task"] == "rides"
+
+
 def test_a_stored_response_with_its_input_beside_it(read):
     check(read("a.jsonl", lines(response | request for request, response in responses())))
 
@@ -594,6 +613,7 @@ def generation(**fields):
         (otlp({"gen_ai.operation.name": "chat"}), "has no examples: a generation whose messages were not recorded"),
         (otlp({"http.method": "GET"}), "has no examples: a trace without a request to a model"),
         (responses()[0][1], "the response has no 'input'"),
+        ({"observations": "a"}, "there is no 'prompt' column"),
         ({"input": "a", "output": "b"}, "--prompt-column and --completion-column"),
         ({"data": [{"a": 1}], "meta": {}}, r"lists objects with the keys \['a'\]"),
     ],

@@ -93,6 +93,11 @@ class Dialect:
 DIALECTS: list[Dialect] = []
 
 
+def as_text_parts(items: list[Any]) -> list[Any]:
+    """Some dialects take bare text for a part. Elsewhere a list of texts is data."""
+    return [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
+
+
 def register_dialect(dialect: Dialect) -> None:
     DIALECTS.append(dialect)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..lookup import Object, as_list, as_object, at, first, objects, text_at
 from ..messages import Note, without_nulls
-from . import Call, Dialect, Hosted, Medium, Part, Response, Result, Text, Thought, register_dialect
+from . import Call, Dialect, Hosted, Medium, Part, Response, Result, Text, Thought, as_text_parts, register_dialect
 
 _BUILT_IN = ("google_search", "google_search_retrieval", "code_execution", "url_context", "retrieval", "google_maps")
 _COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")  # text on the wire
@@ -17,7 +17,7 @@ def message(content: Object) -> Object | None:
     if content.get("parts") is None or content.get("content") or "kind" in content:
         return None
     rest = {key: value for key, value in content.items() if key != "parts"}
-    return rest | {"role": content.get("role") or "user", "content": as_list(content["parts"])}
+    return rest | {"role": content.get("role") or "user", "content": as_text_parts(as_list(content["parts"]))}
 
 
 def part(given: Object) -> Part | None:

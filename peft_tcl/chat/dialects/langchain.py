@@ -1,7 +1,7 @@
 """LangChain's messages: serialised, dumped as plain objects, or as its tracers rewrite them."""
 
 from ..lookup import Object, as_list, as_object, at, first, objects, text_at
-from . import Call, Dialect, Part, Response, register_dialect
+from . import Call, Dialect, Part, Response, as_text_parts, register_dialect
 
 _ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool", "function": "tool"}
 _KEPT = ("name", "tool_call_id", "weight")
@@ -22,9 +22,10 @@ def message(given: Object) -> Object | None:
     extra = as_object(fields.get("additional_kwargs"))
     metadata = as_object(fields.get("response_metadata"))
     invalid = [{**call, "type": None, "args": None} for call in objects(fields.get("invalid_tool_calls"))]
+    content = fields["content"]
     turn = {
         "role": role,
-        "content": fields["content"],
+        "content": as_text_parts(content) if isinstance(content, list) and role != "tool" else content,
         "tool_calls": [*as_list(fields.get("tool_calls")), *invalid] or extra.get("tool_calls"),
         "reasoning_content": extra.get("reasoning_content"),
         "refusal": extra.get("refusal"),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..lookup import Object, as_object, at, objects, unflattened
+from ..lookup import Object, as_object, at, first, objects, unflattened
 from . import Dialect, register_dialect
 
 
@@ -24,10 +24,10 @@ def message(given: Object) -> Object | None:
         turn["function_call"] = {"name": name, "arguments": arguments}
     if turn.get("tool_call_id") and turn.get("role") in (None, "user"):  # Anthropic's results are the user's.
         turn["role"] = "tool"
-    reason = given.get("finish_reason") or given.get("done_reason")
-    return ({"role": "assistant", "content": None} if turn.keys() & {"role", "content", "tool_calls"} else {}) | (
-        {"finish_reason": reason} | turn
-    )
+    if turn.keys().isdisjoint(("role", "content", "tool_calls", "function_call")):
+        return None
+    reason = first(given, "finish_reason", "done_reason")
+    return {"role": "assistant", "content": None, "finish_reason": reason} | turn
 
 
 def tools(tool: Object) -> list[Any] | None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..lookup import Object, as_list, objects, text_at
-from . import Call, Dialect, Hosted, Medium, Part, Result, Text, Thought, register_dialect
+from . import Call, Dialect, Hosted, Medium, Part, Result, Text, Thought, as_text_parts, register_dialect
 
 
 def message(given: Object) -> Object | None:
@@ -21,7 +21,7 @@ def message(given: Object) -> Object | None:
             content += prompt if isinstance(prompt, list) else [prompt]
         else:
             content.append(each)
-    return {"role": "user", "content": content, "system": system}
+    return {"role": "user", "content": as_text_parts(content), "system": as_text_parts(system)}
 
 
 def part(given: Object) -> Part | None:

@@ -7,8 +7,7 @@ from . import Dialect, register_dialect
 def message(turn: Object) -> Object | None:
     if turn.get("role") is None and "from" in turn:
         rest = {key: value for key, value in turn.items() if key not in ("from", "value", "markdown")}
-        turn = rest | {"role": turn["from"], "content": turn.get("value")}
-        return message(turn) or turn if turn["role"] else turn
+        return rest | {"role": turn["from"], "content": turn.get("value")}
     if turn.get("role") != "function_call":
         return None
     calls = turn.get("content")

@@ -57,6 +57,8 @@ def _observation(row: Fields, trace: str) -> Span:
     # Langfuse also calls a step a generation if it only names a model, as an agent's may.
     if told.kind != "agent":
         span.kind = _KINDS.get(text_at(row, "type").upper(), told.kind)
+    if "embed" in text_at(row, "model", "providedmodelname").lower():  # Its older clients log these as generations.
+        span.kind = ""
     if told.session.startswith("resp_"):
         span.session = told.session
     named = [{"name": name, **as_object(definition)} for name, definition in definitions.items()]

@@ -5,8 +5,10 @@ from typing import Any
 
 from ..lookup import as_object, at, first, objects, text_at
 from ..messages import Note
-from ..traces.spans import Span
+from ..traces.spans import Kind, Span
 from . import Fields, TraceLayout, folded, register_trace_layout
+
+_KINDS: dict[str, Kind] = {"llm": "generation", "chat_model": "generation", "tool": "tool", "chain": "agent"}
 
 
 def spans(row: Fields, note: Note) -> Iterator[Span]:
@@ -22,7 +24,7 @@ def spans(row: Fields, note: Note) -> Iterator[Span]:
 def _span(run: Fields, trace: str, parent: str) -> Span:
     identity = text_at(run, "id", "runid")
     parent = text_at(run, "parentrunid") or parent
-    kind = text_at(run, "runtype")
+    kind = _KINDS.get(text_at(run, "runtype"), "")
     inputs = as_object(run.get("inputs"))
     prompts = inputs.get("prompts")
     settings = at(run, "extra", "invocation_params")
@@ -30,7 +32,7 @@ def _span(run: Fields, trace: str, parent: str) -> Span:
         text_at(run, "traceid") or trace or parent or identity,
         identity,
         parent=parent,
-        kind="generation" if kind in ("llm", "chat_model") else "tool" if kind == "tool" else "" if parent else "agent",
+        kind="" if kind == "agent" and parent else kind,
         name=text_at(run, "name"),
         time=str(run.get("starttime") or ""),
         # The run's own `session_id` is its project.

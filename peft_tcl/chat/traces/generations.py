@@ -30,35 +30,36 @@ ONLY_ENDS = "a trace without generations is learned from its own input and outpu
 REBUILT = "a generation whose input was not recorded gets that of the generation before it, and the tools' results"
 TOO_DEEP = "a value is nested too deeply. Flatten it."
 
+_RAISE_LIMIT = "Raise the tracer's limit on the length of a value."
 _HIDDEN = ("redacted-by-litellm", "__REDACTED__", "<truncated due to size exceeding limit>")
-_SHORTENED = ("litellm_truncated", "truncated by litellm", "[TRUNCATED]")
+_SHORTENED = ("litellm_truncated", "truncated by litellm")
 _ENVELOPE = {"role", "usage", "usage_metadata", "finish_reason", "finishReason", "tool_calls", "toolCalls", "choices"}
 
 Fields = dict[str, Any]
 
 
-def requests_in(spans: Iterable[Span], note: Callable[[str, Span], None]) -> Iterator[tuple[Span, Fields | ValueError]]:
+def requests_in(spans: Iterable[Span], note: Callable[[Span, str], None]) -> Iterator[tuple[Span, Fields | ValueError]]:
     """Each generation of a trace in order of time, with the fields of its row or with why it cannot be read.
 
     Args:
         spans: All that the rows of a source say of one trace.
-        note: Is told of what is left out, and of its span.
+        note: Is told of a span, and what of it is left out.
     """
     trace = _Trace(spans)
     generations = trace.generations()
     if not generations:
-        note(trace.spans[0].remark or NO_GENERATION, trace.spans[0])
+        note(trace.spans[0], trace.spans[0].remark or NO_GENERATION)
     found: list[tuple[Span, Fields | ValueError]] = []
     for span in generations:
         try:
-            fields = trace.fields_of(span, partial(lambda span, what: note(what, span), span))
+            fields = trace.fields_of(span, partial(note, span))
         except ValueError as error:
             found.append((span, error))
         except RecursionError:
             found.append((span, ValueError(TOO_DEEP)))
         else:
             found += [] if fields is None else [(span, fields)]
-    yield from found
+    yield from found  # Only now, since a later block may have been added to an earlier reply.
 
 
 class _Trace:
@@ -76,19 +77,15 @@ class _Trace:
     def generations(self) -> list[Span]:
         """Where a framework and a client both trace one request, the inner span is nearer to what the model saw."""
         generations = [span for span in self.spans if span.kind == "generation"]
-        recorded = [span for span in generations if span.inputs or span.events or span.outputs]
-        if not recorded:
+        if not any(span.inputs or span.events or span.outputs for span in generations):
             agents = [span for span in self.spans if span.kind == "agent" and _has_dialogue(span)]
             return agents[:1] or generations[:1]
-        outer = {each.id for span in recorded if span.inputs or span.events for each in self._wrappers(span)}
-        covered = outer | {span.id for span in recorded}
+        asked = {span.id for span in generations if span.inputs or span.events}
+        outer = {each.id for span in generations if span.id in asked for each in self._wrappers(span)}
+        inner = [span for span in generations if span.id not in outer]
+        # One without an input adds nothing to a generation around it that has one.
         return [
-            span
-            for span in generations
-            if span.id not in outer
-            and (
-                span.inputs or span.events or not any(each.id in covered and each.kind for each in self._wrappers(span))
-            )
+            span for span in inner if span.id in asked or asked.isdisjoint(each.id for each in self._wrappers(span))
         ]
 
     def fields_of(self, span: Span, note: Note) -> Fields | None:
@@ -303,9 +300,6 @@ def _bare_response(outputs: list[Any], note: Note) -> Response:
     if not isinstance(data, str):
         note("a generation's output that is data, and no message, is learned as JSON text")
     return text_response(output)
-
-
-_RAISE_LIMIT = "Raise the tracer's limit on the length of a value."
 
 
 def _unreadable(span: Span) -> ValueError:
