@@ -18,7 +18,7 @@ _SIGNS = (
     *('"additional_kwargs"', '"role": "tool", "content": {"', "<tool_call>", "<tools>"),
 )
 _SOURCES = ("source", "base64", "mimeType")  # of a block that holds a medium
-_PLAIN = {"role", "content", "name", "tool_call_id", "weight"}
+_PLAIN = {"role", "content", "name", "tool_calls", "tool_call_id", "weight", "refusal", "reasoning_content"}
 _BOOKKEEPING = {
     *("cache_control", "providerOptions", "providerMetadata", "provider_specific_fields", "thinking_blocks"),
     *("finish_reason", "stop_reason", "stop_sequence", "usage", "usage_metadata", "model", "index", "logprobs"),
@@ -56,13 +56,13 @@ def openai_messages(messages: object, note: Note) -> Translation:
     system: object = None
     for number, turn in enumerate(given, 1):
         try:
-            if not _is_plain(turn):
-                turn = unwrapped(turn)
-                system = turn.get("system") or system  # Pydantic AI repeats its instructions in every request.
+            is_plain = _is_plain(turn)
+            turn = turn if is_plain else unwrapped(turn)
+            system = turn.get("system") or system  # Pydantic AI repeats its instructions in every request.
             if _is_definition(turn, turns):
                 tools.append(decoded(turn["content"]))
             else:
-                turns += [turn] if _is_plain(turn) else _translated(turn, note)
+                turns += [turn] if is_plain else _translated(turn, note)
         except ValueError as error:
             raise ValueError(f"turn {number} {error}") from None
     if system:
@@ -85,13 +85,15 @@ def openai_tools(tools: object) -> object:
     return found
 
 
-def needs_translation(messages: str, tools: object) -> bool:
+def needs_translation(messages: str) -> bool:
     """A quick look at JSON text for the common dialects. Any other is translated when the text is used."""
-    return any(sign in messages for sign in _SIGNS) or openai_tools(tools) != decoded(tools)
+    return any(sign in messages for sign in _SIGNS)
 
 
 def unwrapped(turn: Object) -> Object:
     """A message with its `role` and `content` at the top, if some dialect knows where they are."""
+    if _is_plain(turn):
+        return turn
     weight = turn.get("weight")
     for _ in range(MAX_WRAPPERS):
         inner = _first_reading(dialect.message(turn) for dialect in DIALECTS)
@@ -134,9 +136,13 @@ def _tools_in(tool: object) -> list[Any] | None:
 
 
 def _is_plain(turn: Object) -> bool:
+    """Whether it is in OpenAI's form already, as most turns are."""
+    if not turn.keys() <= _PLAIN or turn.get("role") in (None, "function_call"):
+        return False
     content = turn.get("content")
-    is_text = isinstance(content, str) and not content.startswith('[{"')
-    return is_text and turn.keys() <= _PLAIN and turn.get("role") not in (None, "function_call")
+    calls = turn.get("tool_calls") or []
+    is_text = content is None or (isinstance(content, str) and not content.startswith('[{"'))
+    return is_text and isinstance(calls, list) and all(isinstance(call, dict) and "function" in call for call in calls)
 
 
 def _is_definition(turn: Object, earlier: list[Object]) -> bool:

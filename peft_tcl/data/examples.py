@@ -129,7 +129,7 @@ class ExampleBuilder:
             log = _json(fields["prompt"])
         elif len(others) == 1 and others[0] in _LOGS:
             log = _json(fields[others[0]])
-        if _LIST_OF_OBJECTS.match(log) and not needs_translation(log, options.get("tools")):
+        if _LIST_OF_OBJECTS.match(log) and not needs_translation(log):
             # It may be a request with no reply, so its turns are checked by their user.
             return _with_cells(example, {"messages": log, **options})
         self._check_structure(fields)

@@ -2,7 +2,7 @@
 
 from array import array
 
-from peft_tcl.chat.lookup import as_list, at, decoded, first, objects
+from peft_tcl.chat.lookup import as_list, as_object, at
 from peft_tcl.data.examples import TextExample
 
 LEAST_SHARE = 0.25  # In any set of conversations, a few short ones begin like others by chance.
@@ -19,15 +19,16 @@ class RepeatedRows:
         """An example that `is_merged` from requests has each of its turns for a reason."""
         end = 0
         prefix = hash((example.get("task"), example.get("dialogue_id")))
-        for turn in () if is_merged else objects(example.get("messages")):
-            role = first(turn, "role", "from")
-            if end and role != "system":
+        for turn in () if is_merged else as_list(example.get("messages")):
+            if not isinstance(turn, dict) or "system" in (turn.get("role"), turn.get("from")):
+                continue  # The system text may change from one request to the next.
+            role = turn.get("role") or turn.get("from")
+            if end:
                 self._prefixes.append(end)
-            calls = [at(call, "function") or call for call in as_list(turn.get("tool_calls"))]
-            said = [(at(call, "name"), _canonical(at(call, "arguments"))) for call in calls]
-            if role != "system":
-                prefix = hash((prefix, str((role, said or first(turn, "content", "value")))))
-                end = prefix if role in ("assistant", "gpt") and turn.get("weight") in (None, 1) else 0
+            calls = turn.get("tool_calls")
+            said = list(map(_canonical, as_list(calls))) if calls else turn.get("content") or turn.get("value")
+            prefix = hash((prefix, str(role), str(said)))
+            end = prefix if role in ("assistant", "gpt") and turn.get("weight") in (None, 1) else 0
         self._ends.append(end)
 
     def numbers(self) -> set[int]:
@@ -37,6 +38,7 @@ class RepeatedRows:
         return repeated if len(repeated) >= LEAST_SHARE * sum(map(bool, self._ends)) else set()
 
 
-def _canonical(arguments: object) -> object:
-    arguments = decoded(arguments)
-    return sorted(arguments.items()) if isinstance(arguments, dict) else arguments
+def _canonical(call: object) -> object:
+    """A call without its id, and with its arguments in one order."""
+    function = as_object(at(call, "function") or call)
+    return function.get("name"), sorted(as_object(function.get("arguments")).items())

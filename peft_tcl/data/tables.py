@@ -104,7 +104,9 @@ class SourceReader:
             yield from self.take_trace(spans)
         for fields, origin in self.continuations.completed(self.log.turns_of):
             if fields is None:
-                self.notes.add("a request that continues a response that is not in the log is left out", origin.where)
+                self.notes.add(
+                    "a request is left out, since it continues a response that is not found in the log", origin.where
+                )
             else:
                 yield from self.readers[origin.table].take_request(fields, origin)
 

@@ -452,7 +452,7 @@ def test_a_history_that_the_provider_kept_is_put_back(read, layout, link, caplog
     check(read("a.jsonl", lines(layout(pairs))))
     pairs[0][0]["previous_response_id"] = "gone"
     check(read("a.jsonl", lines(layout(pairs))), EXPECTED[:3])
-    assert "continues a response that is not in the log" in caplog.text
+    assert "continues a response that is not found in the log" in caplog.text
 
 
 def test_a_result_finds_its_call_in_another_trace_unless_two_calls_have_its_id(read, caplog):
@@ -461,7 +461,7 @@ def test_a_result_finds_its_call_in_another_trace_unless_two_calls_have_its_id(r
     check(read("a.jsonl", lines(observations(pairs))))
     other = (first[0] | {"input": "A cab to Diss"}, first[1])
     assert [len(summary(row)) for row in read("a.jsonl", lines(observations([*pairs, other])))] == [3, 3]
-    assert "continues a response that is not in the log" in caplog.text
+    assert "continues a response that is not found in the log" in caplog.text
 
 
 def test_langfuses_table_export_has_json_in_every_cell(read):
@@ -559,7 +559,7 @@ def test_blocks_that_are_recorded_without_their_input_are_put_together(read, cap
         step(4, "GENERATION", None, CHAT[4]),
     ]
     check(read("a.json", json.dumps({"trace": {"id": "t"}, "observations": steps})))
-    assert "gets that of the generation before it" in caplog.text
+    assert "continue the generation before it" in caplog.text
     del steps[3]
     with pytest.raises(ValueError, match="span '4': the generation has an output and no input"):
         read("a.json", json.dumps({"trace": {"id": "t"}, "observations": steps}))

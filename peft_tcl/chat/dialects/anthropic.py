@@ -13,7 +13,9 @@ def part(block: Object) -> Part | None:
     if kind == "tool_use":
         return Call(block.get("id"), block.get("name"), block.get("input") or block.get("partial_json"))
     if kind == "tool_result":
-        return Result(block.get("tool_use_id"), None, block.get("content"), bool(block.get("is_error")))
+        return Result(
+            block.get("tool_use_id"), None, _result_content(block.get("content")), bool(block.get("is_error"))
+        )
     if kind == "redacted_thinking":
         return Thought("")
     if kind.endswith(("_tool_use", "_tool_result")):
@@ -21,6 +23,13 @@ def part(block: Object) -> Part | None:
     if kind == "document" and at(block, "source", "type") == "text":
         return Text(text_at(block["source"], "data"))
     return None
+
+
+def _result_content(content: object) -> object:
+    """A list here is of blocks and never of records, so a text block is its text, whatever else it has."""
+    if isinstance(content, list) and all(at(block, "type") == "text" for block in content):
+        return "\n".join(text_at(block, "text") for block in content)
+    return content
 
 
 def tools(tool: Object) -> list[Any] | None:

@@ -56,7 +56,7 @@ def _observation(row: Fields, trace: str) -> Span:
     span.add(told)
     # Langfuse also calls a step a generation if it only names a model, as an agent's may.
     if told.kind != "agent":
-        span.kind = _KINDS.get(text_at(row, "type").upper(), told.kind)
+        span.kind = _KINDS.get(text_at(row, "type").strip().upper(), told.kind)
     if "embed" in text_at(row, "model", "providedmodelname").lower():  # Its older clients log these as generations.
         span.kind = ""
     if told.session.startswith("resp_"):

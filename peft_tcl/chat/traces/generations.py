@@ -27,7 +27,7 @@ from .spans import Span
 NO_CONTENT = "a generation whose messages were not recorded is left out; turn on the capture of content in the tracer"
 NO_GENERATION = "a trace without a request to a model is left out"
 ONLY_ENDS = "a trace without generations is learned from its own input and output, which may lack the calls between"
-REBUILT = "a generation whose input was not recorded gets that of the generation before it, and the tools' results"
+REBUILT = "a generation whose input was not recorded is taken to continue the generation before it"
 TOO_DEEP = "a value is nested too deeply. Flatten it."
 
 _RAISE_LIMIT = "Raise the tracer's limit on the length of a value."
@@ -172,8 +172,9 @@ class _Trace:
             note(REBUILT)
             fields["logged"] = replace(fields["logged"], id=response.id)
             return self._remembered(span, fields)
-        if results or len(reply) != 1 or not reply[0].get("tool_calls"):
+        if results or not span.parent or len(reply) != 1 or not reply[0].get("tool_calls"):
             raise _unreadable(span)
+        note(REBUILT)
         earlier["messages"][-1] = joined_turn(last, reply[0])
         self._remembered(span, earlier)
         return None
