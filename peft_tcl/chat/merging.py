@@ -56,6 +56,11 @@ class _Request(Generic[Source]):
         return tuple(turn.digest for turn in self.turns if turn.role == "system")
 
     @property
+    def instructions(self) -> int:
+        """How many system turns it opens with."""
+        return next((index for index, turn in enumerate(self.turns) if turn.role != "system"), len(self.turns))
+
+    @property
     def repeated(self) -> int:
         """How many turns lie before the end of the history's last assistant turn."""
         return next((index + 1 for index in reversed(range(self.asked)) if self.turns[index].role == "assistant"), 0)
@@ -167,7 +172,7 @@ class RequestLog(Generic[Source]):
             request = self._requests[number]
             earlier = _spoken(self._requests[source].turns)
             lost = earlier[: len(earlier) - len(histories[number])]
-            start = next(index for index, turn in enumerate(request.turns) if turn.role != "system")
+            start = request.instructions
             request.turns = [*request.turns[:start], *lost, *request.turns[start:]]
             request.asked += len(lost)
 
@@ -218,12 +223,34 @@ class RequestLog(Generic[Source]):
                     )
 
     def _merged(self, chain: list[_Request[Source]], taken: set[int]) -> Iterator[Merged[Source]]:
-        """The conversation of a chain of requests, once for each task. `taken` has the nodes that are spoken for."""
+        """The conversation of a chain of requests, once for each task."""
+        last = chain[-1]
+        messages, owners = self._answered_turns(chain, taken)
+        for task, request in {each.task: each for each in chain}.items():
+            learned = {index for index, owner in owners.items() if owner.task == task}
+            if not learned:
+                continue
+            own = [each for each in chain if each.task == task]
+            if any(each.system != request.system for each in own):
+                self.notes.add("the system text changes within a conversation, and the last is learned", request.where)
+            replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+            end = max(replies if request is last else learned)
+            turns: list[Message] = [json.loads(turn.text) for turn in request.turns[: request.instructions]]
+            for index in range(last.instructions, end + 1):
+                is_muted = messages[index]["role"] == "assistant" and index not in learned
+                turns.append({**messages[index], "weight": 0} if is_muted else messages[index])
+            conversation = Conversation(turns, _all_tools(own), json.loads(request.options))
+            yield Merged(conversation, request.where, request.source)
+
+    def _answered_turns(
+        self, chain: list[_Request[Source]], taken: set[int]
+    ) -> tuple[list[Message], dict[int, _Request[Source]]]:
+        """The last request's turns, and the request of each that is learned. History in `taken` is not."""
         last = chain[-1]
         path = self._path(last)
         messages: list[Message] = [json.loads(turn.text) for turn in last.turns]
         replies = {path[index]: index for index, turn in enumerate(last.turns) if turn.role == "assistant"}
-        owners: dict[int, _Request[Source]] = {}  # of each turn that is learned
+        owners: dict[int, _Request[Source]] = {}
         for request in chain:
             for position, node in enumerate(self._path(request)):
                 if request.turns[position].role != "assistant":
@@ -241,20 +268,7 @@ class RequestLog(Generic[Source]):
                         self.notes.add(REWRITTEN, request.where)
                 if is_learned and messages[index].get("weight", 1):
                     owners[index] = request
-        if owners and any(request.system != last.system for request in chain):
-            self.notes.add("the system text changes within a conversation, and the last one is learned", last.where)
-        lasts = {request.task: request for request in chain}
-        for task, request in lasts.items():
-            learned = {index for index, owner in owners.items() if owner.task == task}
-            if not learned:
-                continue
-            end = max(replies.values()) if request is last else max(learned)
-            turns: list[Message] = [
-                {**message, "weight": 0} if message["role"] == "assistant" and index not in learned else message
-                for index, message in enumerate(messages[: end + 1])
-            ]
-            tools = _all_tools([each for each in chain if each.task == task])
-            yield Merged(Conversation(turns, tools, json.loads(request.options)), request.where, request.source)
+        return messages, owners
 
 
 class _Continuation(NamedTuple, Generic[Source]):

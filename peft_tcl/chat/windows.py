@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 KEY_TURNS = 4  # Requests are looked up by their last few turns, and then compared whole.
+LEAST_TURNS = 2  # One turn alone may be a greeting that opens every conversation.
 MAX_CANDIDATES = 8
 
 Turns = tuple[Hashable, ...]
@@ -22,15 +23,14 @@ def window_sources(answered: Sequence[Turns], repeated: Sequence[Turns]) -> list
     """
     endings: dict[Turns, dict[Turns, int]] = defaultdict(dict)
     for number, turns in enumerate(answered):
-        for length in range(1, min(len(turns), KEY_TURNS) + 1):
+        for length in range(LEAST_TURNS, min(len(turns), KEY_TURNS) + 1):
             endings[turns[-length:]].setdefault(turns, number)
     followers: dict[int, list[int]] = defaultdict(list)
     ready = []
     for number, turns in enumerate(repeated):
         candidates = endings.get(turns[-KEY_TURNS:], {})
-        fitting = (
-            [] if len(candidates) > MAX_CANDIDATES else [each for each in candidates if each[-len(turns) :] == turns]
-        )
+        is_telling = len(turns) >= LEAST_TURNS and len(candidates) <= MAX_CANDIDATES
+        fitting = [each for each in candidates if each[-len(turns) :] == turns] if is_telling else []
         if len(fitting) == 1:
             followers[candidates[fitting[0]]].append(number)
         else:

@@ -46,9 +46,9 @@ def read_examples(
 
     Single pairs, as in Alpaca or Rasa, come as `prompt` and `completion`. Conversations of any layout come in their
     stead as JSON text under `messages`, with `tools` and the like beside it; the trainer checks their turns. Where a
-    source has both, a row has None in the other's columns. Logged requests that repeat a conversation's earlier turns
-    become that conversation, with each turn learned once. Blank rows are skipped, and whatever is not honoured is
-    logged as a warning. A pair may hold up to 100,000 characters, and a conversation 1,000,000.
+    source has both, a row has None in the other's columns. The requests in a log or in traces are merged into their
+    conversations, with each turn learned once. Blank rows are skipped, and whatever is not honoured is logged as a
+    warning. A pair may hold up to 100,000 characters, and a conversation 1,000,000.
 
     Args:
         source: A JSON Lines, JSON, CSV, TSV, Parquet, Excel or Rasa YAML file, which may be compressed; a folder or

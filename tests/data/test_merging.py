@@ -97,6 +97,19 @@ def test_a_conversation_may_span_files_and_tasks(tmp_path, caplog):
     assert not caplog.messages
 
 
+def test_each_task_keeps_its_own_system_text(read):
+    rows = [
+        request([{"role": "system", "content": task}, *turns(text)]) | {"task": task}
+        for task, text in [("rides", "a A"), ("hotels", "a A b B")]
+    ]
+    assert [words(row["messages"]) for row in read("a.jsonl", lines(*rows))] == ["rides a A", "hotels a (A) b B"]
+
+
+def test_a_greeting_does_not_join_one_customer_to_another():
+    greeted = [{"role": "assistant", "content": "Hello"}, *turns("b B")]
+    assert words(merged([turns("secret Hello"), greeted])[1]) == "(Hello) b B"
+
+
 def merged(requests, **options):
     log = RequestLog(Notes())
     for messages in requests:
