@@ -48,10 +48,15 @@ def left_out(screening: Screening) -> set[tuple[int, int]]:
 
 
 def screening(args) -> dict:
+    """The rules were chosen on the training logs. The test logs are fewer, too few for some rules."""
+    return {split: screening_of(args, split) for split in ("train", "test")}
+
+
+def screening_of(args, split: str) -> dict:
     calls = defaultdict(list)
     renames = defaultdict(list)
     findings = Counter()
-    paths = sorted((args.logs / args.screened_split).glob("*.jsonl"))
+    paths = sorted((args.logs / split).glob("*.jsonl"))
     for path in paths:
         logs = read_lines(path)
         clean = screened(logs)
@@ -132,7 +137,6 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--work", type=Path, help="where models and predictions are kept")
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results", help="a folder")
     parser.add_argument("--seed", type=int, default=42)
-    parser.add_argument("--screened-split", default="train", help="the logs that `screening` reads")
     parser.add_argument("--service", default="Media_1")
     parser.add_argument("--conditions", nargs="+", choices=CONDITIONS, default=list(CONDITIONS))
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")

@@ -253,6 +253,20 @@ def test_two_tools_with_the_same_arguments_stay_two(lists):
     assert not screened(rows).findings
 
 
+@pytest.mark.parametrize("description", ["TODO", "Get the forecast"])
+def test_a_placeholder_for_a_description_is_no_sign_of_a_renaming(description):
+    first, second = (RIDE | {"name": name, "description": description} for name in ("book", "cancel"))
+    rows = [*rides(2, 0, "book", (first, RAIN)), *rides(2, 2, "cancel", (second, RAIN))]
+    assert not screened(rows).changes_rows
+
+
+def test_tools_that_a_task_has_learned_as_two_stay_two():
+    cab = RIDE | {"name": "cab"}
+    earlier = Toolset.given([{"type": "function", "function": each} for each in (RIDE, cab)])
+    rows = [*rides(2, 0, "cab", (cab,)), *rides(2, 2, "ride", (RIDE,))]
+    assert screened(rows).changes_rows and not screened(rows, earlier).changes_rows
+
+
 def test_a_doubtful_renaming_is_only_reported():
     screening = screened([*rides(4, name="cab", tools=(CAB, RAIN)), *rides(4, first=4)])
     assert not screening.changes_rows and "'cab' gives way to 'ride'" in screening.findings[0].line()

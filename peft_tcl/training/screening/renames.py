@@ -76,11 +76,11 @@ class RenameSearch:
         self.calls = by_tool([call for call in logs.calls if call.error is None])
         self.renames = Renames(tools=dict(usable))
         self.doubtful: dict[str, str] = {}
-        self._functions = {name: _known_by(calls) for name, calls in self.calls.items()} | dict(usable)
+        self._functions = {name: _known_by(calls) for name, calls in self.calls.items()}
+        self._functions |= _without_placeholders(usable, logs.lists)
         self._usual_keys = {name: _usual_keys(self.calls.get(name, [])) for name in self._functions}
-        self._groups: dict[str, set[int]] = defaultdict(
-            set
-        )  # By tool, the lists and the rows' sets of calls that have it.
+        # By tool, the lists and the rows' sets of calls that have it.
+        self._groups: dict[str, set[int]] = defaultdict(set)
         for number, names in enumerate(logs.lists | logs.called_together):
             for name in names:
                 self._groups[name].add(number)
@@ -130,9 +130,11 @@ class RenameSearch:
         if is_same and takes_its_place:
             return True
         separation = self._separation(old, new)
+        if separation is None and is_same:
+            return True
         if separation is None:
             is_alike = takes_its_place or Words.of_tool(before).likeness(Words.of_tool(after)) >= ALIKE
-            return True if is_same else None if is_alike else False
+            return None if is_alike else False
         if separation >= OTHER_REQUESTS:
             return None if takes_its_place else False
         return True if is_same or takes_its_place or separation < SAME_REQUESTS else None
@@ -182,6 +184,20 @@ def _known_by(calls: list[Call]) -> Function:
     """A tool that is not listed has the arguments of its calls."""
     keys = {key for call in calls for key in call.arguments}
     return {"name": calls[0].name, "parameters": {"properties": {key: {} for key in sorted(keys)}}}
+
+
+def _without_placeholders(tools: Mapping[str, Function], lists: set[frozenset[str]]) -> dict[str, Function]:
+    """A description of one word, or one that two tools of a list share, tells nothing about which tool it is."""
+    shared = set()
+    for names in lists:
+        counts = Counter(tools[name].get("description") for name in names if name in tools)
+        shared |= {description for description, count in counts.items() if count > 1}
+    telling = {}
+    for name, tool in tools.items():
+        description = tool.get("description", "")
+        is_placeholder = description in shared or len(plain_words(description)) < 2
+        telling[name] = {"name": name, "parameters": tool["parameters"]} if is_placeholder else tool
+    return telling
 
 
 def _requests(calls: list[Call]) -> list[str]:

@@ -105,7 +105,7 @@ class Screening:
 def screen(dataset: Dataset, what: str, earlier: Toolset | None, is_screened: bool = True) -> Screening:
     """`earlier` is what the task knew, if it is being trained further. Unless it `is_screened`, it only reports."""
     earlier = earlier or Toolset()
-    logs = Logs()
+    logs = Logs(called_together={frozenset(earlier.called)})  # What it has learned as two tools stays two.
     for conversation, place in conversations(dataset, what):
         logs.add(conversation, place)
     usable = {name: tool for name, tool in logs.listed.items() if not schema_fault(tool["parameters"])}
