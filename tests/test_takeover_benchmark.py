@@ -1,4 +1,5 @@
 import json
+import string
 
 import calibration
 import chats
@@ -14,11 +15,11 @@ SERVICES = {
 def write_logs(folder):
     for service, (request, name) in SERVICES.items():
         tools = [{"type": "function", "function": {"name": name, "parameters": {"type": "object", "properties": {}}}}]
+        names = iter(string.ascii_uppercase)
         for split, count in {"train": 20, "validation": 2, "test": 3}.items():
             lines = []
             for number in range(count):
-                asked = chats.user(f"{request} {'?' * (number % 3)}")
-                messages = [asked, chats.calls((name, {})), chats.result(number), chats.reply("It is booked.")]
+                messages = [chats.user(f"{next(names)}. {request}"), chats.calls((name, {})), chats.result(number)]
                 lines.append(json.dumps({"messages": messages, "tools": tools}) + "\n")
             (folder / split).mkdir(parents=True, exist_ok=True)
             (folder / split / f"{service}.jsonl").write_text("".join(lines))

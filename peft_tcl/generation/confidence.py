@@ -25,14 +25,13 @@ class Likelihoods(LogitsProcessor):
     since beams change places.
     """
 
-    def __init__(self, prompts: int, width: int) -> None:
+    def __init__(self, prompts: int) -> None:
         self._prompts = prompts
-        self._width = width
         self._notes: dict[tuple[int, ...], dict[int, float]] = {}
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         chances, tokens = scores.float().softmax(1).topk(min(TOP_TOKENS, scores.shape[1]))
-        rows = zip(input_ids[:, self._width :].tolist(), tokens.tolist(), chances.tolist(), strict=True)
+        rows = zip(input_ids.tolist(), tokens.tolist(), chances.tolist(), strict=True)
         for row, (written, *top) in enumerate(rows):
             self._notes[row * self._prompts // len(scores), *written] = dict(zip(*top, strict=True))
         return scores

@@ -224,7 +224,7 @@ class Generator:
     ) -> list[list[Any]]:
         prompts = [row.prompt for row in batch]
         tasks = [row.task for row in batch]
-        likelihoods = Likelihoods(len(batch), 0)
+        likelihoods = Likelihoods(len(batch))
         processors: list[Processor] = [likelihoods, GrammarProcessor(self.tokenizer, [row.constraint for row in batch])]
         if any(row.banned for row in batch):
             processors.append(partial(without_tokens, [row.banned for row in batch]))
