@@ -1,3 +1,4 @@
+import copy
 import json
 import string
 
@@ -27,7 +28,8 @@ def write_logs(folder):
 
 @pytest.mark.slow
 def test_the_bank_takes_over_month_by_month_from_the_server_s_own_record(tmp_path):
-    tokenizer = chats.tokenizer("qwen2_5")
+    tokenizer = copy.deepcopy(chats.tokenizer("qwen2_5"))
+    tokenizer.eos_token = "<|im_end|>"  # at which the peer stops
     chats.base_model(tokenizer, max_position_embeddings=2048).save_pretrained(tmp_path / "base")
     tokenizer.save_pretrained(tmp_path / "base")
     write_logs(tmp_path / "logs")

@@ -85,7 +85,7 @@ def test_a_negation_is_learned_and_a_yes_still_books(trainer, upper_blocks, monk
 
 def test_a_negation_that_stops_bookings_is_refused_with_each_answer_before_and_after(trainer, nothing_held):
     before = tiny.logits(trainer.model, "rides")
-    with pytest.raises(ValueError, match=r"% of those for other messages at the last turn of .*row \d") as refusal:
+    with pytest.raises(ValueError, match=r"\(other messages at the last turn of .*row \d\)\n  before") as refusal:
         trainer.correct_task("rides", chats.logs(*NEGATIONS))
     assert torch.equal(tiny.logits(trainer.model, "rides"), before)
 
