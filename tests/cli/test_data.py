@@ -60,7 +60,7 @@ def test_conversations_are_printed_as_a_log_that_reads_the_same(tmp_path, capsys
 def test_only_training_skips_a_row_and_rows_know_their_lines(tmp_path, caplog):
     path = tmp_path / "a.csv"
     path.write_text("prompt,completion\na,b\nc,\nd,e\n")
-    flags = {"seed": 0, "mode": None, "data_dir": None, "tasks": None, "encoding": None}
+    flags = {"seed": 0, "mode": None, "data_dir": None, "tasks": None, "encoding": None, "task_column": None}
     rows = load_tasks(str(path), Namespace(command="train", **flags), {"train": None})["a"]["train"]
     assert list(rows["place"]) == [f"{path}, line 2", f"{path}, line 4"]
     assert f"Skipped 1 row ({path}, line 3): 'completion' is empty. Fill it in" in caplog.text
