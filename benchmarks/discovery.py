@@ -152,7 +152,8 @@ def months(args) -> list[dict]:
         start = ["--from", bank, "--update"] if bank else ["--model", args.small_model]
         bank = folder / f"bank{month}"
         if month < MONTHS and not bank.exists():
-            recipe = ["--max-steps", 1, "--batch-size", 1, "--max-examples", 40, "--max-length", 2048, "--no-check"]
+            recipe = ["--max-steps", 1, "--batch-size", 1, "--max-examples", 40, "--max-length", 256, "--no-check"]
+            recipe += ["--learning-rate", 1e-3, "--hypernetwork", "none", "--schemas-in-prompt", "false"]
             command("train", "--data", path, "--discover-tasks", "--output-dir", bank, *start, *recipe)
     return results
 

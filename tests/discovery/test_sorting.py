@@ -154,6 +154,12 @@ def test_a_broken_row_is_skipped_and_wrong_arguments_are_named(caplog):
         discover_tasks({"test": tiny.dataset("hotel")})
 
 
+@pytest.mark.parametrize("properties", [[], {"guests": {"enum": 5}}])
+def test_a_tool_with_a_broken_schema_is_still_sorted(properties):
+    broken = {"type": "function", "function": {"name": "find_hotels", "parameters": {"properties": properties}}}
+    assert called(discover_tasks(dataset(wandering("hotel"), [broken]))) == {"hotels": {"find_hotels"}}
+
+
 def test_a_name_has_no_person_address_or_rare_word():
     texts = [f"Priya here, I am Priya, priya@mail.com, about parcels and secret{chr(97 + n)}" for n in range(20)]
     texts += ["my parcel is late, says nakamura"] * 4

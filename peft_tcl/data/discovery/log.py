@@ -19,6 +19,7 @@ from peft_tcl.chat.messages import Function, FunctionCall, Tool, checked_tools
 from peft_tcl.chat.notes import Notes
 from peft_tcl.chat.records import Conversation, RejectedRow, conversation_of
 from peft_tcl.chat.renaming import Words
+from peft_tcl.chat.schemas import schema_fault
 from peft_tcl.data.discovery.words import word_counts
 from peft_tcl.privacy.sharing import whole_conversations
 from peft_tcl.training.conversations import rows_of
@@ -56,6 +57,8 @@ class ToolIndex:
     def position(self, function: Function) -> int:
         outline = (function["name"], function.get("description", ""), *_arguments(function))
         if outline not in self._by_outline:
+            if schema_fault(function["parameters"]):  # which training reports
+                function = {**function, "parameters": {}}
             self._by_outline[outline] = self._find_or_add(function)
         return self._by_outline[outline]
 

@@ -26,6 +26,7 @@ REQUESTS, DEFINITION = 0.4, 0.6  # the shares of two tools' likeness
 SAME_CONVERSATION, SAME_REQUEST = 0.3, 0.3  # what being called together adds to it
 RENAMED = 0.15  # and what it adds if one looks like the other under a new name
 TOGETHER = 0.37  # the least mean affinity between the tools of two groups that are one task
+SHARED_WORDS = 0.3  # the cosine of two definitions that plainly share words
 FED = 0.6  # the share of a group's conversations in which it takes another's results, for the two to be one
 NEAR = 0.32  # the least for a group that is too small to be a task to join another
 
@@ -49,11 +50,15 @@ def group_tools(log: Log, functions: Sequence[Function], known: Known, embed: Em
     meanings = tool_meanings(log, use, embed)
     owners = {tool: labels[0] for tool, labels in known.owners.items()}
     remembered = {tool: known.means[label] for tool, label in owners.items() if label in known.means}
-    likeness = _likeness(functions, remembered | meanings)
+    wording = _wording(functions)
+    likeness = DEFINITION * wording + REQUESTS * _meaning(len(functions), remembered | meanings)
     general |= confirming_tools(use, meanings, embed) | helper_tools(use, likeness, owners)
 
     use = ToolUse.of(log, len(functions), general)
-    affinity = likeness + SAME_CONVERSATION * use.in_conversations.beyond_chance
+    # A new domain is often used beside an old one. So a new tool must also share words with a known one for it to count.
+    is_known = np.isin(np.arange(len(functions)), list(owners))
+    trust = np.where(is_known[:, None] == is_known, 1.0, (wording / SHARED_WORDS).clip(max=1))
+    affinity = likeness + SAME_CONVERSATION * trust * use.in_conversations.beyond_chance
     affinity += SAME_REQUEST * use.in_requests.beyond_chance
     tools = sorted({*use.leads, *owners} - general)
     groups = _with_renamings(tools, functions, use, affinity)
@@ -63,15 +68,20 @@ def group_tools(log: Log, functions: Sequence[Function], known: Known, embed: Em
     return ToolGroups(labels, general, {tool: meanings[tool] for tool in labels if tool in meanings})
 
 
-def _likeness(functions: Sequence[Function], meanings: Mapping[int, Floats]) -> Floats:
-    """`(tools, tools)`, whatever their use together."""
+def _wording(functions: Sequence[Function]) -> Floats:
+    """`(tools, tools)`: the cosines of the definitions' words."""
     texts = [" ".join(stem(word) for part in vars(Words.of_tool(each)).values() for word in part) for each in functions]
     definitions = TfidfTransformer().fit_transform(word_counts(texts))
-    likeness = DEFINITION * (definitions @ definitions.T).toarray()
+    return (definitions @ definitions.T).toarray()
+
+
+def _meaning(tools: int, meanings: Mapping[int, Floats]) -> Floats:
+    """`(tools, tools)`: the cosines of the requests' means, and 0 for a tool without one."""
+    cosines = np.zeros((tools, tools), np.float32)
     if meanings:
         rows = np.stack(list(meanings.values()))
-        likeness[np.ix_(list(meanings), list(meanings))] += REQUESTS * rows @ rows.T
-    return likeness
+        cosines[np.ix_(list(meanings), list(meanings))] = rows @ rows.T
+    return cosines
 
 
 def _with_renamings(tools: list[int], functions: Sequence[Function], use: ToolUse, affinity: Floats) -> list[list[int]]:
