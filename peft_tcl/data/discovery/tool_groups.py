@@ -55,7 +55,7 @@ def group_tools(log: Log, functions: Sequence[Function], known: Known, embed: Em
     general |= confirming_tools(use, meanings, embed) | helper_tools(use, likeness, owners)
 
     use = ToolUse.of(log, len(functions), general)
-    # A new domain is often used beside an old one. So a new tool must also share words with a known one for it to count.
+    # A new domain is often used beside an old one. That counts only if their tools share words too.
     is_known = np.isin(np.arange(len(functions)), list(owners))
     trust = np.where(is_known[:, None] == is_known, 1.0, (wording / SHARED_WORDS).clip(max=1))
     affinity = likeness + SAME_CONVERSATION * trust * use.in_conversations.beyond_chance
