@@ -75,6 +75,13 @@ def test_a_login_that_opens_every_conversation_is_no_task_and_joins_none_to_anot
     assert called(discover_tasks(dataset(conversations))) == {task: {*own, "log_in"} for task, own in THREE.items()}
 
 
+def test_a_domain_that_opens_some_conversations_is_no_login():
+    opened = [[*visit("hotel", number), *visit(other, number)] for other in ("taxi", "train") for number in range(12)]
+    others = [[user(f"Zzz {number}"), *use("snooze")] for number in range(24)]
+    tasks = called(discover_tasks(dataset([*opened, *others]), min_conversations=5))
+    assert sum("find_hotels" in tools for tools in tasks.values()) == 1
+
+
 def test_tools_that_only_sound_general_are_not():
     names = ("transfer_to_account", "get_plan", "plan_trip", "call_taxi", "close_account", "get_user", "call_user")
     assert [name for name in names if is_general_by_name(tool(name)["function"])] == []

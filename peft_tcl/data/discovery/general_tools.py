@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from peft_tcl.chat.final_answers import takes_final_answer
 from peft_tcl.chat.messages import Function
 from peft_tcl.data.discovery.tool_use import ToolUse
-from peft_tcl.data.discovery.words import Embed, Floats, words_of_name
+from peft_tcl.data.discovery.words import Embed, Floats, stem, subject_words, words_of_name
 from peft_tcl.routing.score_fusion import ALIKE, FOLLOW_UPS
 
 MOSTLY = 0.7
@@ -42,17 +42,20 @@ def confirming_tools(use: ToolUse, meanings: Mapping[int, Floats], embed: Embed)
     return {tool for tool, mean in meanings.items() if follows[tool] and (follow_ups @ mean).max() >= ALIKE}
 
 
-def helper_tools(use: ToolUse, likeness: Floats, owned: Collection[int]) -> set[int]:
+def helper_tools(use: ToolUse, functions: Sequence[Function], likeness: Floats, owned: Collection[int]) -> set[int]:
     """Those that serve tools of different subjects: within their requests, as a clock does, or first, as a login."""
     requests = use.in_requests
     conversations = use.in_conversations
+    subjects = [set(map(stem, subject_words(function["name"]))) for function in functions]
     helpers = set()
     is_inside = requests.accompanied >= MOSTLY
-    is_first = (conversations.accompanied >= MOSTLY) & (use.openings >= MOSTLY * conversations.uses)
+    is_first = (conversations.accompanied >= MOSTLY) & (use.openings >= MOSTLY * use.openings.sum())
     for tool in np.flatnonzero(is_inside | is_first).tolist():
         in_requests = is_inside[tool] & (requests.given[:, tool] >= SOMETIMES)
         in_conversations = is_first[tool] & (conversations.given[:, tool] >= MOSTLY)
         served = [other for other in np.flatnonzero(in_requests | in_conversations).tolist() if other != tool]
+        if any(subjects[tool] & subjects[other] for other in served) and not is_inside[tool]:
+            continue  # `find_events` opens conversations as a part of its own subject, with `buy_event_tickets`.
         pairs = np.ix_(served, served)
         are_apart = np.maximum(requests.given[pairs], requests.given[pairs].T) < SOMETIMES
         if not is_inside[tool]:  # The tools of a subject that opens every conversation are in each other's company.

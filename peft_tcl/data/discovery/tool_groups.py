@@ -52,7 +52,7 @@ def group_tools(log: Log, functions: Sequence[Function], known: Known, embed: Em
     remembered = {tool: known.means[label] for tool, label in owners.items() if label in known.means}
     wording = _wording(functions)
     likeness = DEFINITION * wording + REQUESTS * _meaning(len(functions), remembered | meanings)
-    general |= confirming_tools(use, meanings, embed) | helper_tools(use, likeness, owners)
+    general |= confirming_tools(use, meanings, embed) | helper_tools(use, functions, likeness, owners)
 
     use = ToolUse.of(log, len(functions), general)
     # A new domain is often used beside an old one. That counts only if their tools share words too.

@@ -17,7 +17,7 @@ from peft_tcl.data.discovery.words import Floats, word_weights
 
 # Chosen on SGD's validation dialogues that change domain.
 SWITCH_COST, LEAST_SWITCH_COST = 10.0, 2.0  # in nats, where no request changes the task and where all do
-ABSENCE_COST = 3.0  # of each turn under a task whose tools its conversation never calls, if it calls others
+ABSENCE_COST = 6.0  # of each turn under a task whose tools its conversation never calls, if it calls others
 ROUNDS = 3
 MID_ANSWER_COST = 1e4  # of a change with no new request, which only a call of another task's tool can pay
 SURE = 1e6
