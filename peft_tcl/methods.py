@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
@@ -80,7 +81,7 @@ class Method:
             return False
         return self.has_setting(name) or not any(method.has_setting(name) for method in methods)
 
-    @property
+    @cached_property
     def strategy_class(self) -> type[Strategy]:
         from .baselines import strategies
         from .training.strategy import default_strategy

@@ -29,8 +29,9 @@ _OWNER = "learned_by"  # in the `metadata` of an assistant's turn: the other tas
 def rows_of(dataset: Dataset, what: str) -> Iterator[tuple[dict[str, object], str]]:
     """Each row, and how to name it in a message."""
     for first in range(0, len(dataset), ROWS_AT_A_TIME):
-        rows = dataset.select(range(first, min(first + ROWS_AT_A_TIME, len(dataset)))).to_list()
-        for number, row in enumerate(rows, first):
+        last = min(first + ROWS_AT_A_TIME, len(dataset))
+        part = dataset.select(range(first, last)) if len(dataset) > ROWS_AT_A_TIME else dataset
+        for number, row in enumerate(part.to_list(), first):
             is_place = isinstance(place := row.get(PLACE), str) and (", line " in place or ", row " in place)
             yield row, place if is_place else f"{what}, row {number}"
 

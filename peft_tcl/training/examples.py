@@ -160,7 +160,7 @@ def encode(
         own_notes.add(f"{what}: {length.note(len(dataset))}", "")
     if notes is None:
         own_notes.warn(logger)
-    return concatenate_datasets(parts)
+    return concatenate_datasets(parts) if len(parts) > 1 else parts[0]
 
 
 @dataclass
