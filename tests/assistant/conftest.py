@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 import talk
 
@@ -8,8 +6,8 @@ from peft_tcl.cli import main
 
 
 @pytest.fixture(scope="session")
-def talk_base(tmp_path_factory):
-    return talk.save_base(tmp_path_factory.mktemp("talk_base"))
+def talk_base(shared_folder):
+    return str(shared_folder(talk.save_base))
 
 
 @pytest.fixture(scope="session")
@@ -18,14 +16,15 @@ def dialogues_file(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def talk_bank(talk_base, dialogues_file, tmp_path_factory):
+def talk_bank(talk_base, dialogues_file, shared_folder):
     """The folder of a bank that has learned its two tasks' dialogues by heart."""
-    folder = tmp_path_factory.mktemp("talk") / "bank"
-    gc.freeze()
-    data = ["--data", str(dialogues_file), "--mode", "stateful", "--model", talk_base, "--output-dir", str(folder)]
-    recipe = ["--max-steps", "120", "--batch-size", "6", "--learning-rate", "0.01", "--bottleneck-size", "64"]
-    assert main(["train", *data, *recipe]) == 0
-    return folder
+
+    def learn_dialogues(folder):
+        data = ["--data", str(dialogues_file), "--mode", "stateful", "--model", talk_base]
+        recipe = ["--max-steps", "120", "--batch-size", "6", "--learning-rate", "0.01", "--bottleneck-size", "64"]
+        assert main(["train", *data, *recipe, "--output-dir", str(folder / "bank")]) == 0
+
+    return shared_folder(learn_dialogues) / "bank"
 
 
 @pytest.fixture(scope="session")

@@ -13,13 +13,9 @@ TEMPLATE = (
 )
 
 
-@pytest.fixture(scope="package")
-def bank(tmp_path_factory):
-    """The folder of LoRA tasks that have learned `chats.ride` and `chats.stay`. Its base lies beside it.
-
-    They read no schemas, since a model that knows its logs by heart would be lost under any other.
-    """
-    folder, tokenizer = tmp_path_factory.mktemp("served"), chats.tokenizer("qwen2_5")
+def learn_logs(folder):
+    """The tasks read no schemas, since a model that knows its logs by heart would be lost under any other."""
+    tokenizer = chats.tokenizer("qwen2_5")
     chats.base_model(tokenizer).save_pretrained(folder / "base")
     tokenizer.save_pretrained(folder / "base")
     (folder / "base" / "chat_template.jinja").write_text(TEMPLATE)
@@ -31,7 +27,12 @@ def bank(tmp_path_factory):
     for task, make in (("rides", chats.ride), ("hotels", chats.stay)):
         trainer.train_task(task, chats.logs(*chats.of_several_users(make("Ely"), 30)))
     save_bank(model, folder / "bank")
-    return folder / "bank"
+
+
+@pytest.fixture(scope="package")
+def bank(shared_folder):
+    """The folder of LoRA tasks that have learned `chats.ride` and `chats.stay`. Its base lies beside it."""
+    return shared_folder(learn_logs) / "bank"
 
 
 @pytest.fixture(scope="package")
