@@ -73,6 +73,7 @@ def test_there_is_one_atomic_write_and_one_lock(call, home):
     assert [path for path in ROOT.rglob("*.py") if call.encode() in path.read_bytes()] == [ROOT / home]
 
 
+@pytest.mark.slow
 def test_inference_imports_no_training():
     script = """
 import sys, peft_tcl

@@ -117,6 +117,7 @@ class Walk:
         assert self.record.is_true_of(self.model), f"after {action} of {name!r}, and before that {self.done}"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("config", [{}, {"adapter_type": "lora"}], ids=["bottleneck", "lora"])
 def test_untouched_tasks_keep_their_logits_and_a_rollback_restores_the_old_ones(
