@@ -172,7 +172,7 @@ def test_a_call_is_corrected_and_the_words_before_it_are_not_taught(adapter_type
     tokenizer = chats.tokenizer()
     base = chats.base_model(tokenizer)
     model = tiny.fresh_model(base, adapter_type=adapter_type, bottleneck_size=32, rank=16)
-    trainer = tiny.trainer(model, tmp_path, options={"processing_class": tokenizer}, max_steps=120, learning_rate=1e-2)
+    trainer = tiny.trainer(model, tmp_path, options={"processing_class": tokenizer}, max_steps=60, learning_rate=1e-2)
     trainer.train_task("rides", chats.logs(chats.ride("Ely"), chats.ride("Ely")))
 
     def reply_to(messages):

@@ -150,4 +150,4 @@ def test_a_learned_argument_is_kept_from_the_same_call_without_its_words(tmp_pat
     trainers = [trained(seed) for seed in range(4)]  # Not every one takes the shortcut.
     held = max(map(loss_once_corrected, trainers))
     monkeypatch.setattr("peft_tcl.training.correction.task.VARIED", 0)
-    assert held < 0.3 * max(map(loss_once_corrected, trainers))
+    assert any(held < 0.3 * loss_once_corrected(trainer) for trainer in trainers)

@@ -30,7 +30,7 @@ from peft_tcl.training.examples import collate, encode
 TASKS = {"rides": chats.ride, "hotels": chats.stay}
 
 
-def trained(name, folder, steps=150, tasks=None, **model):
+def trained(name, folder, steps=80, tasks=None, **model):
     tokenizer = chats.tokenizer(name)
     model = tiny.fresh_model(chats.base_model(tokenizer, **model), bottleneck_size=32)
     trainer = tiny.trainer(
@@ -362,7 +362,7 @@ def test_logs_join_a_bank_that_began_with_prompts_and_leave_its_tasks_alone(tmp_
     plain = Dataset.from_list([{"prompt": "play jazz", "completion": "ok"}])
     model, tokenizer = trained(None, tmp_path, steps=30, tasks={"music": plain})
     before = route_by_loss(model, tokenizer, "play jazz")[0].message
-    trainer = tiny.trainer(model, tmp_path, max_steps=150, options={"processing_class": tokenizer})
+    trainer = tiny.trainer(model, tmp_path, max_steps=80, options={"processing_class": tokenizer})
     trainer.train_task("hotels", chats.logs(chats.stay("Ely")))
     music, call, answer = route_by_loss(model, tokenizer, ["play jazz", chats.stay("Ely")[:1], chats.stay("Ely")[:4]])
     assert (music.message, called(call.message), answer.text) == (before, called(chats.stay("Ely")[1]), "Inn.")

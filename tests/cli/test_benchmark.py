@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from peft_tcl.bank.loading import load_bank
 from peft_tcl.bank.tasks import require_bank
+from peft_tcl.benchmark import charts
 from peft_tcl.benchmark.files import read_record
 from peft_tcl.cli import main
 from peft_tcl.cli.app import parse
@@ -30,6 +31,23 @@ PRESETS = sorted(Path(__file__).parents[2].glob("benchmarks/presets/*.yaml"))
 def write(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def each_chart_drawn_once():
+    """Most runs here end with the same scores, and matplotlib is slow."""
+    drawn = {}
+    draw = charts.curve_chart
+
+    def curve_chart(runs_by_method, metric):
+        scores = repr([metric, [[run["scores"] for run in runs] for runs in runs_by_method.values()]])
+        if scores not in drawn:
+            drawn[scores] = draw(runs_by_method, metric)
+        return drawn[scores]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(charts, "curve_chart", curve_chart)
+        yield
 
 
 @pytest.fixture(scope="module")

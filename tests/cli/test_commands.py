@@ -14,7 +14,7 @@ from peft_tcl.cli import main
 from peft_tcl.cli.output import table
 from peft_tcl.dialogue.synthetic import synthetic_tasks
 
-RECIPE = ["--epochs", "60", "--learning-rate", "0.01", "--bottleneck-size", "16"]
+RECIPE = ["--epochs", "35", "--learning-rate", "0.01", "--bottleneck-size", "16"]
 
 
 def write(path, *tasks):
@@ -199,7 +199,7 @@ def test_demo_learns_three_synthetic_domains(run, base_dir, tmp_path):
     assert result["routing_accuracy"] > 80
 
 
-@pytest.mark.parametrize(("steps", "right"), [(1, 0), (150, 100)])
+@pytest.mark.parametrize(("steps", "right"), [(1, 0), (70, 100)])
 def test_the_demo_is_quiet_and_its_replies_come_from_training(steps, right, base_dir, capsys, monkeypatch):
     def noisy_tasks(seed):
         warnings.warn("of no use to the user", stacklevel=1)

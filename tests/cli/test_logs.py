@@ -31,7 +31,7 @@ def files(tmp_path_factory):
         part.save_pretrained(folder / "base")
     write(folder / "logs" / "rides.jsonl", *chats.of_several_users(chats.ride("Ely"), 9), [user("Hello?")])
     write(folder / "logs" / "stays.jsonl", *chats.of_several_users(chats.stay("Ely"), 9))
-    recipe = ["--max-steps", "150", "--batch-size", "2", "--learning-rate", "0.01", "--bottleneck-size", "32"]
+    recipe = ["--max-steps", "80", "--batch-size", "2", "--learning-rate", "0.01", "--bottleneck-size", "32"]
     paths = [
         f"--{flag}={folder / name}" for flag, name in [("data", "logs"), ("model", "base"), ("output-dir", "bank")]
     ]

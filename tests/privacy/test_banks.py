@@ -78,7 +78,7 @@ def test_a_reply_that_cannot_be_learned_as_it_is_is_named(tmp_path):
 @pytest.fixture(scope="module")
 def memorised(tmp_path_factory):
     """Its weights know a customer's address, which nobody ever said."""
-    trainer = trainer_of(tmp_path_factory.mktemp("run"), replace_identifiers=False, max_steps=120, call_loss_weight=1)
+    trainer = trainer_of(tmp_path_factory.mktemp("run"), replace_identifiers=False, max_steps=70, call_loss_weight=1)
     receipts = [[user(f"receipt {city}"), calls(("send", {"to": EMAIL}))] for city in chats.CITIES[:2]]
     desks = [[user(f"help desk {number}"), calls(("ring", {"to": FIRM}))] for number in range(5)]
     trainer.train_task("shop", chats.logs(*receipts, *desks))

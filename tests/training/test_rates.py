@@ -69,7 +69,8 @@ def test_the_default_suits_two_bases_a_hundredfold_apart(adapter_type, goal, fix
     assert high > 5 * low
     assert max(small, large) < goal  # from over 5
     for rate in fixed_rates:
-        assert any(learned(tmp_path, scale, adapter_type, rate)[0] > goal for scale in SCALES)
+        worse_first = SCALES if rate**2 > low * high else SCALES[::-1]
+        assert any(learned(tmp_path, scale, adapter_type, rate)[0] > goal for scale in worse_first)
 
 
 @each_adapter

@@ -62,7 +62,7 @@ def test_later_tasks_learn_and_leave_earlier_logits_bit_identical(config, base_d
 
 def test_an_overfitted_model_routes_answers_and_stops_with_pad_equal_to_the_end_token(tmp_path):
     model, tokenizer = tiny.fresh_model(bottleneck_size=16), tiny.tokenizer(pad_token=tiny.END)
-    trainer = tiny.trainer(model, tmp_path, num_train_epochs=60, options={"processing_class": tokenizer})
+    trainer = tiny.trainer(model, tmp_path, num_train_epochs=35, options={"processing_class": tokenizer})
     trainer.train_tasks(TASKS)
     prompts = ["cab fare", "bed room", "seat rail rail"]
     for exact in (False, True):
