@@ -13,7 +13,7 @@ import logging
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..chat.layouts import OPTIONS
 from ..dialogue.names import SPLITS, STATEFUL, STREAMS
@@ -53,7 +53,7 @@ def run(args: Namespace) -> Result:
     return Result(None, (as_json(row, indent=None) for row in rows))
 
 
-def _found_rows(found: Discovery, args: Namespace) -> list[Iterable[Mapping[str, object]]]:
+def _found_rows(found: Discovery, args: Namespace) -> list[Iterable[Any]]:
     if args.tasks or args.max_examples:
         tasks = chosen_tasks(found.tasks(), args.source, args, {"train": args.max_examples})
         return [splits["train"].remove_columns("place") for splits in tasks.values()]

@@ -49,7 +49,7 @@ def helper_tools(use: ToolUse, functions: Sequence[Function], likeness: Floats, 
     subjects = [set(map(stem, subject_words(function["name"]))) for function in functions]
     helpers = set()
     is_inside = requests.accompanied >= MOSTLY
-    is_first = (conversations.accompanied >= MOSTLY) & (use.openings >= MOSTLY * use.openings.sum())
+    is_first = (conversations.accompanied >= MOSTLY) & (use.openings > use.openings.sum() / 2)
     for tool in np.flatnonzero(is_inside | is_first).tolist():
         in_requests = is_inside[tool] & (requests.given[:, tool] >= SOMETIMES)
         in_conversations = is_first[tool] & (conversations.given[:, tool] >= MOSTLY)

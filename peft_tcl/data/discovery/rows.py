@@ -35,7 +35,7 @@ def task_rows(log: Log, tools: ToolIndex, tasks: Sequence[str], wanted: Collecti
         if not learning:
             continue
         conversation = read_conversation(row, Notes(), "")
-        kept = {name: row[name] for name in _KEPT if isinstance(row.get(name), str)}
+        kept = {name: str(row[name]) for name in _KEPT if isinstance(row.get(name), str)}
         for task in learning:
             cells = _pair(row, conversation) or _cut(conversation, [tasks[at] for at in span], task, foreign[task])
             yield {"task": task, **cells, **kept}

@@ -143,7 +143,7 @@ def _with_small_ones_joined(
 
 
 def _labelled(groups: list[list[int]], affinity: Floats, owners: Mapping[int, int], first: int) -> dict[int, int]:
-    labels = {}
+    labels: dict[int, int] = {}
     fresh = count(first)
     for group in groups:
         owned = [tool for tool in group if tool in owners]
