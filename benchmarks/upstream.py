@@ -6,6 +6,7 @@
 Every request offers the tools of all those services. The upstream is a local mock that answers at once. Each request
 goes through OpenAI's client to the mock, and then to our server, which has a process of its own and keeps a record.
 Every task is given `--threshold`, since this measures time and not precision. Run it on an idle machine.
+Other flags, such as `--dtype bfloat16`, go to the server.
 """
 
 import argparse
@@ -56,10 +57,10 @@ def cpu_ms(process: psutil.Process) -> float:
     return 1000 * sum(process.cpu_times()[:2])
 
 
-def measure(bank: Path, folder: Path, requests: list[list[dict]], tools: list[dict]) -> dict:
+def measure(bank: Path, folder: Path, requests: list[list[dict]], tools: list[dict], given: list[str]) -> dict:
     added = defaultdict(list)
     worked = defaultdict(list)
-    flags = ("--record", str(folder / "traffic"), "--audit-rate", "0", "--local-timeout", "600")
+    flags = ("--record", str(folder / "traffic"), "--audit-rate", "0", "--local-timeout", "600", *given)
     with listening(MockUpstream()) as mock, server_process(bank, "--upstream", mock, *flags) as (ours, process):
         direct, through = (
             OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=httpx2.Client(trust_env=False))
@@ -95,7 +96,7 @@ def main() -> None:
     parser.add_argument("--unknown", type=int, default=60, help="how many requests of the other services to send")
     parser.add_argument("--known", type=int, default=5, help="how many of the tasks' that are due a call, and words")
     parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
-    args = parser.parse_args()
+    args, flags = parser.parse_known_args()
     saved = open_bank(args.bank).bank
     known = logs_of(args.logs, saved.task_names)
     unknown = logs_of(args.logs, args.others)
@@ -105,7 +106,7 @@ def main() -> None:
         requests += requests_in(known, are_calls)[: args.known]
     with tempfile.TemporaryDirectory() as folder:
         bank = calibrated(args.bank, Path(folder, "bank"), **dict.fromkeys(saved.task_names, args.threshold))
-        by_reason = measure(bank, Path(folder), requests, tools)
+        by_reason = measure(bank, Path(folder), requests, tools, flags)
     setting = {"base": saved.config.base_model_name_or_path, "tasks": saved.task_names, "tools": len(tools)}
     report(__file__, args.output, setting | {"by_reason": by_reason})
 

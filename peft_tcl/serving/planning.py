@@ -126,11 +126,17 @@ class Planner:
         """
         prompt = self._encoded(request.messages)
         dispatcher = self._dispatcher(request)
-        match = self.served.match(dispatcher.for_routing(prompt))
+        if not any(map(dispatcher.tools_of, self.router.toolsets)) and not self.router.stateful:
+            return None
+        for_routing = dispatcher.for_routing(prompt)
+        match = None if self.served.is_elsewhere(for_routing.messages) else self.served.match(for_routing)
         if match is None:
             return None
         if not may_answer:
             return Claim(str(match.task), match.confidence) if dispatcher.tools_of(match.task) else None
+        quick = dispatcher.job(prompt, match)
+        if quick is None or quick.task is None:  # It is for a tool that no task knows.
+            return None
         job = self._routed_job(request, dispatcher, prompt)
         if job.task is None or not (job.offer and job.offer.toolset.called):
             return None

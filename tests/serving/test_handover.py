@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import chats
 import pytest
 from chats import called, user
 from clients import RIDE, STAY, ask, client, eventually, http, message, tool
@@ -112,6 +113,14 @@ def test_nothing_is_generated_for_a_request_that_no_proved_task_may_answer(live,
 def test_a_request_beyond_the_match_threshold_is_no_tasks(proved, tools, trials):
     with front(proved, None, tools, threshold=-1e6) as strict:
         assert strict.reason(RIDE[:1]) == "no_task" and not trials
+
+
+def test_a_conversation_of_other_tools_is_routed_only_once_it_brings_up_a_task(proved, tools):
+    faxed = [user("Fax this"), chats.calls(("send_fax", {})), chats.result("sent")]
+    with front(proved, None, [*tools, tool("send_fax")], threshold=1e6) as lax:  # under which any turn matches
+        assert lax.reason(faxed) == "no_task"
+        assert lax.post([*faxed, chats.reply("Sent."), RIDE[0]]).json()["task"] == "rides"
+        assert lax.post(RIDE[:5]).json()["task"] == "rides"
 
 
 def test_text_is_given_up_at_its_first_word(live, trials):
