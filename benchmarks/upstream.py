@@ -6,7 +6,7 @@
 Every request offers the tools of all those services. The upstream is a local mock that answers at once. Each request
 goes through OpenAI's client to the mock, and then to our server, which has a process of its own and keeps a record.
 Every task is given `--threshold`, since this measures time and not precision. Run it on an idle machine.
-Other flags, such as `--dtype bfloat16`, go to the server.
+Other flags, such as `--shared-cache`, go to the server.
 """
 
 import argparse
@@ -80,7 +80,7 @@ def measure(bank: Path, folder: Path, requests: list[list[dict]], tools: list[di
             "added_ms": {f"p{share}": round(float(np.percentile(times, share)), 1) for share in (50, 95)},
             "server_cpu_ms": {
                 "mean": round(statistics.fmean(worked[reason]), 1),
-                "p50": statistics.median(worked[reason]),
+                "p50": round(statistics.median(worked[reason]), 1),
             },
         }
         for reason, times in added.items()
