@@ -1,5 +1,6 @@
 import atexit
 import gc
+import json
 import os
 import shutil
 import subprocess
@@ -160,3 +161,17 @@ def sgd_dir(real_data, tmp_path_factory):
     with tarfile.open(real_data / "data" / "sgd.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder / "sgd"
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, and gives its status, its result and what it logged."""
+    from peft_tcl.cli import main
+
+    def run(*words, as_json=True):
+        capsys.readouterr()
+        status = main([*map(str, words), *["--json"] * as_json])
+        out, log = capsys.readouterr()
+        return status, json.loads(out) if as_json and out else out, log
+
+    return run

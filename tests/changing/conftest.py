@@ -8,7 +8,6 @@ from datasets import Dataset
 from peft_tcl import load_bank
 from peft_tcl.bank.config import DEFAULT_ENCODER
 from peft_tcl.bank.loading import load_base
-from peft_tcl.cli import main
 
 LABELS = {"hotel": ("room", "bed"), "taxi": ("cab", "ride")}
 
@@ -54,19 +53,6 @@ def trainer(bank, tmp_path):
 @pytest.fixture
 def requests():
     return {task: examples(task) for task in LABELS}
-
-
-@pytest.fixture
-def cli(capsys):
-    """Runs a command, and gives its status, its result and what it logged."""
-
-    def run(*words, as_json=True):
-        capsys.readouterr()
-        status = main([*map(str, words), *["--json"] * as_json])
-        out, log = capsys.readouterr()
-        return status, json.loads(out) if as_json and out else out, log
-
-    return run
 
 
 @pytest.fixture

@@ -181,7 +181,7 @@ def test_bad_input_is_explained_and_overwrites_nothing(run, bank, base_dir, tmp_
         (["train", "--data", tmp_path / "long.json", "--from", bank], "long.json, line 1: a completion of 202"),
         (["generate", bank, "cab", "--task", "tram"], "Unknown task 'tram'"),
         (["generate", bank, " "], "Prompt 0 is empty"),
-        (["evaluate", bank, "--data", data], "Unknown task 'train'"),
+        (["evaluate", bank, "--data", write(tmp_path / "mixed.jsonl", "hotel", "train")], "Unknown task 'train'"),
         (["train", "--data", data, "--model", other_base, "--output-dir", other_base], "holds a model"),
         (["demo", "--model", "unread", "--output-dir", data], "data.jsonl"),
         (["info", tmp_path], "is no bank"),

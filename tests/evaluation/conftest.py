@@ -9,7 +9,6 @@ from peft_tcl import TWAConfig
 from peft_tcl.bank.config import DEFAULT_ENCODER
 from peft_tcl.bank.loading import new_bank
 from peft_tcl.bank.saving import save_bank
-from peft_tcl.cli import main
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -28,9 +27,7 @@ def conversations(task, count, call=None, last="A"):
     ]
 
 
-@pytest.fixture(scope="package")
-def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("callers")
+def learn_calls(folder):
     tokenizer = chats.tokenizer("qwen2_5")
     chats.base_model(tokenizer).save_pretrained(folder / "base")
     tokenizer.save_pretrained(folder / "base")
@@ -42,7 +39,11 @@ def trained(tmp_path_factory):
     for task in REQUESTS:
         trainer.train_task(task, chats.logs(*(each["messages"] for each in conversations(task, 20, last="B"))))
     save_bank(model, folder / "bank")
-    return folder / "bank"
+
+
+@pytest.fixture(scope="session")
+def trained(shared_folder):
+    return shared_folder(learn_calls) / "bank"
 
 
 @pytest.fixture
@@ -63,16 +64,3 @@ def jsonl(tmp_path):
         return tmp_path / name
 
     return write
-
-
-@pytest.fixture
-def cli(capsys):
-    """Runs a command, and gives its status, its result and what it logged."""
-
-    def run(*words, as_json=True):
-        capsys.readouterr()
-        status = main([*map(str, words), *["--json"] * as_json])
-        out, log = capsys.readouterr()
-        return status, json.loads(out) if as_json and out else out, log
-
-    return run

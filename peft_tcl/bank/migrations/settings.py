@@ -16,7 +16,8 @@ def has_default_encoder(format_version: int) -> bool:
 
 def migrate_arguments(saved: Mapping[str, object]) -> dict[str, object]:
     """The training arguments of a checkpoint or a benchmark's run."""
-    return {"schemas_in_prompt": False, "replace_identifiers": False, "screen_calls": False, **saved}
+    added = ("schemas_in_prompt", "replace_identifiers", "screen_calls")
+    return {**saved, **{name: False for name in added if name not in saved}}
 
 
 def migrate_journal(saved: Mapping[str, Any]) -> dict[str, Any]:
