@@ -31,6 +31,7 @@ class Calibration:
         accepted, right: How many of those reach the threshold, and how many of these were right.
         coverage: Of the task's requests that were due an answer, the share that got an accepted one.
         needed: With no threshold, about how many more answers would prove one. None if more would not help.
+        speaks_first: Whether any accepted call came after some words, such as "Let me check".
         lost: The estimated share of its requests that went to other tasks.
         dtype: That of the base model, if it was recorded.
         has_encoder: Whether the bank routed by meaning.
@@ -51,6 +52,7 @@ class Calibration:
     right: int = 0
     coverage: float = 0.0
     needed: int | None = None
+    speaks_first: bool = field(default=False, repr=False)
     lost: float = field(default=0.0, repr=False)
     dtype: str | None = field(default=None, repr=False)
     has_encoder: bool = field(default=False, repr=False)

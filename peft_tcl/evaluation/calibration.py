@@ -25,6 +25,7 @@ from .validity import calibrations, dtype_of, lost_share
 
 PRECISION = 0.95
 RISK = 0.05
+ROUNDING = 1e-4  # by which the same request's confidence may differ in another batch or engine
 
 
 class Handover(TypedDict):
@@ -54,7 +55,7 @@ def calibrate(
     was not due is wrong, and any other task on its exact replies. The guarantee is for each task, and for requests that
     are drawn like the examples. The thresholds are recorded in the bank, so save it afterwards.
 
-    A task keeps a calibration that still holds if that was made from more answers, unless these contradict it.
+    Where these examples prove nothing, a task keeps a threshold that came from more, unless they contradict it.
 
     Args:
         model: A model with a bank.
@@ -93,8 +94,8 @@ def calibrate(
     found = {}
     for task in tasks:
         trials = trials_of(rows, task, task in callers)
-        if not _outweighs(earlier.get(task), trials, precision, risk):
-            measured = _calibration(rows, task, task in callers, precision, risk)
+        measured = _calibration(rows, task, task in callers, precision, risk)
+        if measured.threshold is not None or not _outweighs(earlier.get(task), trials, precision, risk):
             found[task] = replace(measured, lost=lost_share(bank, task), dtype=dtype_of(model))
     store_calibrations(bank, found)
     return calibrations(model)
@@ -156,7 +157,10 @@ def _calibration(rows: Sequence[Row], task: str, calls_only: bool, precision: fl
     right = sum(each.is_right for each in accepted)
     due = [row for row in rows if row.get("answered_by") == task and _is_due(row, calls_only)]
     coverage = fmean(_is_answer(row, calls_only) and row["confidence"] >= threshold for row in due) if due else 0.0
-    return Calibration(threshold, precision, risk, len(trials), len(accepted), right, coverage)
+    passed = (row for row in rows if row.get("answered_by") == task and row["confidence"] >= threshold)
+    speaks_first = calls_only and any(_is_answer(row, True) and row["routed_prediction"]["content"] for row in passed)
+    counts = (len(trials), len(accepted), right)
+    return Calibration(threshold * (1 - ROUNDING), precision, risk, *counts, coverage, speaks_first=speaks_first)
 
 
 def _outweighs(earlier: Calibration | None, trials: Sequence[Trial], precision: float, risk: float) -> bool:

@@ -17,6 +17,7 @@ import anyio
 
 from ..bank.calibration import Calibration
 from ..chat.messages import role_of
+from ..chat.replies import Response
 from ..generation.confidence import confidence
 from .audit import Audits
 from .errors import Refusal
@@ -116,12 +117,16 @@ class HandOver:
         attempt, plan = await self._service.planned(planner, partial(self._planned, request), size)
         if plan is None:
             return attempt
-        trial = Trial(plan, None if self._settings.shadow else plan.served.proved[str(plan.task)].threshold)
+        calibration = attempt.calibration
+        speaks_first = calibration is not None and calibration.speaks_first
+        floor = None if self._settings.shadow or calibration is None else calibration.threshold
+        trial = Trial(plan, floor, speaks_first)
         try:
             await asyncio.shield(asyncio.wrap_future(self._service.engine.submit(trial)))
         finally:
             trial.is_cancelled = True
         if trial.response is not None:
+            trial.response = _without_words(trial.response) if speaks_first else trial.response
             self._service.metrics.ended(trial, time.perf_counter() - start, has_failed=False)
             attempt = replace(attempt, reply=trial)
         return replace(attempt, reason=_verdict(attempt, trial, request)) if attempt.has_passed else attempt
@@ -166,6 +171,14 @@ def _is_as_calibrated(request: ChatRequest, served: ServedBank | None) -> bool:
     is_free = request.tool_choice == "auto" and request.response_format.type == "text"
     is_begun = role_of(request.messages[-1].get("role")) == "assistant"  # which some providers go on from
     return request.n == 1 and is_free and not (is_named or is_steered or is_begun)
+
+
+def _without_words(response: Response) -> Response:
+    """What comes before a call is dropped, since only the call is proved."""
+    message = response.message.copy()
+    if "tool_calls" in message:
+        message["content"] = None
+    return replace(response, message=message)
 
 
 def _verdict(attempt: Attempt, trial: Trial, request: ChatRequest) -> Reason:

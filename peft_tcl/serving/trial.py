@@ -17,11 +17,13 @@ class Trial(SequenceState):
 
     Args:
         floor: The least confidence that is of use. With None, the reply is written to its end.
+        speaks_first: The task may say something before it calls, so words are no reason to give up.
     """
 
-    def __init__(self, plan: Plan, floor: float | None) -> None:
+    def __init__(self, plan: Plan, floor: float | None, speaks_first: bool = False) -> None:
         super().__init__(plan)
         self._floor = floor
+        self._speaks_first = speaks_first
         self._chances: list[Step] = []
         self._edges = [0]  # of the tokens, in the reply's text
         self.is_text = False
@@ -37,7 +39,8 @@ class Trial(SequenceState):
         self._chances.append((token, top))
         self._edges.append(len(text))
         call = syntax.calls.start_in(syntax.split(text)[1]) if syntax.calls else None
-        self.is_text = bool(task_format.text_so_far(self.plan.prompt, self.ids).rstrip("\ufffd").strip())
+        words = task_format.text_so_far(self.plan.prompt, self.ids).rstrip("\ufffd").strip()
+        self.is_text = bool(words) and not self._speaks_first
         if call is not None and not self.is_text and self._is_below_floor(self._chances):
             start = len(text) - len(syntax.split(text)[1]) + call
             self.is_doubtful = self._is_below_floor(self._settled(text, start))
