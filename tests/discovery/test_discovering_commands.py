@@ -1,7 +1,10 @@
 """`--discover-tasks` in `train` and `data`."""
 
+import io
 import json
 import shutil
+from contextlib import redirect_stderr, redirect_stdout
+from types import SimpleNamespace
 
 import chats
 import pytest
@@ -37,14 +40,11 @@ def files(tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, status=0):
-        capsys.readouterr()
+def run(*arguments, status=0):
+    """What a command prints, as `out` and `err`."""
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
         assert main(list(map(str, arguments))) == status
-        return capsys.readouterr()
-
-    return run
+    return SimpleNamespace(out=out.getvalue(), err=err.getvalue())
 
 
 def assert_same(first, second):
@@ -67,7 +67,7 @@ def test_a_task_keeps_only_its_own_tools_and_words(files):
     assert (bank.shared.sketch[:, index[0]] > 0).tolist() == [[True, False], [False, True]]
 
 
-def test_printed_rows_train_the_same_bank(files, run, tmp_path):
+def test_printed_rows_train_the_same_bank(files, tmp_path):
     printed = run("data", files / "may.jsonl", "--discover-tasks")
     assert [json.loads(line)["task"] for line in printed.out.splitlines()[:4]] == ["hotels", "taxi", "taxi", "hotels"]
     assert "find_hotels" in printed.err and "may.jsonl" not in printed.out
@@ -78,7 +78,7 @@ def test_printed_rows_train_the_same_bank(files, run, tmp_path):
     assert_same(files / "bank", tmp_path / "b")
 
 
-def test_a_dry_run_shows_known_new_and_small_groups_as_plain_text(files, run, tmp_path):
+def test_a_dry_run_shows_known_new_and_small_groups_as_plain_text(files, tmp_path):
     odd = [[chats.user("\x1b[2J Zzz, qqq. Xxx!"), *use("wipe_screen")]]
     data = write(tmp_path / "a.jsonl", [*wandering("train", "taxi"), *odd])
     flags = ["train", "--data", data, "--discover-tasks", "--from", files / "bank", "--dry-run"]
@@ -91,7 +91,7 @@ def test_a_dry_run_shows_known_new_and_small_groups_as_plain_text(files, run, tm
     assert "without --update: 36 turn(s) of 'taxi'" in shown and "too few for a task: 1 turn(s) of 'wipe'" in shown
 
 
-def test_a_bank_recognises_a_renamed_tool_and_requests_without_calls(files, run, tmp_path):
+def test_a_bank_recognises_a_renamed_tool_and_requests_without_calls(files, tmp_path):
     renamed = [visit("taxi", number, "rides_order") for number in range(12)]
     tools = [tool("rides_order", *TOOLS["taxi"][1:])]
     data = write(tmp_path / "a.jsonl", [*renamed, *wandering("hotel", part=chat)], tools)
@@ -99,7 +99,7 @@ def test_a_bank_recognises_a_renamed_tool_and_requests_without_calls(files, run,
     assert [json.loads(line)["task"] for line in printed.splitlines()] == ["taxi"] * 12 + ["hotels"] * 12
 
 
-def test_a_stopped_update_resumes_though_its_bank_now_knows_more(files, run, tmp_path, monkeypatch):
+def test_a_stopped_update_resumes_though_its_bank_now_knows_more(files, tmp_path, monkeypatch):
     held_out = write(tmp_path / "held_out.jsonl", [[*visit("taxi", 40), *visit("train", 40)]])
 
     def train(name, *more, status=0):
@@ -137,5 +137,5 @@ def test_a_stopped_update_resumes_though_its_bank_now_knows_more(files, run, tmp
         (["a.jsonl", "--from", "bank"], "are for --discover-tasks"),
     ],
 )
-def test_flags_that_cannot_act_are_refused(flags, message, run):
+def test_flags_that_cannot_act_are_refused(flags, message):
     assert message in run("data", *flags, status=1).err
