@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .dialects import DIALECTS, Call, Response, as_text_parts
-from .lookup import Object, as_list, as_object, at, decoded, text_at, unquoted
+from .lookup import Object, as_list, as_object, at, decoded, seconds, text_at, unquoted
 from .messages import Message, Note, checked_messages, json_text, role_of
 from .responses import chat_messages, is_item, joined_turn
 from .translation import CUT_SHORT, is_unfinished, openai_messages, read_part, unwrapped
@@ -30,7 +30,7 @@ class Logged:
         id: The response's own id.
         previous: The id, or a `call_key`, of a response whose turns the provider put before the request's own.
         thread: The id of a stored conversation, whose turns it put there.
-        time: When the response was made, in seconds. It orders a `thread`.
+        time: When it was made, in seconds, or 0. It orders the conversations, and the requests of a `thread`.
     """
 
     only_response: bool = False
@@ -126,7 +126,7 @@ def exchange_fields(request: Object, response: Response, note: Note, logged: Log
         id=response.id or logged.id,
         previous=text_at(said, "previous_response_id") or logged.previous or _answered_call(history, thread),
         thread=thread,
-        time=said["created_at"] if isinstance(said.get("created_at"), int | float) else 0,
+        time=logged.time or seconds(response.time),
     )
     filled = {name: value for name, value in fields.items() if value or value is False}
     return filled | {"messages": [*history, *reply], "logged": logged}

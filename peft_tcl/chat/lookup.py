@@ -3,10 +3,12 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 Object = Mapping[str, Any]
 MAX_ENCODINGS = 3  # An exporter, a store and a CSV writer may each have turned the value into text.
+_LAST_SECOND = 1e11  # in the year 5138. A greater time is in a finer unit.
 
 
 def decoded(value: Any) -> Any:
@@ -48,6 +50,17 @@ def text_at(value: Any, *keys: str) -> str:
     """The first of `keys` that holds text or a whole number. It is empty if none does."""
     found = as_object(value)
     return next((str(found[key]) for key in keys if type(found.get(key)) in (str, int) and found[key] != ""), "")
+
+
+def seconds(time: object) -> float:
+    """A date in ISO 8601, or a Unix time in any unit from seconds to nanoseconds. It is 0 for anything else."""
+    with suppress(ValueError):
+        number = float(str(time))
+        return next((number / unit for unit in (1, 1e3, 1e6, 1e9) if 0 < number / unit < _LAST_SECOND), 0)
+    with suppress(ValueError):
+        date = datetime.fromisoformat(str(time))
+        return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
+    return 0
 
 
 def as_object(value: Any) -> Object:

@@ -15,13 +15,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from .exchanges import Logged, call_key
 from .layouts.common import as_structure
-from .messages import Message, Tool, without_nulls
+from .messages import Message, Tool, end_of_results, without_nulls
 from .notes import Notes
 from .records import Conversation
 from .windows import window_sources
 
 Source = TypeVar("Source")
 ROOT = 0
+MOST_BRANCHES = 20  # at one reply. More are different customers, of whom the log has the earlier turns only once.
 REWRITTEN = "a reply that a request repeats after a changed history is learned only where it was the response"
 
 
@@ -50,6 +51,8 @@ class _Request(Generic[Source]):
     is_learned: bool = True
     earlier: _Request[Source] | None = None
     later: _Request[Source] | None = None
+    trunk: _Request[Source] | None = None  # whose response it continues, where another request does too
+    dialogue_id: str = ""  # in a chain's first request, if the conversation has branches
 
     @property
     def system(self) -> tuple[bytes, ...]:
@@ -71,11 +74,12 @@ class _Request(Generic[Source]):
 
 
 class Merged(NamedTuple, Generic[Source]):
-    """A conversation, with the `where` and the `source` of its last request."""
+    """A conversation, with the `where`, the `source` and the `time` of its last request."""
 
     conversation: Conversation
     where: str
     source: Source
+    time: float
 
 
 class RequestLog(Generic[Source]):
@@ -132,10 +136,9 @@ class RequestLog(Generic[Source]):
         self._mute_retries()
         firsts = [request for request in self._requests if request.earlier is None]
         # A request that failed gets only those turns of its history that no other has.
-        for first in sorted(firsts, key=lambda request: request.end == ROOT):
-            chain = [first]
-            while chain[-1].later:
-                chain.append(chain[-1].later)
+        chains = [_chain(first) for first in sorted(firsts, key=lambda request: request.end == ROOT)]
+        _name_branches(chains)
+        for chain in chains:
             yield from self._merged(chain, taken)
 
     def _turn(self, message: Message) -> _Turn:
@@ -194,6 +197,7 @@ class RequestLog(Generic[Source]):
                 continuing[path[index]].append(_Continuation(request, request.turns[index].call_ids))
         for node in sorted(continuing, reverse=True):
             _match(ending[node], continuing[node])
+            _attach_branches(ending[node], continuing[node])
         return responses
 
     def _mute_retries(self) -> None:
@@ -234,13 +238,13 @@ class RequestLog(Generic[Source]):
             if any(each.system != request.system for each in own):
                 self.notes.add("the system text changes within a conversation, and the last is learned", request.where)
             replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-            end = max(replies if request is last else learned)
+            end = end_of_results(messages, max(replies if request is last else learned))
             turns: list[Message] = [json.loads(turn.text) for turn in request.turns[: request.instructions]]
-            for index in range(last.instructions, end + 1):
+            for index in range(last.instructions, end):
                 is_muted = messages[index]["role"] == "assistant" and index not in learned
                 turns.append({**messages[index], "weight": 0} if is_muted else messages[index])
-            conversation = Conversation(turns, _all_tools(own), json.loads(request.options))
-            yield Merged(conversation, request.where, request.source)
+            conversation = Conversation(turns, _all_tools(own), json.loads(request.options), chain[0].dialogue_id)
+            yield Merged(conversation, request.where, request.source, max(each.logged.time for each in own))
 
     def _answered_turns(
         self, chain: list[_Request[Source]], taken: set[int]
@@ -303,6 +307,36 @@ def _match(answered: list[_Request[Source]], continuations: list[_Continuation[S
             if candidates:
                 request.earlier = candidates.popleft()
                 request.earlier.later = request
+
+
+def _attach_branches(answered: list[_Request[Source]], continuations: list[_Continuation[Source]]) -> None:
+    """Give what `_match` has left over the request that it is likeliest to continue."""
+    branches = [each for each in continuations if each.request.earlier is None]
+    for sign in _SIGNS if 0 < len(branches) <= MOST_BRANCHES else ():
+        trunks = {sign(request, request.turns[-1].call_ids): request for request in answered}
+        for request, call_ids in branches:
+            request.trunk = request.trunk or trunks.get(sign(request, call_ids))
+
+
+def _chain(first: _Request[Source]) -> list[_Request[Source]]:
+    chain = [first]
+    while chain[-1].later:
+        chain.append(chain[-1].later)
+    return chain
+
+
+def _name_branches(chains: list[list[_Request[Source]]]) -> None:
+    """One customer's edits and retries get one id, or what that customer said would seem to be shared by several."""
+    holders = {request: chain for chain in chains for request in chain}
+    for chain in chains:
+        if not any(request.is_learned and request.end != ROOT for request in chain):
+            continue
+        root = chain
+        while root[0].trunk:
+            root = holders[root[0].trunk]
+        if root is not chain:
+            name = blake2b(b"".join(_digests(root[-1].turns)), digest_size=8).hexdigest()
+            root[0].dialogue_id = chain[0].dialogue_id = name
 
 
 def _spoken(turns: list[_Turn]) -> list[_Turn]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, NotRequired, TypedDict
 
 from .lookup import decoded
@@ -395,6 +395,11 @@ def _arguments(function: Mapping[str, Any], is_merged: bool, note: Note) -> dict
     if arguments != given:
         note("arguments that are not JSON values, such as timestamps, are learned as Python prints them")
     return arguments
+
+
+def end_of_results(messages: Sequence[Message], turn: int) -> int:
+    """The position after a turn and its calls' results. A conversation is cut there, since they show a failed call."""
+    return next((at for at in range(turn + 1, len(messages)) if messages[at]["role"] != "tool"), len(messages))
 
 
 def role_of(name: object) -> str | None:

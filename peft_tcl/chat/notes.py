@@ -64,10 +64,13 @@ class Notes:
             lines.append(f"And {counted(remarks.others, 'more note')} of other kinds.")
         return lines
 
-    def check(self, total: int) -> None:
-        """Raise ValueError unless the skipped rows are one, or up to a tenth, and fewer than half of `total`."""
-        skipped = self.skipped
-        if not skipped or (skipped <= max(1, total // 10) and skipped < total / 2):
+    def check(self, total: int, elsewhere: int = 0) -> None:
+        """Raise ValueError unless the skipped rows are one, or up to a tenth, and fewer than half of `total`.
+
+        Those that were skipped `elsewhere` in the total count too.
+        """
+        skipped = self.skipped + elsewhere
+        if not self.skipped or (skipped <= max(1, total // 10) and skipped < total / 2):
             return
         kind = next(iter(self._skips.kinds.values()))
         verdict = f" {skipped:,} of {total:,} rows cannot be used, which is too many to skip." if total > 1 else ""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from .exchanges import Logged, system_turns
@@ -16,11 +16,15 @@ from .translation import openai_messages, openai_tools
 
 @dataclass(frozen=True)
 class Conversation:
-    """Checked messages, the tools that were on offer, and keyword arguments for the chat template."""
+    """Checked messages, the tools that were on offer, and keyword arguments for the chat template.
+
+    Those with one `dialogue_id` are parts or branches of one conversation, unless it is empty.
+    """
 
     messages: list[Message]
     tools: list[Tool]
     template_options: dict[str, object]
+    dialogue_id: str = ""
 
 
 class RejectedRow(ValueError):
@@ -61,6 +65,8 @@ def conversation_of(row: Mapping[str, object], notes: Notes, where: str) -> Conv
         _mute(messages[:asked] if logged.only_response else [])
         if not any(message["role"] == "assistant" and "weight" not in message for message in messages):
             raise RejectedRow("the request has no reply to learn. Delete it.")
+    if row.get("messages") and row.get("dialogue_id"):
+        return replace(conversation, dialogue_id=str(row["dialogue_id"]))
     return conversation
 
 

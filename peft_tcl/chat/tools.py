@@ -14,7 +14,7 @@ from ..bank.manifest import CHAT, TOOLS
 from ..bank.tasks import Bank
 from ..privacy.grounding import unsaid_identifiers
 from ..privacy.identifiers import Identifier
-from ..privacy.sharing import LEAST_FOR_TEXT, is_plain
+from ..privacy.sharing import LEAST_FOR_TEXT, is_plain, whole_conversations
 from .messages import FunctionCall, Message, Note, Tool
 from .notes import some_of
 from .records import Conversation
@@ -133,7 +133,9 @@ class ToolSurvey:
         self.given: dict[str, Tool] = {}
         self.arguments: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self.unsaid: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-        self.unsaid_in: dict[str, set[int]] = defaultdict(set)  # the conversations, by a value or an identifier's key
+        self.unsaid_in: dict[str, set[int]] = defaultdict(set)  # the rows, by a value or an identifier's key
+        self.requests: list[str] = []  # all that the user says in each row
+        self.dialogue_ids: list[str] = []
         self.identifiers: dict[str, str] = {}  # the text of each such key
         self.seen: set[int] = set()  # a log may repeat a conversation's earlier turns
         self.parallel = False
@@ -142,6 +144,9 @@ class ToolSurvey:
         self.changed: dict[str, Note] = {}
 
     def add(self, conversation: Conversation, note: Note) -> None:
+        row = len(self.requests)
+        self.requests.append("".join(turn["content"] for turn in conversation.messages if turn["role"] == "user"))
+        self.dialogue_ids.append(conversation.dialogue_id)
         for tool in conversation.tools:
             name = tool["function"]["name"]
             if self.given.get(name) != tool:
@@ -168,9 +173,9 @@ class ToolSurvey:
                         is_unsaid = not value or _joined(pieces(value)) not in said
                         self.unsaid[function["name"], key][value] += is_unsaid
                         if is_unsaid:
-                            self.unsaid_in[value].add(hash(said))
+                            self.unsaid_in[value].add(row)
                 for each in unsaid_identifiers(function["arguments"], _contents(conversation.messages[:index])):
-                    self.unsaid_in[each.key].add(hash(said))
+                    self.unsaid_in[each.key].add(row)
                     self.identifiers[each.key] = each.text
 
     def toolset(self, earlier: Toolset | None, note: Note) -> Toolset:
@@ -178,7 +183,8 @@ class ToolSurvey:
         earlier = earlier or Toolset()
         tools = copy.deepcopy({tool["function"]["name"]: tool for tool in earlier.tools} | self.given)
         called = dict(earlier.called)
-        often = {value for value, conversations in self.unsaid_in.items() if len(conversations) >= LEAST_FOR_TEXT}
+        whole = whole_conversations(self.requests, self.dialogue_ids)
+        often = {value for value, rows in self.unsaid_in.items() if len({whole[row] for row in rows}) >= LEAST_FOR_TEXT}
         inferred = sorted({*earlier.inferred, *(self.arguments.keys() - tools.keys())} - self.given.keys())
         misfits: dict[str, str] = {}
         for name, calls in self.arguments.items():
@@ -214,7 +220,10 @@ class ToolSurvey:
             note_there(f"the schema of {some_of(changed)} changes between conversations, and the last one is kept")
         if misfits:
             fault = next(iter(misfits.values()))
-            note(f"some calls of {some_of(misfits)} do not fit its schema, and cannot be generated as learned: {fault}")
+            note(
+                f"some calls of {some_of(misfits)} do not fit its schema, and cannot be generated as learned: {fault}. "
+                "Give each version of a tool its own name, or rewrite the older calls"
+            )
 
     def _copied(self, name: str, earlier: dict[str, list[str]] | None, shared: set[str]) -> dict[str, list[str]]:
         """An argument that needs a rare value is left free, since a bank does not store one."""

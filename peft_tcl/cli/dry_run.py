@@ -7,15 +7,17 @@ import tempfile
 from collections.abc import Callable, Mapping
 from itertools import groupby
 from logging.handlers import BufferingHandler
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from ..kernels.losses import IGNORE
 from ..utils.options import overridden
+from .discovery import with_found_tasks
 from .output import Result, printable, table
 
 if TYPE_CHECKING:
+    from ..data.discovery.api import Discovery
     from ..training.examples import Row
     from ..training.inputs import Task
 
@@ -23,12 +25,19 @@ LEGEND = "«Replies» are learned, and ‹requests› with prompt_loss_weight. T
 _MARKS = {"read": ("", ""), "request": ("‹", "›"), "reply": ("«", "»")}  # noqa: RUF001
 
 
-def dry_run(plan: Callable[[str], tuple[list[Task], PreTrainedTokenizerBase, Mapping[str, int]]]) -> Result:
-    """`plan` gets a scratch folder, and gives the encoded tasks, their tokenizer, and each task's rows."""
+class Plan(NamedTuple):
+    tasks: list[Task]  # encoded
+    tokenizer: PreTrainedTokenizerBase
+    rows: Mapping[str, int]  # of each task
+    found: Discovery | None = None
+
+
+def dry_run(plan: Callable[[str], Plan], update: bool = False) -> Result:
+    """`plan` gets a scratch folder. It has to read the data too, since its warnings are the report."""
     warnings = BufferingHandler(capacity=10**9)
     warnings.setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch, overridden(logging.getLogger("peft_tcl"), handlers=[warnings]):
-        tasks, tokenizer, rows = plan(scratch)
+        tasks, tokenizer, rows, found = plan(scratch)
     notes = [record.getMessage() for record in warnings.buffer]
     for task in tasks:
         called = task.toolset.called if task.toolset else {}
@@ -52,7 +61,7 @@ def dry_run(plan: Callable[[str], tuple[list[Task], PreTrainedTokenizerBase, Map
         for each in task.findings
     ]
     data = {"tasks": counts, "notes": notes, "findings": findings, "example": example}
-    return Result(data, [*lines, "Nothing was trained or saved."])
+    return with_found_tasks(Result(data, [*lines, "Nothing was trained or saved."]), found, update)
 
 
 def _counts(task: Task, rows: int) -> dict[str, int | list[str]]:

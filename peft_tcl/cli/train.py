@@ -39,7 +39,7 @@ from ..utils.options import overridden
 from . import devices, discovery, flags, options
 from .calibrate import calibration_data, calibration_lines, warn_of_void_thresholds
 from .check import warn_of_interference
-from .dry_run import dry_run
+from .dry_run import Plan, dry_run
 from .holdout import Holdout
 from .holdout import add_arguments as add_holdout_arguments
 from .output import Result, table
@@ -50,7 +50,6 @@ if TYPE_CHECKING:
 
     from ..data.discovery.api import Discovery
     from ..training import ContinualTrainingArguments
-    from ..training.inputs import Task
     from ..training.memory import Memory
 
 logger = logging.getLogger(__name__)
@@ -103,8 +102,7 @@ def run(args: Namespace) -> Result:
     options.check_reporting(args.report_to)
     holdout = Holdout(args)
     if args.dry_run:
-        found = discovery.discover(args, args.data, args.eval_data, holdout=holdout)
-        return discovery.with_found_tasks(dry_run(partial(_planned, args, found, holdout)), found, args.update)
+        return dry_run(partial(_planned, args, holdout), args.update)
     output = _output_dir(args)
     checkpoints = Path(args.checkpoint_dir or output / CHECKPOINTS)
     processes = PartialState(cpu=devices.on_cpu(args))
@@ -160,20 +158,19 @@ def run(args: Namespace) -> Result:
     return discovery.with_found_tasks(result, found, args.update)
 
 
-def _planned(
-    args: Namespace, found: Discovery | None, holdout: Holdout, scratch: str
-) -> tuple[list[Task], PreTrainedTokenizerBase, dict[str, int]]:
+def _planned(args: Namespace, holdout: Holdout, scratch: str) -> Plan:
     """The tasks as training would get them."""
     from ..training.inputs import Encoder
     from ..training.plan import Request, make_plan
 
+    found = discovery.discover(args, args.data, args.eval_data, holdout=holdout)
     tasks = _tasks(args, found, holdout)
     model, tokenizer, method = _model(args, args.bank, tasks)
     arguments = _arguments(args, method, vars(model.active_peft_config), tasks, Path(scratch), Path(scratch))
     with overridden(arguments, push_to_hub=False, report_to=[]):
         METHODS[method].make_trainer(model, arguments, tokenizer)  # which refuses what the method cannot do
     plan = make_plan(Request(tasks, args.update, False), Encoder(model, tokenizer, arguments), {})
-    return plan.tasks, tokenizer, {task: len(splits["train"]) for task, splits in tasks.items()}
+    return Plan(plan.tasks, tokenizer, {task: len(splits["train"]) for task, splits in tasks.items()}, found)
 
 
 def _arguments(

@@ -178,6 +178,8 @@ class ExampleBuilder:
 def conversation_example(copied: TextExample, conversation: Conversation) -> TextExample:
     """The example of a conversation, with the `copied` columns. Raises if it is too long."""
     cells: Fields = {"messages": conversation.messages, "tools": conversation.tools}
+    if conversation.dialogue_id and not copied.get("dialogue_id"):
+        copied = copied | {"dialogue_id": conversation.dialogue_id}
     return _with_cells(copied, cells | {"chat_template_kwargs": conversation.template_options})
 
 

@@ -36,11 +36,13 @@ class File:
         path: The file on disk, or None for standard input.
         encoding: The encoding of its text, if the user has named one.
         member: Its name within `path`, if that is a zip archive.
+        subfolder: The one that it lies in, at any depth, of the folder that the user has named.
     """
 
     path: Path | None
     encoding: str | None = None
     member: str = ""
+    subfolder: str = ""
 
     @property
     def name(self) -> str:
@@ -58,6 +60,11 @@ class File:
     @property
     def stem(self) -> str:
         return self._inner_name.stem
+
+    @property
+    def task(self) -> str:
+        """That of the examples which name none."""
+        return self.subfolder or self.stem
 
     @property
     def suffix(self) -> str:

@@ -47,13 +47,15 @@ def read_examples(
     Single pairs, as in Alpaca or Rasa, come as `prompt` and `completion`. Conversations of any layout come in their
     stead as JSON text under `messages`, with `tools` and the like beside it; the trainer checks their turns. Where a
     source has both, a row has None in the other's columns. The requests in a log or in traces are merged into their
-    conversations, with each turn learned once. Blank rows are skipped, and whatever is not honoured is logged as a
-    warning. A pair may hold up to 100,000 characters, and a conversation 1,000,000.
+    conversations, with each turn learned once, and come in order of time if the log has times. The branches of one
+    conversation share a `dialogue_id`. Blank rows are skipped, and whatever is not honoured is logged as a warning.
+    A pair may hold up to 100,000 characters, and a conversation 1,000,000.
 
     Args:
         source: A JSON Lines, JSON, CSV, TSV, Parquet, Excel or Rasa YAML file, which may be compressed; a folder or
             zip archive of such files; a Hub dataset id (`owner/name[:config]`); or `"-"` for JSON Lines on standard
-            input. A file with no task column is one task, named after the file; so is a Hub dataset.
+            input. A file with no task column is one task, named after the file; so is a Hub dataset, and so is each
+            subfolder of a folder that has no data files of its own.
         split: The split of a Hub dataset. Other sources ignore it.
         columns: The source's name for any of our columns or for `messages`, such as `{"prompt": "Question"}`. Case,
             spaces, hyphens and underscores need not match.
@@ -80,6 +82,7 @@ def read_examples(
     wanted = Columns(required, optional, columns or {})
     repeats = RepeatedRows()
     tables = array("L")  # the number of each example's table
+    times = array("d")
 
     def examples(reader: SourceReader) -> Iterator[TextExample]:
         first_places: dict[str, str] = {}  # of each task
@@ -87,7 +90,7 @@ def read_examples(
             each._replace(table=with_chosen_exchanges(each.table, each.name, wanted, exchanges))
             for each in _tables(source, split, wanted, encoding)
         )
-        for example, place, table, is_merged in reader.examples(chosen):
+        for example, place, table, is_merged, time in reader.examples(chosen):
             if "task" in example:
                 first_places.setdefault(example["task"], place)
             if places:
@@ -95,6 +98,7 @@ def read_examples(
             if "completion" in required:
                 repeats.add(example, is_merged)
             tables.append(table)
+            times.append(time)
             yield example
         warn_of_twin_tasks(first_places)
 
@@ -109,10 +113,11 @@ def read_examples(
         logger.warning(
             "%s: %s rows are the start of a longer row, and are learned as part of that.", source, f"{len(repeated):,}"
         )
-    is_in_order = all(earlier <= later for earlier, later in pairwise(tables))
+    is_in_order = all(earlier <= later for earlier, later in pairwise(zip(tables, times, strict=True)))
     if is_in_order and not repeated:
         return dataset
-    order = sorted(set(range(len(tables))) - repeated, key=lambda number: (tables[number], number))  # Logs came last.
+    kept = [number for number in range(len(tables)) if number not in repeated]
+    order = sorted(kept, key=lambda number: (tables[number], times[number]))  # Logs came last, and in any order.
     return dataset.select(order, new_fingerprint=secrets.token_hex(8))
 
 
@@ -146,7 +151,8 @@ def _file_tables(file: File, columns: Columns, names_task: bool, is_alone: bool 
         raise ValueError(f"{file.name}: cannot read {file.suffix} files. Save it as one of {known}.")
     for table in FILE_TYPES[file.suffix].read(file, columns):
         name = f"{file.name} ({table.sheet})" if table.sheet else file.name
-        yield NamedTable(table, name, (table.sheet or file.stem) if names_task else None, is_alone and not table.sheet)
+        task = (table.sheet or file.task) if names_task else None
+        yield NamedTable(table, name, task, is_alone and not table.sheet, is_part=bool(file.subfolder))
 
 
 def _could_be_hub_id(name: str) -> bool:

@@ -20,7 +20,7 @@ def gather(examples: Iterable[TextExample], columns: Columns) -> Dataset:
 
     A row has nulls in the columns of another layout, and an empty string in an optional column that it lacks.
     """
-    names = dict.fromkeys([*columns.wanted, "messages", *OPTIONS, "place"])
+    names = dict.fromkeys([*columns.wanted, "messages", *OPTIONS, "dialogue_id", "place"])
     defaults = {name: "" for name in columns.wanted if name not in PAIR or name not in columns.required}
     schema = pa.schema([(name, pa.string()) for name in names])
     present: set[str] = set()

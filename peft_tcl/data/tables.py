@@ -31,13 +31,15 @@ class NamedTable(NamedTuple):
     name: str  # for messages
     default_task: str | None  # of its examples, if it has no task column
     is_alone: bool = True  # Among the files of a folder, or the sheets of a file, a name is meant as a task.
+    is_part: bool = False  # of a subfolder, whose files are judged together. An export has tiny ones, and empty ones.
 
 
 class PlacedExample(NamedTuple):
     example: TextExample
     where: str
-    table: int  # the number of its table
+    table: int  # the number of its table or, if it has a time, of the first with its task's requests
     is_merged: bool = False  # from the requests of a log
+    time: float = 0  # in seconds, if the log has it
 
 
 class Origin(NamedTuple):
@@ -61,22 +63,29 @@ class SourceReader:
         self.continuations: Continuations[Origin] = Continuations()
         self.held: dict[Merge, list[Fields]] = defaultdict(list)  # the rows of layouts with `merge`
         self.holders: dict[str, tuple[TableReader, str]] = {}  # the table and the place in it, of each such row
+        self.first_tables: dict[str | None, int] = {}  # with requests of each task
 
     def examples(self, tables: Iterable[NamedTable]) -> Iterator[PlacedExample]:
         """Yield the example of each row that is not blank. The warnings come at the end."""
+        unfinished: dict[str | None, list[TableReader]] = defaultdict(list)
         for table in tables:
             reader = TableReader(table, len(self.readers), self)
             self.readers.append(reader)
             yield from reader.examples()
-            if not reader.is_log:
-                reader.finish()
+            if reader.is_log or table.is_part:
+                unfinished[table.default_task].append(reader)
+            else:
+                reader.finish(reader.rows, reader.notes.skipped)
         yield from self._held_examples()
-        for reader in self.readers:
-            if reader.is_log:
-                reader.finish()
-        for conversation, _, origin in self.log.conversations():
+        for readers in unfinished.values():
+            rows = sum(reader.rows for reader in readers)
+            skipped = sum(reader.notes.skipped for reader in readers)
+            for reader in readers:
+                reader.finish(rows, skipped)
+        for conversation, _, origin, time in self.log.conversations():
+            first = self.first_tables[self.readers[origin.table].task_of(origin)] if time else origin.table
             try:
-                yield PlacedExample(conversation_example(origin.copied, conversation), origin.where, origin.table, True)
+                yield PlacedExample(conversation_example(origin.copied, conversation), origin.where, first, True, time)
             except ValueError as error:
                 self.skip(self.notes, origin.where, error)
         self.notes.warn(logger)
@@ -181,16 +190,24 @@ class TableReader:
             yield PlacedExample(example, origin.where, self.number)
             return
         logged = replace(logged, session=origin.copied.get("dialogue_id") or logged.session)
-        # Where no task is demanded, a file's name is no reason to part a conversation.
-        is_labelled = "task" in self.columns.required or (self._first is not None and "task" in self._first.copied)
-        task = origin.copied.get("task") if is_labelled else None
+        task = self.task_of(origin)
+        self.whole.first_tables[task] = min(self.number, self.whole.first_tables.get(task, self.number))
         self.whole.log.add(conversation, logged, origin.where, origin, task)
 
-    def finish(self) -> None:
-        """Raise if too little could be read, and warn of what could not."""
-        self.notes.check(self._kept + self._rejected + self.notes.skipped)
+    def task_of(self, origin: Origin) -> str | None:
+        """Where no task is demanded, a file's name is no reason to part a conversation."""
+        is_labelled = "task" in self.columns.required or (self._first is not None and "task" in self._first.copied)
+        return origin.copied.get("task") if is_labelled else None
+
+    @property
+    def rows(self) -> int:
+        return self._kept + self._rejected + self.notes.skipped
+
+    def finish(self, rows: int, skipped: int) -> None:
+        """Raise if too little could be read, and warn of what could not. The counts are of all files of its name."""
+        self.notes.check(rows, skipped - self.notes.skipped)
         self.notes.warn(logger)
-        if not self._kept and not self.is_log:
+        if not self._kept and not self.is_log and not self.source.is_part:
             self.whole.notes.warn(logger)
             required = list(self.columns.required)
             raise ValueError(f"{self.source.name} has no examples. Add at least one, with the columns {required}.")

@@ -53,7 +53,7 @@ def read_dialogues(source: str | os.PathLike[str], *, encoding: str | None = Non
                 if not isinstance(value, JsonValue):
                     raise ValueError(value.cause)
                 record = _object(value.pairs(), "a dialogue", _DIALOGUE_KEYS)
-                task = identifier(_text(record, "task", file.stem if file.path else None))
+                task = identifier(_text(record, "task", file.task if file.path else None))
                 tasks[task].append(Dialogue(_text(record, "id", "") or value.place, task, _turns(record.get("turns"))))
             except ValueError as error:
                 raise ValueError(f"{file.name}, {value.place}: {error}") from None

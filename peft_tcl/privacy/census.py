@@ -22,11 +22,12 @@ from .sharing import LEAST_FOR_TEXT, whole_conversations
 
 SHARED_SHARE = 0.05  # of the conversations, for one that the assistant only repeats. A regular customer has fewer.
 SHARED_SHARE_IN_CALLS = 0.5
+ID = "dialogue_id"  # the role of a part that names the conversation of which a row is a branch
 HOW_TO_KEEP = "replace_identifiers=False (--replace-identifiers false)"
 
 
 class Part(NamedTuple):
-    """Text or JSON data of a conversation. Its `role` is a message's, or `"tools"` for the schemas."""
+    """Text or JSON data of a conversation. Its `role` is a message's, `"tools"` for the schemas, or `ID`."""
 
     role: str
     value: object
@@ -54,13 +55,16 @@ class Census:
         findings: dict[int, _Findings] = {}
         requests = []
         digests = []
-        for position, parts in enumerate(conversations):
+        dialogue_ids = []
+        for position, given in enumerate(conversations):
+            parts = [part for part in given if part.role != ID]
+            dialogue_ids.append("".join(str(part.value) for part in given if part.role == ID))
             requests.append("".join(str(part.value) for part in parts if part.role == "user"))
             found = _findings(parts)
             if found.identifiers:
                 findings[position] = found
                 digests.append(hashlib.sha256(ascii(parts).encode()).hexdigest())
-        whole = whole_conversations(requests)
+        whole = whole_conversations(requests, dialogue_ids)
         shared = _shared(findings, whole) | {each.key for each in identifiers_in_data(list(known_shared))}
         # Only someone with all of the logs can tell which pseudonym stands for a guess.
         secret = hashlib.sha256(ascii([sorted(requests), sorted(digests)]).encode()).hexdigest() if findings else ""

@@ -17,15 +17,20 @@ def is_plain(value: str) -> bool:
     return bool(_PLAIN_VALUE.fullmatch(value))
 
 
-def whole_conversations(texts: Sequence[AnyStr]) -> list[int]:
+def whole_conversations(texts: Sequence[AnyStr], dialogue_ids: Sequence[str] = ()) -> list[int]:
     """For each text, the position of the one that stands for its conversation.
 
     A log may have a row again, or a row for each request with all the turns before it. So a text that begins another
-    is the same conversation.
+    is the same conversation. So are those that have one id, unless it is empty.
     """
     order = sorted(range(len(texts)), key=texts.__getitem__)
     whole = list(range(len(texts)))
     for row, following in zip(reversed(order[:-1]), reversed(order[1:]), strict=True):
         if texts[following].startswith(texts[row]):
             whole[row] = whole[following]
-    return whole
+    firsts: dict[str, int] = {}
+    joined: dict[int, int] = {}
+    for row, dialogue_id in enumerate(dialogue_ids):
+        if dialogue_id:
+            joined.setdefault(whole[row], firsts.setdefault(dialogue_id, joined.get(whole[row], whole[row])))
+    return [joined.get(row, row) for row in whole]

@@ -77,19 +77,22 @@ def survey(dataset: Dataset, what: str, earlier: Toolset | None, notes: Notes, a
 def requests_of(dataset: Dataset) -> Iterator[list[str]]:
     """The user's turns of each conversation, without those that only other tasks answer.
 
-    What is left of two rows of one conversation may look like two conversations, so such rows come as one.
+    What is left of two rows of one conversation may look like two conversations, and so may its branches. Such rows
+    come as one.
     """
     texts = []
     own_turns = []
     lacks_turns = []
+    dialogue_ids = []
     for conversation, _ in conversations(dataset):
         turns = user_turns(conversation.messages)
         has_others = any("metadata" in message for message in conversation.messages)
         texts.append("\n".join(turns))
         own_turns.append(user_turns(_own_requests(conversation.messages)) if has_others else turns)
         lacks_turns.append(has_others)
-    wholes = whole_conversations(texts)
-    cut = set(compress(wholes, lacks_turns))
+        dialogue_ids.append(conversation.dialogue_id)
+    wholes = whole_conversations(texts, dialogue_ids)
+    cut = {*compress(wholes, lacks_turns), *compress(wholes, dialogue_ids)}
     joined: dict[int, Counter[str]] = defaultdict(Counter)
     for whole, own in zip(wholes, own_turns, strict=True):
         if whole in cut:

@@ -9,7 +9,7 @@ from datasets import Dataset, concatenate_datasets
 from ..chat.layouts import FIELDS
 from ..chat.notes import Notes
 from ..chat.records import conversation_of
-from ..privacy.census import HOW_TO_KEEP, Census, Part
+from ..privacy.census import HOW_TO_KEEP, ID, Census, Part
 from ..privacy.sharing import LEAST_FOR_TEXT
 from .conversations import ROWS_AT_A_TIME, rows_of
 
@@ -49,7 +49,7 @@ def _parts(row: Mapping[str, object]) -> list[Part]:
         conversation = conversation_of(row, Notes(), "")
     except ValueError:  # Encoding reports it, or learns it as a plain pair.
         return [Part("user", row.get("prompt") or ""), Part("assistant", row.get("completion") or "")]
-    parts = [Part("tools", conversation.tools)]
+    parts = [Part(ID, conversation.dialogue_id), Part("tools", conversation.tools)]
     for message in conversation.messages:
         parts.append(Part(message["role"], message["content"]))
         others: list[object] = [message.get("name"), message.get("reasoning_content")]

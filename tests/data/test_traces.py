@@ -449,9 +449,10 @@ def test_a_history_that_the_provider_kept_is_put_back(read, layout, link, caplog
     first |= {"conversation": "r1"} if link == "conversation" else {}
     second |= {"input": ITEMS[2:3], link: "r1"}
     pairs = [(second, answered | {"id": "r2", "created_at": 2}), (first, called | {"id": "r1", "created_at": 1})]
-    check(read("a.jsonl", lines(layout(pairs))))
+    logged = pairs[::-1] if layout is observations else pairs  # Either way, the newest comes first.
+    check(read("a.jsonl", lines(layout(logged))))
     pairs[0][0]["previous_response_id"] = "gone"
-    check(read("a.jsonl", lines(layout(pairs))), EXPECTED[:3])
+    check(read("a.jsonl", lines(layout(logged))), EXPECTED[:3])
     assert "continues a response that is not found in the log" in caplog.text
 
 

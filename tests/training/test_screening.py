@@ -12,7 +12,7 @@ from peft import get_peft_model
 
 from peft_tcl import TWAConfig
 from peft_tcl.chat.tools import Toolset
-from peft_tcl.cli.dry_run import dry_run
+from peft_tcl.cli.dry_run import Plan, dry_run
 from peft_tcl.kernels.losses import IGNORE
 from peft_tcl.training.inputs import Encoder
 from peft_tcl.training.screening.failures import is_error
@@ -306,7 +306,8 @@ def test_an_option_that_is_nearly_always_the_same():
 
 def test_a_dry_run_shows_the_report_as_text(task_of):
     failed = [user("To Ely"), calls(("ride", {"city": "Ely"})), result({"error": 1}) | {"content": "Error: \x1b[2J"}]
-    shown = dry_run(lambda _: ([task_of([*rides(10), row([*failed, reply("No.")], RIDE)])], TOKENIZER, {"cabs": 11}))
+    rows = [*rides(10), row([*failed, reply("No.")], RIDE)]
+    shown = dry_run(lambda _: Plan([task_of(rows)], TOKENIZER, {"cabs": 11}))
     place = "The dataset of task 'cabs', row 10"
     assert shown.data["findings"] == [{"task": "cabs", "kind": "failed", "count": 1, "place": place}]
     assert "- Task 'cabs': 1 failed call" in "\n".join(shown.lines) and "\x1b" not in "".join(shown.lines)

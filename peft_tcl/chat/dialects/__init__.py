@@ -57,6 +57,7 @@ class Response:
         choices: How many answers there were, of which `messages` is the first.
         request: What it repeats of its request, as the body of a chat completion.
         continues_prefill: Whether its text continues an assistant turn that ends the request.
+        time: When it was made, in any form that `seconds` reads.
     """
 
     messages: list[Any]
@@ -65,6 +66,7 @@ class Response:
     choices: int = 1
     request: Object = field(default_factory=dict)
     continues_prefill: bool = False
+    time: object = None
 
 
 def _unknown(*values: object) -> None:

@@ -7,7 +7,7 @@ from ..messages import Note
 from ..responses import chat_request, chat_tools, is_item
 from . import Dialect, Response, register_dialect
 
-_REPEATED = ("instructions", "tools", "previous_response_id", "conversation", "created_at")
+_REPEATED = ("instructions", "tools", "previous_response_id", "conversation")
 
 
 def tools(tool: Object) -> list[Any] | None:
@@ -37,10 +37,12 @@ def response(body: Object) -> Response | None:
             message = {"role": "assistant", "content": chosen["text"]}
         if not message and first(chosen, "finish_reason") != "content_filter":
             raise ValueError("the response has no 'message' in its 'choices'. Log whole replies, not streamed pieces.")
-        return Response(as_list(message), text_at(chosen, "finish_reason"), identity, len(choices))
+        reason = text_at(chosen, "finish_reason")
+        return Response(as_list(message), reason, identity, len(choices), time=body.get("created"))
     if body.get("object") == "response" or any(_is_output(item) for item in objects(body.get("output"))):
         request = {name: body[name] for name in _REPEATED if body.get(name)}
-        return Response(as_list(body.get("output")), text_at(body, "status"), identity, request=request)
+        output = as_list(body.get("output"))
+        return Response(output, text_at(body, "status"), identity, request=request, time=body.get("created_at"))
     return None
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..lookup import Object, as_list, as_object, at, first, objects, text_at
+from ..lookup import Object, as_list, as_object, at, first, objects, seconds, text_at
 from ..messages import Note
 from ..traces.attributes import described
 from ..traces.spans import Kind, Span, reached_limit
@@ -21,12 +21,22 @@ def spans(row: Fields, note: Note) -> Iterator[Span]:
         note("a trace's 'corrections' are not used; to learn one, pass it to `peft-tcl correct`")
     identity = text_at(trace, "id")
     if identity:
-        session = text_at(trace, "sessionid", "userid")
         yield Span(
-            identity, "trace", kind="agent", session=session, inputs=[trace.get("input")], outputs=[trace.get("output")]
+            identity,
+            "trace",
+            kind="agent",
+            time=seconds(trace.get("timestamp")),
+            session=text_at(trace, "sessionid", "userid"),
+            inputs=[trace.get("input")],
+            outputs=[trace.get("output")],
         )
     for observation in objects(row.get("observations")) or objects(trace.get("observations")):
         yield _observation(folded(observation), identity)
+
+
+def _other_tables(row: Fields, note: Note) -> Iterator[Span]:
+    """An export to blob storage always has scores, and a manifest that lists the files of each run."""
+    yield Span("", "", remark="Langfuse's scores and manifests are not read")
 
 
 def _observation(row: Fields, trace: str) -> Span:
@@ -40,7 +50,7 @@ def _observation(row: Fields, trace: str) -> Span:
         text_at(row, "id"),
         parent=text_at(row, "parentobservationid"),
         name=text_at(row, "name"),
-        time=str(row.get("starttime") or ""),
+        time=seconds(row.get("starttime")),
         session=text_at(row, "sessionid") or text_at(metadata, "thread_id") or text_at(row, "userid"),
         inputs=[row.get("input")],
         outputs=[row.get("output")],
@@ -80,3 +90,5 @@ KEYS = (
     ("id", "timestamp", "input", "output", "sessionid"),
 )
 register_trace_layout(TraceLayout("langfuse", KEYS, spans, priority=45))
+OTHER_KEYS = (("traceid", "observationid", "datatype", "value"), ("projectid", "exportsource", "files"))
+register_trace_layout(TraceLayout("langfuse-other", OTHER_KEYS, _other_tables, priority=45))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..lookup import as_object, at, first, objects, text_at
+from ..lookup import as_object, at, first, objects, seconds, text_at
 from ..messages import Note
 from ..traces.spans import Kind, Span
 from . import Fields, TraceLayout, folded, register_trace_layout
@@ -34,7 +34,7 @@ def _span(run: Fields, trace: str, parent: str) -> Span:
         parent=parent,
         kind="" if kind == "agent" and parent else kind,
         name=text_at(run, "name"),
-        time=str(run.get("starttime") or ""),
+        time=seconds(run.get("starttime")),
         # The run's own `session_id` is its project.
         session=text_at(at(run, "extra", "metadata"), "thread_id", "session_id", "conversation_id"),
         inputs=[prompts[0] if isinstance(prompts, list) and prompts else run.get("inputs")],

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..lookup import Object, as_object, at, first, text_at
+from ..lookup import Object, as_object, at, first, seconds, text_at
 from ..messages import Note
 from ..traces.spans import Span, filled
 from . import Fields, TraceLayout, register_trace_layout
@@ -20,6 +20,7 @@ def spans(row: Fields, note: Note) -> Iterator[Span]:
         "",
         text_at(row, "id", "requestid"),
         kind="generation",
+        time=seconds(row.get("starttime")),
         session=text_at(row, "enduser"),
         inputs=[sent, *(_request(each, settings) for each in messages)],
         outputs=[row.get("response")],

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..dialects.opentelemetry import EVENT_ROLES
-from ..lookup import Object, as_object, at, decoded, first, objects, text_at
+from ..lookup import Object, as_object, at, decoded, first, objects, seconds, text_at
 from ..messages import Note
 from ..traces.attributes import described
 from ..traces.spans import Span
@@ -36,7 +36,7 @@ def _span(given: Object) -> Span:
     references = objects(row.get("references"))
     span.parent = text_at(row, "parentspanid", "parentid") or (text_at(references[0], "spanID") if references else "")
     span.name = span.name or text_at(row, "name", "operationname")
-    span.time = str(first(row, "starttimeunixnano", "starttime") or "").zfill(20)
+    span.time = seconds(first(row, "starttimeunixnano", "starttime"))
     span.events += messages
     span.kind = span.kind or ("generation" if messages else "")
     status = text_at(row.get("status"), "code", "status_code") or text_at(attributes, "otel.status_code")
@@ -55,7 +55,7 @@ def _log_record(given: Object) -> Span | None:
         raise ValueError(f"a {name!r} record has no 'spanId', so its request is unknown. Export it with its span.")
     body = as_object(_value(record.get("body")))
     span = described(text_at(record, "traceid"), text_at(record, "spanid"), {**body, **attributes})
-    span.time = text_at(record, "timeunixnano", "observedtimeunixnano").zfill(20)
+    span.time = seconds(record.get("timeunixnano")) or seconds(record.get("observedtimeunixnano"))
     if name in EVENT_ROLES:
         span.kind = "generation"
         span.events = [{**body, "event.name": name}] if body else []

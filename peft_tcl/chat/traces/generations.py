@@ -113,7 +113,7 @@ class _Trace:
             return self._rebuilt(span, earlier, response, note)
         self._complete(request, span, note)
         previous = span.session if span.session.startswith("resp_") else ""  # as Microsoft's Agent Framework has it
-        logged = Logged(session=self.session or span.trace, id=span.response_id, previous=previous)
+        logged = Logged(session=self.session or span.trace, id=span.response_id, previous=previous, time=span.time)
         fields = exchange_fields(request, response, note, logged)
         self._put_after_call(fields)
         return self._remembered(span, fields)
@@ -179,7 +179,7 @@ class _Trace:
         self._remembered(span, earlier)
         return None
 
-    def _results(self, calls: list[Object], time: str) -> list[Object]:
+    def _results(self, calls: list[Object], time: float) -> list[Object]:
         """The results of those calls that were run before a `time`."""
         results: list[Object] = []
         for call in calls:

@@ -20,7 +20,7 @@ class Span:
         parent: The id of the step that it is part of.
         kind: A generation is one request to a model. It is empty for steps of no other use than their place.
         name: For a tool, the function's name.
-        time: When it began, as text that sorts.
+        time: When it began, in seconds, or 0.
         session: Whose conversation it is part of.
         inputs: Each form in which its input was recorded, the best first.
         outputs: The same for its output.
@@ -43,7 +43,7 @@ class Span:
     parent: str = ""
     kind: Kind = ""
     name: str = ""
-    time: str = ""
+    time: float = 0
     session: str = ""
     inputs: list[Any] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)

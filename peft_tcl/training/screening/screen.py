@@ -84,7 +84,8 @@ class Screening:
             if not muted or any(each["role"] == "assistant" and each.get("weight", 1) for each in messages[1:]):
                 tools = self._rename(conversation)
                 cells = {"messages": messages, "tools": tools, "chat_template_kwargs": conversation.template_options}
-                yield {name: json.dumps(cell, ensure_ascii=False) for name, cell in cells.items()} | {PLACE: place}
+                texts = {name: json.dumps(cell, ensure_ascii=False) for name, cell in cells.items()}
+                yield texts | {"dialogue_id": conversation.dialogue_id, PLACE: place}
 
     def _rename(self, conversation: Conversation) -> list[Tool]:
         """Change its messages in place, and give its tools."""
