@@ -36,7 +36,7 @@ class Calibration:
         dtype: That of the base model, if it was recorded.
         has_encoder: Whether the bank routed by meaning.
         version: The task's `task_version`.
-        others: The versions of the bank's other tasks, by name.
+        others: The versions of the bank's other tasks, by `name_digest`.
         date: In UTC.
 
     Example:
@@ -82,13 +82,18 @@ def task_version(bank: Bank, task: str) -> str:
     return digest.hexdigest()[:12]
 
 
+def name_digest(task: str) -> str:
+    """It stands for another task, whose name must not stay behind once that is deleted or left out of a copy."""
+    return hashlib.sha256(task.encode()).hexdigest()[:12]
+
+
 def store_calibrations(bank: Bank, found: Mapping[str, Calibration]) -> None:
     """Record each with its task, as holding for the bank as it is now."""
     versions = {task: task_version(bank, task) for task in bank.manifest.tasks}
     has_encoder = bank.config.router_encoder is not None
     date = datetime.now(UTC).isoformat()
     for task, calibration in found.items():
-        others = {name: version for name, version in versions.items() if name != task}
+        others = {name_digest(name): version for name, version in versions.items() if name != task}
         stamped = replace(calibration, has_encoder=has_encoder, version=versions[task], others=others, date=date)
         bank.record(task, {CALIBRATION: asdict(stamped)})
 

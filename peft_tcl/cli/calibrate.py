@@ -13,18 +13,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
 from accelerate import Accelerator
+from transformers import PreTrainedTokenizerBase
 
 from ..bank.calibration import Calibration
 from ..bank.files import check_new_folder
 from ..bank.loading import is_hub_id, locate, open_bank, own_tokenizer
 from ..bank.saving import save_bank
-from ..bank.tasks import HasModules, require_bank
+from ..bank.tasks import Bank, HasModules, require_bank
 from ..dialogue.names import SPLITS, STATEFUL, STREAMS
-from ..evaluation.calibration import PRECISION, RISK, calibrate, check_targets
+from ..evaluation.calibration import PRECISION, RISK, calibrate, check_targets, check_unlearned
 from ..evaluation.prediction import Row
 from ..evaluation.validity import void_calibrations
 from ..utils.locks import locked_by_run
 from . import devices, flags
+from .learned import tasks_corrected_from
 from .output import Result, printable, table
 from .sources import load_tasks
 
@@ -56,11 +58,15 @@ def run(args: Namespace) -> Result:
         if args.output_dir:
             check_new_folder(output)
         model, tokenizer = flags.load(str(folder), args)
+        bank = require_bank(model)
+        check_uncorrected(args.data, bank, tokenizer)
+        if args.max_examples and args.data != "-":  # A sample has no block.
+            check_unlearned(bank, bank.task_names, _examples(Namespace(**vars(args) | {"max_examples": None})))
         targets = {"precision": args.precision, "risk": args.risk}
         found = calibrate(model, tokenizer, examples, **targets, accelerator=accelerator, progress=True)
         if accelerator.is_main_process:
             # --router-encoder is for this run.
-            require_bank(model).config.router_encoder = open_bank(folder).bank.config.router_encoder
+            bank.config.router_encoder = open_bank(folder).bank.config.router_encoder
             save_bank(model, output, own_tokenizer(tokenizer))
     return Result({"bank": output, "tasks": calibration_data(found)}, list(calibration_lines(found)))
 
@@ -71,6 +77,11 @@ def _examples(args: Namespace) -> list[Row]:
         raise ValueError("A threshold is for requests as the server gets them. Pass chat logs, and no --mode stateful.")
     learned = open_bank(locate(args.bank)).bank.task_names if args.data in STREAMS and not args.tasks else list(tasks)
     return [row for task, splits in tasks.items() if task in learned for row in splits[args.split]]
+
+
+def check_uncorrected(source: str, bank: Bank, tokenizer: PreTrainedTokenizerBase) -> None:
+    for task in tasks_corrected_from(source, bank, tokenizer):
+        raise ValueError(f"Task {task!r} was corrected from {source}, which so can prove nothing. Use other days.")
 
 
 def warn_of_void_thresholds(model: HasModules) -> None:

@@ -20,12 +20,12 @@ from pathlib import Path
 from accelerate import Accelerator
 
 from ..bank.loading import locate, open_bank
-from ..bank.tasks import Bank, require_bank
+from ..bank.tasks import require_bank
 from ..benchmark.summary import METRICS
 from ..dialogue.names import SPLITS, STATEFUL, STREAMS
-from ..evaluation.calibration import callers_of, handover
+from ..evaluation.calibration import callers_of, check_unlearned, handover
 from ..evaluation.evaluator import Evaluation, evaluate
-from ..evaluation.gate import MAX_DROP, compare, faults
+from ..evaluation.gate import MAX_DROP, broken_promise, compare, faults
 from ..evaluation.prediction import Options, Row, without_labels
 from ..evaluation.report import Summary, render_report, summarise
 from ..evaluation.scores import LOWER_IS_BETTER
@@ -33,7 +33,7 @@ from ..evaluation.validity import calibrations
 from ..routing.router import Router
 from ..utils.files import write_whole
 from . import devices, flags
-from .calibrate import warn_of_void_thresholds
+from .calibrate import check_uncorrected, warn_of_void_thresholds
 from .evaluation_tables import evaluation_lines
 from .output import Result, as_json
 from .sources import load_tasks
@@ -93,22 +93,27 @@ def run(args: Namespace) -> Result:
     if args.baseline:
         router, options = _loaded(args.baseline, examples, args, accelerator)
         unlabelled = examples if args.mode == STATEFUL else without_labels(examples)  # It may lack the newer tasks.
-        baseline = evaluate(router, unlabelled, replace(options, scorer=None))
+        baseline = evaluate(router, unlabelled, replace(options, scorer=None, matches=False))
         max_drop = MAX_DROP if args.max_drop is None else args.max_drop
         summary["baseline"] = compare(evaluation.rows, baseline.rows, max_drop)
-    if args.baseline or args.min_score or args.max_score:
+    if _is_gate(args):
         scores = {**summary["known"], **summary["routed"]}
         if "handover" in summary:
             handed = summary["handover"]
             scores_by_thresholds = {"local_share": handed["local_share"], "local_precision": handed["local_precision"]}
             scores |= {metric: score for metric, score in scores_by_thresholds.items() if score is not None}
-        summary["faults"] = faults(scores, dict(args.min_score), dict(args.max_score), summary.get("baseline", ()))
+        found = faults(scores, dict(args.min_score), dict(args.max_score), summary.get("baseline", ()))
+        summary["faults"] = [*found, *summary.get("faults", ())]
         summary["passed"] = not summary["faults"]
     if args.output_dir and accelerator.is_main_process:
         write_whole(Path(args.output_dir, PREDICTIONS), (as_json(row, indent=None) + "\n" for row in evaluation.rows))
         write_whole(Path(args.output_dir, REPORT), [render_report(summary, evaluation, f"{args.bank} on {args.data}")])
     lines = evaluation_lines(summary, all(each.is_ranked for each in evaluation.outcomes))
     return Result(summary, lines, status=0 if summary.get("passed", True) else 1)
+
+
+def _is_gate(args: Namespace) -> bool:
+    return bool(args.baseline or args.min_score or args.max_score)
 
 
 def _check(args: Namespace) -> None:
@@ -119,6 +124,8 @@ def _check(args: Namespace) -> None:
         raise ValueError("--max-drop is a loss against --baseline. Pass that too, or leave it out.")
     if args.baseline:
         open_bank(locate(args.baseline))  # so that a mistake in its name costs no evaluation
+        if locate(args.baseline).samefile(locate(args.bank)):
+            raise ValueError(f"{args.baseline} is the very bank that is being judged. Pass the one that it replaces.")
 
 
 def _examples(args: Namespace, learned: Sequence[str]) -> list[Row]:
@@ -148,28 +155,37 @@ def _loaded(bank: str, examples: Sequence[Row], args: Namespace, accelerator: Ac
         constrained=not args.unconstrained,
         routing=flags.routing_options(args),
         scorer=flags.scorer_for(args, examples[0]),
+        matches=bool(calibrations(model)),
     )
     return Router(model, tokenizer, accelerator=accelerator, progress=True), options
 
 
 def _of_candidate(examples: Sequence[Row], args: Namespace, accelerator: Accelerator) -> tuple[Evaluation, Summary]:
     router, options = _loaded(args.bank, examples, args, accelerator)
-    _warn_of_overlap(require_bank(router.model), examples, args)
-    if args.output_dir:
-        Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+    _check_overlap(router, examples, args)
+    if args.output_dir:  # The report has the users' text, which in a record only its owner can read.
+        Path(args.output_dir).mkdir(0o700, parents=True, exist_ok=True)
     evaluation = evaluate(router, examples, options)
     summary = summarise(evaluation, args.mode == STATEFUL)
     warn_of_void_thresholds(router.model)
     valid = calibrations(router.model)
     if valid and any("answered_by" in row for row in evaluation.rows):
         summary["handover"] = handover(evaluation.rows, valid, callers_of(router))
+        if _is_gate(args):
+            summary["faults"] = broken_promise(summary["handover"], min(each.precision for each in valid.values()))
     return evaluation, summary
 
 
-def _warn_of_overlap(bank: Bank, examples: Sequence[Row], args: Namespace) -> None:
+def _check_overlap(router: Router, examples: Sequence[Row], args: Namespace) -> None:
+    """Examples that the bank has learned get a warning. A gate refuses them, since it would pass on any."""
     from ..training.overlap import warn_of_recorded_overlap
 
+    bank = require_bank(router.model)
     if args.max_examples:  # A sample has no block.
         examples = _examples(Namespace(**vars(args) | {"max_examples": None}), bank.task_names)
+    if _is_gate(args):
+        check_unlearned(bank, bank.task_names, examples)
+        check_uncorrected(args.data, bank, router.tokenizer)
+        return
     for task in bank.task_names:
         warn_of_recorded_overlap(bank, task, examples)

@@ -21,6 +21,7 @@ class Trial(NamedTuple):
     is_right: bool
     conversation: Hashable
     confidence: float = 1.0
+    is_matched: bool = True  # Otherwise a server with an upstream would not have tried it.
 
 
 def effective_size(trials: Sequence[Trial]) -> float:
@@ -72,14 +73,17 @@ def proved_threshold(trials: Sequence[Trial], precision: float, risk: float) -> 
     Thresholds are tried from the strictest down, and the first that fails ends the search. So all the tries together
     have the risk of one, which is called fixed-sequence testing. The first lets a quarter of the trials through, since
     with fewer a single wrong answer would end the search by chance.
+
+    A threshold must pass on the matched trials, which a server answers, and on all, which a program may answer.
     """
-    ranked = sorted(trials, key=lambda each: -each.confidence)
+    ranked = sorted((each for each in trials if each.is_matched), key=lambda each: -each.confidence)
     count = _first_count(ranked, fewest_trials(precision, risk))
     proved = None
     while count <= len(ranked):
         threshold = ranked[count - 1].confidence
         accepted = [each for each in ranked if each.confidence >= threshold]
-        if lower_bound(accepted, risk) < precision:
+        unmatched = [each for each in trials if not each.is_matched and each.confidence >= threshold]
+        if min(lower_bound(accepted, risk), lower_bound([*accepted, *unmatched], risk)) < precision:
             break
         proved = threshold
         if len(accepted) == len(ranked):
@@ -102,8 +106,17 @@ def _first_count(ranked: Sequence[Trial], fewest: int) -> int:
 
 def more_needed(trials: Sequence[Trial], precision: float, risk: float) -> int | None:
     """About how many more trials like these would prove a threshold. None if their best part is too often wrong."""
-    if not trials:
+    matched = [each for each in trials if each.is_matched]
+    if not matched:
         return fewest_trials(precision, risk)
+    of_matched = _more_needed(matched, precision, risk)
+    of_all = _more_needed(trials, precision, risk)
+    if of_matched is None or of_all is None:
+        return None
+    return max(math.ceil(of_matched * len(trials) / len(matched)), of_all)
+
+
+def _more_needed(trials: Sequence[Trial], precision: float, risk: float) -> int | None:
     worth = effective_size([each._replace(is_right=True) for each in trials]) / len(trials)
     fewest = math.ceil(fewest_trials(precision, risk) / worth)
     ranked = sorted(trials, key=lambda each: -each.confidence)

@@ -17,7 +17,7 @@ from ..bank.migrations.tasks import migrate
 from ..bank.tasks import Bank, require_bank
 from ..generation.generator import Generator
 from ..routing.router import Router
-from ..training.overlap import NOTABLE_SHARE, recorded_overlap
+from ..training.overlap import recorded_overlap
 from .binomial import Trial, interval, more_needed, proved_threshold
 from .prediction import Options, Row, cases_of, predict, without_labels
 from .scores import conversation_of_row, expected_in, gist
@@ -85,7 +85,7 @@ def calibrate(
     _check_can_calibrate(router, bank, tasks, examples)
     migrate(bank)  # Saving would do it, and so change how the bank routes.
     _, new_tokens = Generator(router).options({})
-    rows = predict(router, cases_of(without_labels(examples)), Options(new_tokens))
+    rows = predict(router, cases_of(without_labels(examples)), Options(new_tokens, matches=True))
     if not rows:
         raise ValueError("The examples have no assistant turn to check the bank against. Pass logs with answers.")
 
@@ -115,11 +115,17 @@ def _check_can_calibrate(router: Router, bank: Bank, tasks: Collection[str], exa
         raise ValueError(f"Task {bank.manifest.open_task!r} is still open. Call finish_task() first.")
     for task in tasks:
         bank.index_of(task)
-        learned, total = recorded_overlap(bank, task, examples)
-        if learned and learned >= NOTABLE_SHARE * total:
+    check_unlearned(bank, tasks, examples)
+
+
+def check_unlearned(bank: Bank, tasks: Collection[str], examples: Sequence[Row]) -> None:
+    """However small a part of the examples they are, since they may be all that go to their task."""
+    for task in tasks:
+        learned, _ = recorded_overlap(bank, task, examples)
+        if learned:
             raise ValueError(
                 f"Task {task!r} was trained on at least {learned} of these examples, so they can prove nothing. "
-                "Calibrate on conversations that it has not learned, or let `train --precision` hold some out."
+                "Use conversations that it has not learned, or let `train --precision` hold some out."
             )
 
 
@@ -134,13 +140,23 @@ def trials_of(rows: Sequence[Row], task: str, calls_only: bool) -> list[Trial]:
     for number, row in enumerate(rows):
         if row.get("answered_by") == task and _is_answer(row, calls_only):
             is_right = gist(row["routed_prediction"]) == expected_in(row)
-            trials.append(Trial(is_right, conversation_of_row(row, number), row["confidence"]))
+            is_matched = _is_tried(row, calls_only)
+            trials.append(Trial(is_right, conversation_of_row(row, number), row["confidence"], is_matched))
     return trials
 
 
 def _is_answer(row: Row, calls_only: bool) -> bool:
     found = gist(row["routed_prediction"])
     return isinstance(found, list) if calls_only else bool(found)
+
+
+def _is_tried(row: Row, calls_only: bool) -> bool:
+    return not calls_only or row.get("is_matched", True)
+
+
+def _is_taken_over(row: Row, calls_only: bool, threshold: float | None) -> bool:
+    is_sure = threshold is not None and row["confidence"] >= threshold
+    return is_sure and _is_answer(row, calls_only) and _is_tried(row, calls_only)
 
 
 def _is_due(row: Row, calls_only: bool) -> bool:
@@ -153,10 +169,10 @@ def _calibration(rows: Sequence[Row], task: str, calls_only: bool, precision: fl
     if threshold is None:
         needed = more_needed(trials, precision, risk)
         return Calibration(None, precision, risk, len(trials), needed=needed)
-    accepted = [each for each in trials if each.confidence >= threshold]
+    accepted = [each for each in trials if each.is_matched and each.confidence >= threshold]
     right = sum(each.is_right for each in accepted)
     due = [row for row in rows if row.get("answered_by") == task and _is_due(row, calls_only)]
-    coverage = fmean(_is_answer(row, calls_only) and row["confidence"] >= threshold for row in due) if due else 0.0
+    coverage = fmean(_is_taken_over(row, calls_only, threshold) for row in due) if due else 0.0
     passed = (row for row in rows if row.get("answered_by") == task and row["confidence"] >= threshold)
     speaks_first = calls_only and any(_is_answer(row, True) and row["routed_prediction"]["content"] for row in passed)
     counts = (len(trials), len(accepted), right)
@@ -173,13 +189,16 @@ def _outweighs(earlier: Calibration | None, trials: Sequence[Trial], precision: 
 
 
 def handover(rows: Sequence[Row], valid: Mapping[str, Calibration], callers: set[str]) -> Handover:
-    """Of the requests that are due an answer, the share that gets an accepted one; and how many of those are right."""
+    """Of the requests that are due an answer, the share that gets an accepted one; and how many of those are right.
+
+    Of a bank with tools only the calls count, since a server answers nothing else.
+    """
+    calls_only = bool(callers)
     accepted = []
     answered = []
     for number, row in enumerate(rows):
         task = row.get("answered_by") or ""
-        calls_only = task in callers if task else bool(callers)
-        is_accepted = task in valid and _is_answer(row, calls_only) and valid[task].accepts(row["confidence"])
+        is_accepted = task in valid and _is_taken_over(row, calls_only, valid[task].threshold)
         if is_accepted:
             is_right = gist(row["routed_prediction"]) == expected_in(row)
             accepted.append(Trial(is_right, conversation_of_row(row, number)))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from .binomial import chance_of_losing
+from .calibration import Handover
 from .prediction import Row
-from .scores import ALL, LOWER_IS_BETTER, column_of, trials_by_task
+from .scores import ALL, LOWER_IS_BETTER, column_of, task_of, trials_by_task, verdicts
 
 MAX_DROP = 5.0  # in points
 LEVEL = 0.05  # A loss that chance gives less often than this is real.
@@ -32,14 +34,17 @@ def compare(candidate: Sequence[Row], baseline: Sequence[Row], max_drop: float =
     The candidate is worse where it loses more often than chance explains, or by over `max_drop` points.
     """
     if any(row.get("kind") == "api" for row in candidate):  # Dialogues are judged on their calls.
-        candidate = [row for row in candidate if row.get("kind") == "api"]
-        baseline = [row for row in baseline if row.get("kind") == "api"]
-    ours = trials_by_task(candidate, column_of(candidate))
-    theirs = trials_by_task(baseline, column_of(baseline), tasks_from=candidate)
+        candidate = [row for row in candidate if row.get("kind") in ("api", "", None)]
+        baseline = [row for row in baseline if row.get("kind") in ("api", "", None)]
+    baseline = [{**old, "task": new["task"]} for new, old in zip(candidate, baseline, strict=True)]
+    tasks = [_task_judged(new, old) for new, old in zip(candidate, baseline, strict=True)]
+    with_pairs = {task for task, row in zip(tasks, candidate, strict=True) if "expected" not in row}
+    ours = trials_by_task(candidate, column_of(candidate), tasks)
+    theirs = trials_by_task(baseline, column_of(baseline), tasks)
     comparisons = []
     for task in ours if len(ours) > 2 else ours.keys() - {ALL}:
         metrics = [metric for metric in ours[task] if metric in theirs[task]]
-        if "exact_calls" in metrics:
+        if "exact_calls" in metrics and task not in with_pairs:
             metrics.remove("exact_match")  # It counts the wording of replies too, which no log can check.
         for metric in metrics:
             before = theirs[task][metric]
@@ -67,6 +72,21 @@ def compare(candidate: Sequence[Row], baseline: Sequence[Row], max_drop: float =
     return comparisons
 
 
+def _task_judged(new: Row, old: Row) -> str:
+    """With no label, an answer that was lost counts where it used to be right, and not with the task that took it."""
+    metric = "exact_calls" if "expected" in new else "exact_match"
+    was_right = verdicts(old, column_of([old])).get(metric)
+    is_lost = was_right and not verdicts(new, column_of([new])).get(metric)
+    return task_of(old if is_lost and old.get("answered_by") else new)
+
+
+def broken_promise(handed: Handover, precision: float) -> list[str]:
+    """A reason not to release, if the examples show the accepted answers to have less than the calibrated precision."""
+    if handed["interval"] is None or handed["interval"][1] >= 100 * precision:
+        return []
+    return [f"Its thresholds promise a precision of {100 * precision:g}, and give {handed['local_precision']:.1f}."]
+
+
 def faults(
     scores: Mapping[str, float | None],
     floors: Mapping[str, float],
@@ -77,7 +97,7 @@ def faults(
     found = []
     for metric in {**floors, **ceilings}:
         score = scores.get(metric)
-        if score is None:
+        if score is None or math.isnan(score):
             found.append(f"{metric} has a limit, and these examples give no such score for this bank.")
         elif score < floors.get(metric, score):
             found.append(f"{metric} is {score:.4g}, and should be at least {floors[metric]:g}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,7 @@ from ..generation.generator import Generator
 from ..routing.router import RoutedOutput, Router
 from ..routing.turns import user_turns
 from ..utils.grouping import grouped
+from .matching import match, own_limit
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class Options:
         routing: Keyword arguments for `Router.choose`.
         routed: Evaluate with the task routed as well as known.
         scorer: Adds the dialogue metrics.
+        matches: Say of a log's routed turns whether a server with an upstream would try them, as `is_matched`.
     """
 
     max_new_tokens: int
@@ -44,6 +47,7 @@ class Options:
     routing: Mapping[str, Any] = field(default_factory=dict)
     routed: bool = True
     scorer: str | None = None
+    matches: bool = False
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,7 @@ def cases_of(examples: Sequence[Row]) -> list[Case]:
                 history = conversation.messages[:index]
                 row = {"task": example["task"], "place": place, "turn": index + 1}
                 row |= {"request": "".join(user_turns(history)[-1:]), "expected": message}
+                row |= {"dialogue_id": example["dialogue_id"]} if example.get("dialogue_id") else {}
                 cases.append(Case(row, history, json.dumps(conversation.tools)))
     notes.warn(logger)
     return cases
@@ -138,6 +143,10 @@ def predict(
         for_routing = [dispatchers[case.tools].for_routing(prompt) for case, prompt in zip(cases, prompts, strict=True)]
         known = [[cache.losses.get((task, case.key), torch.nan) for task in router.tasks.names] for case in cases]
         routes = router.choose(for_routing, known=torch.tensor(known), **options.routing)
+        if options.matches and (limit := own_limit(router)) < math.inf:
+            for row, prompt in zip(rows, for_routing, strict=True):
+                if "expected" in row:
+                    row["is_matched"] = match(router, prompt, limit) is not None
     for case, row, routed in zip(cases, rows, routes, strict=False):
         cache.losses.update({(task, case.key): loss for task, loss in routed.losses.items()})
         if not router.tasks.single_model:

@@ -29,9 +29,10 @@ def score_by_task(rows: Sequence[Row], scorer: str | None = None) -> dict[str, T
     for task, own in grouped((task_of(row), row) for row in rows).items():
         known = _metrics(own, "prediction", scorer)
         routed = _metrics(own, "routed_prediction", scorer)
-        if "completion_nats" in own[0]:
-            nats = sum(row["completion_nats"] for row in own)
-            known["completion_loss"] = nats / sum(row["completion_tokens"] for row in own)
+        pairs = [row for row in own if "completion_nats" in row]
+        if pairs:
+            nats = sum(row["completion_nats"] for row in pairs)
+            known["completion_loss"] = nats / sum(row["completion_tokens"] for row in pairs)
         if "routed_task" in own[0] and own[0]["task"] is not None:
             routed["routing_accuracy"] = routing_accuracy([task] * len(own), [row["routed_task"] for row in own])
         scores[task] = TaskScores(examples=len(own), known=known, routed=routed)
@@ -85,7 +86,7 @@ def task_of(row: Row) -> str:
 
 def conversation_of_row(row: Row, number: int) -> Hashable:
     """What the rows of one conversation share."""
-    return row.get("place") or row.get("dialogue_id") or number
+    return row.get("dialogue_id") or row.get("place") or number
 
 
 def column_of(rows: Sequence[Row]) -> str:
@@ -108,16 +109,16 @@ def verdicts(row: Row, column: str) -> dict[str, bool]:
 
 
 def trials_by_task(
-    rows: Sequence[Row], column: str, tasks_from: Sequence[Row] | None = None
+    rows: Sequence[Row], column: str, tasks: Sequence[str] | None = None
 ) -> dict[str, dict[str, list[Trial]]]:
-    """For each task, and then for `ALL`, each metric's trials. `tasks_from` has other predictions of the same rows."""
+    """For each task, and then for `ALL`, each metric's trials. `tasks` has the one that each row counts for."""
     by_task: dict[str, dict[str, list[Trial]]] = {}
     pooled: dict[str, list[Trial]] = {}
-    for number, (row, labelled) in enumerate(zip(rows, tasks_from or rows, strict=True)):
+    for number, (row, task) in enumerate(zip(rows, tasks or map(task_of, rows), strict=True)):
         found = verdicts(row, column)
-        if "routed_task" in row and labelled["task"] is not None:
-            found["routing_accuracy"] = row["routed_task"] == labelled["task"]
-        own = by_task.setdefault(task_of(labelled), {})
+        if "routed_task" in row and row["task"] is not None:
+            found["routing_accuracy"] = row["routed_task"] == row["task"]
+        own = by_task.setdefault(task, {})
         for metric, is_right in found.items():
             trial = Trial(is_right, conversation_of_row(row, number))
             own.setdefault(metric, []).append(trial)

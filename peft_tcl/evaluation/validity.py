@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from ..bank.calibration import Calibration, stored_calibrations, task_version
+from ..bank.calibration import Calibration, name_digest, stored_calibrations, task_version
 from ..bank.tasks import Bank, HasModules, require_bank
 from .interference import DRAWN, MAX_TAKEN, drawn_routes, is_all_meaning
 
@@ -55,9 +55,10 @@ def _why_void(
         return f"it was made in {calibration.dtype}, and the model is in {dtype}"
     if calibration.has_encoder != (bank.config.router_encoder is not None):
         return "the router's encoder has changed"
+    names = set(map(name_digest, versions))
     for name, version in calibration.others.items():
-        if name not in versions and version not in versions.values():
-            return f"{name!r} is gone, and its requests may come here"
+        if name not in names and version not in versions.values():
+            return "another task is gone, and its requests may come here"
     known = {calibration.version, *calibration.others.values()}
     changed = [name for name in bank.task_names if versions.get(name) not in known]
     if not changed:

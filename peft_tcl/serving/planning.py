@@ -22,6 +22,7 @@ from ..chat.schemas import Schema, schema_fault
 from ..chat.tokens import EncodedPrompt, token_ids
 from ..chat.tools import Toolset
 from ..chat.turns import CHARACTERS_A_TOKEN
+from ..evaluation.matching import match
 from ..generation.dispatch import Dispatcher, Job
 from ..generation.packing import longest_packed
 from ..routing.router import RoutedOutput
@@ -128,13 +129,12 @@ class Planner:
         dispatcher = self._dispatcher(request)
         if not any(map(dispatcher.tools_of, self.router.toolsets)) and not self.router.stateful:
             return None
-        for_routing = dispatcher.for_routing(prompt)
-        match = None if self.served.is_elsewhere(for_routing.messages) else self.served.match(for_routing)
-        if match is None:
+        matched = match(self.router, dispatcher.for_routing(prompt), self.served.match_limit)
+        if matched is None:
             return None
         if not may_answer:
-            return Claim(str(match.task), match.confidence) if dispatcher.tools_of(match.task) else None
-        quick = dispatcher.job(prompt, match)
+            return Claim(str(matched.task), matched.confidence) if dispatcher.tools_of(matched.task) else None
+        quick = dispatcher.job(prompt, matched)
         if quick is None or quick.task is None:  # It is for a tool that no task knows.
             return None
         job = self._routed_job(request, dispatcher, prompt)

@@ -8,7 +8,7 @@ import math
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -28,15 +28,13 @@ from ..bank.placement import pick_device
 from ..bank.prototypes import encoders_of
 from ..bank.tasks import Bank
 from ..chat.grammar import vocabulary
-from ..chat.messages import Message
 from ..chat.tokens import EncodedPrompt
+from ..evaluation.matching import own_limit
 from ..evaluation.validity import calibrations, void_calibrations
 from ..generation.generator import Generator
 from ..generation.packing import check_packing, prepare
 from ..routing.router import RoutedOutput, Router
-from ..routing.score_fusion import ScoreFusion
 from ..routing.shortlist import MAX_CANDIDATES
-from ..routing.turns import turns_in
 from ..tuners.twa.stock import as_lora_tasks
 from .errors import Refusal
 from .export import ROUTER, ROUTER_WEIGHTS, adapter_name, is_export, open_router
@@ -73,26 +71,6 @@ class ServedBank:
     def proved(self) -> dict[str, Calibration]:
         """The calibrations that have a threshold."""
         return {task: each for task, each in self.calibrations.items() if each.threshold is not None}
-
-    def match(self, prompt: EncodedPrompt) -> RoutedOutput | None:
-        """The route without the model, if it matches. The limit stays out of the routing, as in a calibration."""
-        routed = self.router.choose([prompt], max_candidates=1)[0]
-        return routed if min(routed.scores.values()) <= self.match_limit else None
-
-    def is_elsewhere(self, messages: Sequence[Message]) -> bool:
-        """Whether a conversation has called only tools that no task knows, and has brought up no task since.
-
-        That spares the encoder all the turns before its last call, which are most of what routing costs.
-        """
-        calling = [place for place, message in enumerate(messages) if message.get("tool_calls")]
-        called = {call["function"]["name"] for place in calling for call in messages[place]["tool_calls"]}
-        is_known = any(not called.isdisjoint(toolset.called) for toolset in self.router.toolsets.values())
-        if not called or is_known or self.router.stateful or self.match_limit == math.inf:
-            return False
-        turns = turns_in(messages[calling[-1] :])
-        texts = [text for turn in turns for text in (turn.text, turn.ending) if text]
-        routes = self.router.choose(self.router.encode(texts, quietly=True), max_candidates=1)
-        return all(min(routed.scores.values()) > self.match_limit for routed in routes)
 
     @property
     def router(self) -> Router:
@@ -252,10 +230,8 @@ def _check_servable(saved: DetachedBank) -> None:
 
 
 def _before_upstream(served: ServedBank, model: PeftModel, threshold: float | None) -> ServedBank:
-    own_limit = 0.0 if ScoreFusion.of(served.bank) else math.inf
-    served = replace(
-        served, calibrations=calibrations(model), match_limit=own_limit if threshold is None else threshold
-    )
+    limit = own_limit(served.router) if threshold is None else threshold
+    served = replace(served, calibrations=calibrations(model), match_limit=limit)
     waiting = [task for task in served.bank.task_names if task not in served.proved]
     if waiting:
         logger.info(f"The requests of {waiting} go upstream, until `peft-tcl calibrate` finds them a threshold.")

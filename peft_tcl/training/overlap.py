@@ -9,7 +9,8 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import accumulate
 
 from ..bank.tasks import Bank
@@ -30,6 +31,7 @@ HOLDOUT = 0.2  # the share of conversations that is kept out of training, to cal
 _NOT_CONTENT = {"task", "place", "dialogue_id", "kind"}
 
 Examples = Iterable[Mapping[str, object] | Dialogue]
+Hashing = Callable[[Examples], list[int]]
 
 
 def is_held_out(row: Mapping[str, object], share: float) -> bool:
@@ -70,23 +72,44 @@ def warn_of_recorded_overlap(bank: Bank, task: str, evaluated: Examples) -> None
 
 def recorded_overlap(bank: Bank, task: str, evaluated: Examples) -> tuple[int, int]:
     """How many of the examples the task is known to have learned, and of how many. Or the same for its calls."""
+    for hashed, examples, found in _found(bank, task, evaluated):
+        hashes = hashed(examples)
+        return sum(each in found for each in hashes), len(hashes)
+    return 0, 0
+
+
+def has_learned_held_out(bank: Bank, task: str, examples: Examples, share: float) -> bool:
+    """Whether an earlier run has learned rows that `share` now holds out. Only the whole data shows its blocks."""
+    for hashed, own, found in _found(bank, task, examples):
+        rest = [each for each in own if not _is_kept_out(each, share)]
+        if found.difference(hashed(rest)):
+            return True
+    return False
+
+
+def _found(bank: Bank, task: str, evaluated: Examples) -> Iterator[tuple[Hashing, Examples, set[int]]]:
+    """Each way to hash the examples, with those that it is given, under which some hashes lie in the task's blocks."""
     blocks = bank.task_info(task).get(DATA_BLOCKS)
     if not blocks:
-        return 0, 0
+        return
     others = set(bank.task_names) - {task}
     own = [each for each in evaluated if (each.task if isinstance(each, Dialogue) else each.get("task")) not in others]
-    after_holdout = [each for each in own if isinstance(each, Dialogue) or not is_held_out(each, HOLDOUT)]
     toolset = Toolset.of(bank, task)
-    for examples in (own, after_holdout):
-        shared, total = _found(_hashes(examples), blocks)
-        if not shared and toolset:
-            shared, total = _found(_call_hashes(examples, toolset.called), blocks)
-        if shared:
-            return shared, total
-    return 0, len(own)
+    ways: list[Hashing] = [_hashes]
+    if toolset:
+        ways.append(partial(_call_hashes, tools=toolset.called))
+    for examples in (own, [each for each in own if not _is_kept_out(each, HOLDOUT)]):
+        for hashed in ways:
+            found = _in_blocks(hashed(examples), blocks)
+            if found:
+                yield hashed, examples, found
 
 
-def _found(hashes: list[int], blocks: Mapping[str, int]) -> tuple[int, int]:
+def _is_kept_out(example: Mapping[str, object] | Dialogue, share: float) -> bool:
+    return not isinstance(example, Dialogue) and is_held_out(example, share)
+
+
+def _in_blocks(hashes: list[int], blocks: Mapping[str, int]) -> set[int]:
     distinct = list(dict.fromkeys(hashes))
     sums = _running_sums(distinct)
     shared = set()
@@ -94,7 +117,7 @@ def _found(hashes: list[int], blocks: Mapping[str, int]) -> tuple[int, int]:
         for start in range(len(distinct) - size + 1):
             if _digest(sums, start, size) in blocks:
                 shared.update(distinct[start : start + size])
-    return sum(each in shared for each in hashes), len(hashes)
+    return shared
 
 
 def _warn(task: str, shared: int, total: int) -> None:

@@ -100,7 +100,8 @@ def test_another_dtype_router_or_a_deleted_task_voids_them(calibrated, bank):
     assert "float32" in void_calibrations(load_bank(bank, dtype=torch.bfloat16)[0])["rides"]
     assert "encoder" in void_calibrations(load_bank(bank, router_encoder=None)[0])["rides"]
     model.delete_task("hotels")
-    assert "'hotels' is gone" in void_calibrations(model)["rides"]
+    assert "is gone" in void_calibrations(model)["rides"]
+    assert "hotels" not in json.dumps(require_bank(model).task_info("rides"))
 
 
 @pytest.mark.parametrize("flags", [["--precision", "1"], ["--precision", "0.095"], ["--risk", "0.95"]])
