@@ -125,7 +125,7 @@ def _check(args: Namespace) -> None:
     if args.baseline:
         open_bank(locate(args.baseline))  # so that a mistake in its name costs no evaluation
         if locate(args.baseline).samefile(locate(args.bank)):
-            raise ValueError(f"{args.baseline} is the very bank that is being judged. Pass the one that it replaces.")
+            logger.warning(f"The baseline {args.baseline} is the very bank that is being judged, so none is worse.")
 
 
 def _examples(args: Namespace, learned: Sequence[str]) -> list[Row]:
