@@ -89,6 +89,7 @@ class Log:
     rows: list[int]
     starts: Integers
     turns: list[Turn]
+    dialogue_ids: list[str]
 
     @classmethod
     def of(cls, dataset: Dataset, tools: ToolIndex, what: str) -> Log:
@@ -97,21 +98,24 @@ class Log:
         rows = []
         starts = [0]
         turns: list[Turn] = []
+        dialogue_ids = []
         for position, (row, where) in enumerate(rows_of(dataset, what)):
             try:
-                turns += _turns_in(read_conversation(row, notes, where), tools)
+                conversation = read_conversation(row, notes, where)
+                turns += _turns_in(conversation, tools)
             except RejectedRow:
                 continue
             except ValueError as error:
                 notes.skip(where, str(error))
                 continue
             rows.append(position)
+            dialogue_ids.append(conversation.dialogue_id)
             starts.append(len(turns))
         notes.check(len(dataset))
         notes.warn(logger)
         if not rows:
             raise ValueError(f"{what} has nothing to learn. Give it at least one example with a reply.")
-        return cls(dataset, rows, np.array(starts), turns)
+        return cls(dataset, rows, np.array(starts), turns, dialogue_ids)
 
     def span(self, conversation: int) -> range:
         """The positions of a conversation's turns."""
@@ -133,12 +137,12 @@ class Log:
 
     @cached_property
     def wholes(self) -> Integers:
-        """For each conversation, the one that it repeats or is the beginning of, and else itself."""
-        return np.array(whole_conversations(self._requests))
+        """For each conversation, the one that it repeats, begins or is a branch of, and else itself."""
+        return np.array(whole_conversations(self._requests, self.dialogue_ids))
 
     @cached_property
     def is_beginning(self) -> NDArray[np.bool_]:
-        """For each conversation, whether another row goes on from it."""
+        """For each conversation, whether another row goes on from it, or is its trunk."""
         texts = self._requests
         return np.array([text != texts[whole] for text, whole in zip(texts, self.wholes, strict=True)])
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from datasets import Dataset
 
-from peft_tcl.chat.messages import Message
+from peft_tcl.chat.messages import Message, end_of_results
 from peft_tcl.chat.notes import Notes
 from peft_tcl.chat.records import Conversation
 from peft_tcl.data.columns import Columns
@@ -63,7 +63,7 @@ def _cut(conversation: Conversation, tasks: Sequence[str], task: str, foreign: C
         if owner != task:
             messages[index] = as_turn_of(owner, messages[index])
         elif "weight" not in messages[index]:
-            end = index + 1
+            end = end_of_results(conversation.messages, index)
     cells = {
         "messages": messages[:end],
         "tools": [tool for tool in conversation.tools if tool["function"]["name"] not in foreign],

@@ -52,7 +52,9 @@ def group_tools(log: Log, functions: Sequence[Function], known: Known, embed: Em
     remembered = {tool: known.means[label] for tool, label in owners.items() if label in known.means}
     wording = _wording(functions)
     likeness = DEFINITION * wording + REQUESTS * _meaning(len(functions), remembered | meanings)
-    general |= confirming_tools(use, meanings, embed) | helper_tools(use, functions, likeness, owners)
+    serving = confirming_tools(use, meanings, embed) | helper_tools(use, functions, likeness, owners)
+    # A few calls are no reason to take a tool from the task that has learned it.
+    general |= {tool for tool in serving if tool not in owners or len(use.leads[tool]) >= least}
 
     use = ToolUse.of(log, len(functions), general)
     # A new domain is often used beside an old one. That counts only if their tools share words too.
