@@ -34,7 +34,7 @@ def read_corpus(folder: Path, services: Collection[str] | None) -> tuple[dict[st
             dialogues += json.loads(path.read_bytes())
     if not dialogues:
         raise ValueError(f"No SGD dialogues in {folder}. Expected train/, dev/ or test/ with dialogues_001.json.")
-    used = {service for dialogue in dialogues for service in dialogue["services"]}
+    used = {service for dialogue in dialogues for service in dialogue["services"] if service in schemas}
     if unknown := sorted(set(services or ()) - used):
         raise ValueError(f"Unknown services {unknown}. Choose from {sorted(used)}.")
     return schemas, dialogues
@@ -47,6 +47,8 @@ def read_sgd(folder: Path, services: Collection[str] | None = None) -> dict[str,
     for dialogue in dialogues:
         if len(dialogue["services"]) == 1:
             alone[dialogue["services"][0]].append(dialogue)
+    if never_alone := sorted(set(services or ()) - set(alone)):
+        raise ValueError(f"The services {never_alone} have no dialogues of their own. Pass --mixed.")
     return {name: (schemas[name], cut(alone[name])) for name in services or sorted(alone)}
 
 

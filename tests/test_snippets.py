@@ -10,6 +10,7 @@ import shlex
 import shutil
 import sys
 from contextlib import ExitStack, chdir
+from itertools import takewhile
 from pathlib import Path
 
 import chats
@@ -163,9 +164,10 @@ PUBLIC = public_names()
 
 
 def arguments_of(public):
-    """Of a dataclass, the fields that it declares and the options that it inherits from this package."""
+    """Of a dataclass, the fields that it declares and the options that it inherits from our inner classes."""
     if dataclasses.is_dataclass(public):
         ours = [each for each in public.__mro__ if each.__module__.startswith("peft_tcl")]
+        ours = [public, *takewhile(lambda parent: parent not in PUBLIC.values(), ours[1:])]
         declared = {name for each in ours for name in inspect.get_annotations(each)}
         fields = [field for field in dataclasses.fields(public) if field.name in declared]
         return {field.name for field in fields if field.metadata or field.name in inspect.get_annotations(public)}

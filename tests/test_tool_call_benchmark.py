@@ -56,7 +56,7 @@ def sgd_turn(speaker, utterance, act, pairs=(), **frame):
     actions = [
         {"act": act, "slot": slot, "values": [said], "canonical_values": [canonical]} for slot, said, canonical in pairs
     ]
-    return {"speaker": speaker, "utterance": utterance, "frames": [{"actions": actions, **frame}]}
+    return {"speaker": speaker, "utterance": utterance, "frames": [{"service": "Boats_1", "actions": actions, **frame}]}
 
 
 def sgd_dialogue(arguments=ARGUMENTS):

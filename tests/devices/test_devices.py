@@ -35,7 +35,7 @@ def two_gpus(monkeypatch):
 def test_every_command_that_runs_a_model_has_both_flags():
     parsers = build_parsers()[1]
     lacking = {name for name in COMMANDS if not {"--device", "--dtype"} <= set(parsers[name]._option_string_actions)}
-    assert lacking == {"export", "data", "score", "info"}
+    assert lacking == {"export", "data", "score", "info", "traffic"}
 
 
 def test_a_device_is_one_that_the_machine_has(two_gpus):
