@@ -9,7 +9,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from peft_tcl.utils.svg import as_svg
+from peft_tcl.utils.pages import as_svg
 
 HERE = Path(__file__).parent
 OURS = "#1f6fb2"

@@ -29,7 +29,7 @@ from peft_tcl.evaluation.binomial import Trial, interval, proved_threshold
 from peft_tcl.evaluation.calibration import RISK
 from peft_tcl.evaluation.scores import gist
 from peft_tcl.generation.options import CHAT_NEW_TOKENS
-from peft_tcl.utils.svg import as_svg
+from peft_tcl.utils.pages import as_svg
 
 SIDES = {"ours": ("Ours, with no old logs", "#1f6fb2"), "peer": ("One TRL LoRA, retrained on all logs", "#d98a2b")}
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
-from ..utils.svg import as_svg
+from ..utils.pages import as_svg
 from . import transfer
 from .summary import spread
 

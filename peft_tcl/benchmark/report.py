@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from ..bank.manifest import RATE
+from ..utils.pages import report_template
 from . import charts, tables
 from .published import published_for
 
@@ -20,17 +19,10 @@ _TRAINING_KEYS = (
 
 def render_report(results: dict[str, Any]) -> str:
     """The page for the contents of a `results.json`. All text in it is escaped."""
-    templates = Environment(
-        loader=PackageLoader("peft_tcl.benchmark", "templates"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     metrics = tables.metrics_of(results, "routed", "known")
     environments = {repr(each): each for run in results["runs"] for each in run["environments"]}
     runs = [_with_rate_used(run) for run in results["runs"]]
-    return templates.get_template("report.html.jinja").render(
+    return report_template("peft_tcl.benchmark").render(
         results=results,
         runs={label: [run for run in runs if run["method"] == label] for label in results["methods"]},
         tasks=list(results["data"]["examples"]),

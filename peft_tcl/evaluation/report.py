@@ -7,10 +7,8 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple, NotRequired, TypedDict
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from ..dialogue.scoring import TaskScores
-from ..utils.svg import as_svg
+from ..utils.pages import as_svg, report_template
 from .calibration import Handover
 from .coverage import Confusion, Coverage, Outcome, confusions, coverage
 from .evaluator import Evaluation
@@ -76,15 +74,8 @@ def summarise(evaluation: Evaluation, are_dialogues: bool) -> Summary:
 
 def render_report(summary: Summary, evaluation: Evaluation, title: str) -> str:
     """All text in the page is escaped."""
-    templates = Environment(
-        loader=PackageLoader("peft_tcl.evaluation", "templates"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     mistakes = _mistakes(evaluation.rows)
-    return templates.get_template("report.html.jinja").render(
+    return report_template("peft_tcl.evaluation").render(
         title=title,
         summary=summary,
         setting="routed" if summary["routed"] else "known",
