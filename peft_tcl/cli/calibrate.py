@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..bank.calibration import Calibration
 from ..bank.files import check_new_folder
-from ..bank.loading import is_hub_id, locate, open_bank, own_tokenizer
+from ..bank.loading import locate, open_bank, own_tokenizer
 from ..bank.saving import save_bank
 from ..bank.tasks import Bank, HasModules, require_bank
 from ..dialogue.names import SPLITS, STATEFUL, STREAMS
@@ -48,8 +48,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Result:
     check_targets(args.precision, args.risk)
-    if not args.output_dir and is_hub_id(args.bank):
-        raise ValueError(f"{args.bank} is no folder to change in place. Pass --output-dir if it is a Hub id.")
+    if not args.output_dir:
+        flags.check_changeable(args.bank)
     folder = locate(args.bank)
     output = args.output_dir or args.bank
     examples = _examples(args)

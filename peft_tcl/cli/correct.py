@@ -23,7 +23,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..bank.files import check_new_folder
 from ..bank.history import present
-from ..bank.loading import is_hub_id, locate, open_bank, own_tokenizer
+from ..bank.loading import locate, open_bank, own_tokenizer
 from ..bank.saving import save_bank
 from ..bank.tasks import require_bank
 from ..chat.messages import checked_messages
@@ -74,8 +74,8 @@ def run(args: Namespace) -> Result:
     from ..training import ContinualTrainer, ContinualTrainingArguments
     from ..training.correction.routes import check_one_task_each, route_back
 
-    if not (args.output_dir or args.dry_run) and is_hub_id(args.bank):
-        raise ValueError(f"{args.bank} is no folder to change in place. Pass --output-dir if it is a Hub id.")
+    if not (args.output_dir or args.dry_run):
+        flags.check_changeable(args.bank)
     folder = locate(args.bank)
     output = args.output_dir or args.bank
     given = _read(args)

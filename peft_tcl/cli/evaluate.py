@@ -93,7 +93,7 @@ def run(args: Namespace) -> Result:
     if args.baseline:
         router, options = _loaded(args.baseline, examples, args, accelerator)
         unlabelled = examples if args.mode == STATEFUL else without_labels(examples)  # It may lack the newer tasks.
-        baseline = evaluate(router, unlabelled, replace(options, scorer=None, matches=False))
+        baseline = evaluate(router, unlabelled, replace(options, scorer=None))
         max_drop = MAX_DROP if args.max_drop is None else args.max_drop
         summary["baseline"] = compare(evaluation.rows, baseline.rows, max_drop)
     if _is_gate(args):
@@ -155,7 +155,6 @@ def _loaded(bank: str, examples: Sequence[Row], args: Namespace, accelerator: Ac
         constrained=not args.unconstrained,
         routing=flags.routing_options(args),
         scorer=flags.scorer_for(args, examples[0]),
-        matches=bool(calibrations(model)),
     )
     return Router(model, tokenizer, accelerator=accelerator, progress=True), options
 
@@ -165,10 +164,10 @@ def _of_candidate(examples: Sequence[Row], args: Namespace, accelerator: Acceler
     _check_overlap(router, examples, args)
     if args.output_dir:  # The report has the users' text, which in a record only its owner can read.
         Path(args.output_dir).mkdir(0o700, parents=True, exist_ok=True)
-    evaluation = evaluate(router, examples, options)
+    valid = calibrations(router.model)
+    evaluation = evaluate(router, examples, replace(options, matches=bool(valid)))
     summary = summarise(evaluation, args.mode == STATEFUL)
     warn_of_void_thresholds(router.model)
-    valid = calibrations(router.model)
     if valid and any("answered_by" in row for row in evaluation.rows):
         summary["handover"] = handover(evaluation.rows, valid, callers_of(router))
         if _is_gate(args):

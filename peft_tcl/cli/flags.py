@@ -11,7 +11,7 @@ from accelerate import PartialState
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
 
-from ..bank.loading import load_bank
+from ..bank.loading import is_hub_id, load_bank
 from ..bank.placement import fsdp_is_launched
 from ..dialogue.names import MODES, SCORERS, STATEFUL, STREAMS
 from ..formats.state_tracking.dialogues import Dialogue
@@ -73,6 +73,11 @@ def load(source: str, args: Namespace) -> tuple[PeftModel, PreTrainedTokenizerBa
     if fsdp_is_launched():
         shard_base(model, PartialState(cpu=devices.on_cpu(args)).device)
     return model, tokenizer
+
+
+def check_changeable(bank: str) -> None:
+    if is_hub_id(bank):
+        raise ValueError(f"{bank} is no folder to change in place. Pass --output-dir if it is a Hub id.")
 
 
 def add_fallback(parser: ArgumentParser) -> None:

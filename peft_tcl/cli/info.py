@@ -11,7 +11,7 @@ from ..bank.loading import read_bank
 from ..bank.manifest import CALIBRATION, ENDINGS, PINS, PROTOTYPES, UNCOUNTED
 from ..bank.prototypes import encoders_of
 from ..baselines import FullWeightsConfig, LoraBankConfig
-from ..evaluation.validity import calibrations, void_calibrations
+from ..evaluation.validity import valid_and_void
 from ..tuners.masked import MaskedAdapterConfig
 from ..tuners.masked.usage import AdapterUsage, usage
 from .calibrate import calibration_data, calibration_lines
@@ -25,8 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     config, manifest, weights = read_bank(args.bank)
     saved = DetachedBank.of(config, weights)
-    valid = calibrations(saved)
-    void = void_calibrations(saved)
+    valid, void = valid_and_void(saved)
 
     def size(*names: str) -> int:
         return sum(tensor.numel() for tensor in tensors_named(weights, *names))

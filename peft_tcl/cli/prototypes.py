@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from ..bank.files import check_new_folder, copy_tokenizer
-from ..bank.loading import is_hub_id, load_tokenizer, locate, open_bank
+from ..bank.loading import load_tokenizer, locate, open_bank
 from ..bank.prototypes import encoders_of
 from ..bank.saving import save_bank
 from ..chat.prompts import PromptFormat, prompt_messages
@@ -34,8 +34,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Result:
-    if not args.output_dir and is_hub_id(args.bank):
-        raise ValueError(f"{args.bank} is no folder to change in place. Pass --output-dir if it is a Hub id.")
+    if not args.output_dir:
+        flags.check_changeable(args.bank)
     if args.dtype not in (None, "auto", "float32"):
         raise ValueError("This command runs only the router's encoder, which is always in float32. Leave --dtype out.")
     device = devices.placement(args)["device"]

@@ -20,7 +20,7 @@ from typing import Any
 from ..bank import history
 from ..bank.detached import DetachedBank
 from ..bank.files import check_new_folder, copy_tokenizer
-from ..bank.loading import is_hub_id, locate, open_bank
+from ..bank.loading import locate, open_bank
 from ..bank.moving import copy_tasks, exported
 from ..bank.saving import save_bank
 from ..tuners.twa.stock import lora_config_in
@@ -96,8 +96,8 @@ def _check(args: Namespace) -> None:
         raise ValueError("`history` saves nothing. Leave --output-dir out.")
     if not args.output_dir and args.action == "export":
         raise ValueError("There is no folder to save the result in. Pass --output-dir.")
-    if not args.output_dir and is_hub_id(args.bank) and not args.data and args.action != "history":
-        raise ValueError(f"{args.bank} is no folder to change in place. Pass --output-dir if it is a Hub id.")
+    if not args.output_dir and not args.data and args.action != "history":
+        flags.check_changeable(args.bank)
 
 
 def _changed(saved: DetachedBank, args: Namespace) -> tuple[DetachedBank, dict[str, Any]]:

@@ -94,7 +94,7 @@ def calibrate(
     found = {}
     for task in tasks:
         trials = trials_of(rows, task, task in callers)
-        measured = _calibration(rows, task, task in callers, precision, risk)
+        measured = _calibration(rows, trials, task, task in callers, precision, risk)
         if measured.threshold is not None or not _outweighs(earlier.get(task), trials, precision, risk):
             found[task] = replace(measured, lost=lost_share(bank, task), dtype=dtype_of(model))
     store_calibrations(bank, found)
@@ -163,8 +163,9 @@ def _is_due(row: Row, calls_only: bool) -> bool:
     return not calls_only or isinstance(expected_in(row), list)
 
 
-def _calibration(rows: Sequence[Row], task: str, calls_only: bool, precision: float, risk: float) -> Calibration:
-    trials = trials_of(rows, task, calls_only)
+def _calibration(
+    rows: Sequence[Row], trials: Sequence[Trial], task: str, calls_only: bool, precision: float, risk: float
+) -> Calibration:
     threshold = proved_threshold(trials, precision, risk)
     if threshold is None:
         needed = more_needed(trials, precision, risk)

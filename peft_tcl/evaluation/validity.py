@@ -26,18 +26,23 @@ def calibrations(model: HasModules) -> dict[str, Calibration]:
         >>> calibrations(model)
         {}
     """
-    void = void_calibrations(model)
-    return {task: each for task, each in stored_calibrations(require_bank(model)).items() if task not in void}
+    return valid_and_void(model)[0]
 
 
 def void_calibrations(model: HasModules) -> dict[str, str]:
     """For each task whose calibration no longer holds, the reason."""
+    return valid_and_void(model)[1]
+
+
+def valid_and_void(model: HasModules) -> tuple[dict[str, Calibration], dict[str, str]]:
+    """`calibrations` and `void_calibrations`, from one pass over the tasks' weights."""
     bank = require_bank(model)
     stored = stored_calibrations(bank)
     versions = {task: task_version(bank, task) for task in bank.manifest.tasks} if stored else {}
     dtype = dtype_of(model)
     reasons = {task: _why_void(bank, task, each, versions, dtype) for task, each in stored.items()}
-    return {task: reason for task, reason in reasons.items() if reason}
+    void = {task: reason for task, reason in reasons.items() if reason}
+    return {task: each for task, each in stored.items() if task not in void}, void
 
 
 def dtype_of(model: HasModules) -> str | None:

@@ -39,8 +39,13 @@ def of_calls(syntax: Syntax, history: Sequence[Message], response: Response, ste
     if not free:
         return of_tokens(steps)
     edges = [len(syntax.decode(ids[:count])) for count in range(len(ids) + 1)]
+    return of_tokens(steps_outside(steps, edges, free))
+
+
+def steps_outside(steps: Sequence[Step], edges: Sequence[int], free: Sequence[tuple[int, int]]) -> list[Step]:
+    """Those whose text, between two of the `edges`, touches none of the `free` spans."""
     spans = zip(steps, edges, edges[1:], strict=False)
-    return of_tokens([step for step, first, last in spans if not any(first < b and a < last for a, b in free)])
+    return [step for step, first, last in spans if not any(first < b and a < last for a, b in free)]
 
 
 def _prose_in(value: object, history: Sequence[Message]) -> Iterator[str]:

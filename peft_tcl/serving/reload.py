@@ -30,7 +30,7 @@ from ..bank.tasks import Bank
 from ..chat.grammar import vocabulary
 from ..chat.tokens import EncodedPrompt
 from ..evaluation.matching import own_limit
-from ..evaluation.validity import calibrations, void_calibrations
+from ..evaluation.validity import valid_and_void
 from ..generation.generator import Generator
 from ..generation.packing import check_packing, prepare
 from ..routing.router import RoutedOutput, Router
@@ -231,11 +231,12 @@ def _check_servable(saved: DetachedBank) -> None:
 
 def _before_upstream(served: ServedBank, model: PeftModel, threshold: float | None) -> ServedBank:
     limit = own_limit(served.router) if threshold is None else threshold
-    served = replace(served, calibrations=calibrations(model), match_limit=limit)
+    valid, void = valid_and_void(model)
+    served = replace(served, calibrations=valid, match_limit=limit)
     waiting = [task for task in served.bank.task_names if task not in served.proved]
     if waiting:
         logger.info(f"The requests of {waiting} go upstream, until `peft-tcl calibrate` finds them a threshold.")
-        for task, reason in void_calibrations(model).items():
+        for task, reason in void.items():
             logger.warning(f"The calibration of {task!r} no longer holds: {reason}.")
     return served
 

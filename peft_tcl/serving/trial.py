@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ..formats.chat import ChatFormat
-from ..formats.likelihood import Step, is_prose, of_tokens
+from ..formats.likelihood import Step, is_prose, of_tokens, steps_outside
 from ..generation.confidence import confidence
 from .sequence import Plan, SequenceState
 
@@ -59,5 +59,4 @@ class Trial(SequenceState):
                 free.append((start, mark.end()))
             start = mark.end()
         free.append((start, len(text) + 1))
-        spans = zip(self._chances, self._edges, self._edges[1:], strict=False)
-        return [step for step, first, last in spans if not any(first < b and a < last for a, b in free)]
+        return steps_outside(self._chances, self._edges, free)
