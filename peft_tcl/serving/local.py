@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import secrets
 import threading
 import time
 import weakref
@@ -17,11 +16,11 @@ from itertools import groupby
 import torch
 
 from ..chat.tokens import shared_length
-from ..generation.confidence import TOP_TOKENS
 from ..generation.packing import Feed, Past, forward
 from ..generation.prefix_cache import PrefixStore
 from .errors import Refusal
 from .reload import ServedBank
+from .sampling import Sampler
 from .sender import EVERYONE
 from .sequence import SequenceState
 from .settings import ServeSettings
@@ -38,8 +37,8 @@ RISKED_TOKENS, GUESSED_TOKENS = 12, 32  # in all its replies together; and in on
 class _Run:
     sequence: SequenceState
     done: Future[None]
+    sampler: Sampler
     past: Past = field(default_factory=Past)
-    generator: torch.Generator = field(default_factory=torch.Generator)
 
     @property
     def tokens(self) -> list[int]:
@@ -69,7 +68,7 @@ class LocalEngine:
 
     def submit(self, sequence: SequenceState) -> Future[None]:
         self.check(sequence.plan.served)
-        self._waiting.append(run := _Run(sequence, Future()))
+        self._waiting.append(run := _Run(sequence, Future(), Sampler(sequence)))
         self._wake.set()
         return run.done
 
@@ -118,7 +117,6 @@ class LocalEngine:
             known = self._prefixes.longest([plan.owner, (plan.task, EVERYONE)], plan.prompt.ids[:-1])
             run.past = known.head(known.length)
             run.sequence.reused_tokens = run.past.length
-            run.generator.manual_seed(secrets.randbits(63) if plan.sampling.seed is None else plan.sampling.seed)
 
     def _release(self) -> None:
         for run in self._running:
@@ -159,7 +157,8 @@ class LocalEngine:
         for (run, feed), logits in zip(fed, forward(served.router, [feed for _, feed in fed]), strict=True):
             try:
                 if feed.wanted:
-                    _advance(run, logits, feed.tokens[len(feed.tokens) - feed.wanted + 1 :])
+                    run.sampler.advance(logits, feed.tokens[len(feed.tokens) - feed.wanted + 1 :])
+                    run.past.length = len(run.tokens) - 1
             except Exception as error:
                 run.done.set_exception(error)
 
@@ -185,36 +184,3 @@ def _take_preamble(run: _Run, runs: list[_Run]) -> None:
         if run.past.length < length <= other.past.length:
             run.past = other.past.head(length)
             run.sequence.reused_tokens = length
-
-
-def _advance(run: _Run, logits: torch.Tensor, guess: list[int]) -> None:
-    """Take tokens for as long as they are the guessed ones, on which the next row of logits rests."""
-    for row, guessed in zip(logits, [*guess, None], strict=True):
-        chances, tokens = row.softmax(0).topk(min(TOP_TOKENS, len(row)))
-        if chances.isnan().any():
-            raise FloatingPointError("The model's logits are not finite. If it is in fp16, use bf16 or fp32.")
-        token = _choose(run, row)
-        run.sequence.add(token, dict(zip(tokens.tolist(), chances.tolist(), strict=True)))
-        if token != guessed or run.sequence.response:
-            break
-    run.past.length = len(run.tokens) - 1
-
-
-def _choose(run: _Run, logits: torch.Tensor) -> int:
-    sampling = run.sequence.plan.sampling
-    written = run.sequence.ids
-    if written and (sampling.frequency_penalty or sampling.presence_penalty):
-        counts = torch.tensor(written).bincount(minlength=len(logits))
-        logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
-    if sampling.logit_bias:
-        logits[list(sampling.logit_bias)] += torch.tensor(list(sampling.logit_bias.values()))
-    allowed = run.sequence.allowed(len(logits))
-    if allowed is not None:
-        logits.masked_fill_(~torch.from_numpy(allowed), -torch.inf)
-    if sampling.temperature < 1e-5:
-        return int(logits.numpy().argmax())
-    chances = (logits / sampling.temperature).softmax(0)
-    if sampling.top_p < 1:
-        ranked, order = chances.sort(descending=True)
-        chances[order[1:][ranked.cumsum(0)[:-1] >= sampling.top_p]] = 0
-    return int(torch.multinomial(chances, 1, generator=run.generator))
