@@ -1,6 +1,5 @@
 """Our server and llama.cpp's on loopback ports, for the length of a block."""
 
-import json
 import os
 import re
 import shutil
@@ -12,7 +11,6 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import gguf
 import httpx2
 import psutil
 import uvicorn
@@ -22,7 +20,6 @@ from peft_tcl.bank.loading import open_bank
 from peft_tcl.bank.saving import save_bank
 from peft_tcl.serving import ServeSettings
 from peft_tcl.serving.app import create_app
-from peft_tcl.serving.gguf_file import ARCHITECTURES, ROTATES_NEIGHBOURS, parts_of
 
 LLAMA_SERVER = os.environ.get("LLAMA_SERVER") or shutil.which("llama-server")
 EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
@@ -70,52 +67,6 @@ def server_process(bank: Path, *flags: str):
             yield url, psutil.Process(process.pid)
         finally:
             process.kill()
-
-
-def write_base(model, tokenizer, path: Path) -> Path:
-    """A Llama, a Qwen or a Granite with a byte-level tokenizer, in fp32. conda-forge's llama.cpp has no converter."""
-    config, architecture = model.config, ARCHITECTURES[model.config.model_type]
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(getattr(config, "shared_intermediate_size", config.intermediate_size))
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(width)
-    writer.add_value_length(width)
-    writer.add_rope_dimension_count(width)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    if architecture == gguf.MODEL_ARCH.GRANITE:
-        writer.add_attention_scale(config.attention_multiplier)
-        writer.add_embedding_scale(config.embedding_multiplier)
-        writer.add_residual_scale(config.residual_multiplier)
-        writer.add_logit_scale(config.logits_scaling)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(config.vocab_size))))
-    kinds = {True: gguf.TokenType.CONTROL, False: gguf.TokenType.NORMAL}
-    writer.add_token_types([kinds[token in tokenizer.added_tokens_decoder] for token in range(config.vocab_size)])
-    writer.add_token_merges(
-        [" ".join(each) for each in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]]
-    )
-    writer.add_eos_token_id(tokenizer.eos_token_id)
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        rows = weight.detach().float()
-        if architecture in ROTATES_NEIGHBOURS and name.endswith(("q_proj.weight", "k_proj.weight")):
-            within = [half * width // 2 + place for place in range(width // 2) for half in (0, 1)]
-            rows = rows[[head + place for head in range(0, len(rows), width) for place in within]]
-        parts = parts_of(name)
-        for part, own_rows in zip(parts, rows.chunk(len(parts)), strict=True):
-            writer.add_tensor(names.get_name(part, try_suffixes=(".weight", ".bias")), own_rows.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 @contextmanager

@@ -23,8 +23,9 @@ from statistics import fmean
 import httpx2
 import torch
 from common import report
+from gguf_base import write_base
 from peft import PeftModel
-from servers import EXACT, LLAMA_SERVER, llama_server, serving, write_base
+from servers import EXACT, LLAMA_SERVER, llama_server, serving
 from tool_call_peers import parse_hermes, render
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -74,8 +74,8 @@ def export_bank(
         source: The bank's folder or Hub id.
         folder: A new or empty folder, or an earlier export, which a kill leaves whole or replaced. Where the file
             system has no links, as on Windows, the old files go first, and a killed export has to be run again.
-        format: `"peft"` for PEFT and vLLM, or `"gguf"` for llama.cpp. GGUF is written for Llama, Mistral, Qwen 2 and
-            3, and Granite without experts or Mamba layers.
+        format: `"peft"` for PEFT and vLLM, or `"gguf"` for llama.cpp. GGUF is written for Granite 3, 4 and 4-H,
+            Gemma 3, LFM2, Llama, Mistral, Qwen 2, 3 and 3.5, and SmolLM3.
         base_model: Where the base model is, if no longer where the bank has it. Its weights are not read.
 
     Returns:

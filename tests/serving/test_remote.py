@@ -5,7 +5,6 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import chats
 import openai
 import pytest
 import tiny
@@ -13,11 +12,12 @@ import torch
 from clients import HISTORIES, RIDE, STAY, ask, http, message, tool
 from fastapi import FastAPI, HTTPException
 from fastapi.responses import StreamingResponse
+from gguf_base import write_base
 from peft import PeftModel
-from servers import EXACT, LLAMA_SERVER, listening, llama_server, serving, write_base
+from servers import EXACT, LLAMA_SERVER, listening, llama_server, serving
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from peft_tcl import load_bank, use_task
+from peft_tcl import load_bank
 from peft_tcl.bank.saving import save_bank
 from peft_tcl.serving import export_bank
 
@@ -195,33 +195,3 @@ def test_llama_cpp_is_not_asked_for_a_task_of_which_it_has_another_version(bank,
         assert ask(url, RIDE[:1], "rides", max_tokens=2).task == "rides"
         with pytest.raises(openai.InternalServerError, match="another version of it"):
             ask(url, RIDE[:1], "hotels", max_tokens=2)
-
-
-SCALES = {"attention_multiplier": 0.2, "embedding_multiplier": 2.0, "residual_multiplier": 0.5, "logits_scaling": 2.0}
-DENSE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0}
-GRANITES = {
-    "granite": SCALES,
-    "granitemoehybrid": SCALES | DENSE | {"shared_intermediate_size": 48, "position_embedding_type": "rope"},
-}
-
-
-@pytest.mark.slow
-@needs_llama
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", *GRANITES])
-def test_a_gguf_adapter_gives_the_banks_chances(model_type, tmp_path):
-    tokenizer = chats.tokenizer()
-    base = chats.base_model(tokenizer, model_type, num_attention_heads=4, **GRANITES.get(model_type, {}))
-    base.save_pretrained(tmp_path / "base")
-    tokenizer.save_pretrained(tmp_path / "base")
-    path = write_base(base, tokenizer, tmp_path / "base.gguf")
-    save_bank(model := tiny.bank_model(["taxi"], base, adapter_type="lora"), tmp_path / "bank", tokenizer)
-    export_bank(tmp_path / "bank", tmp_path / "out", "gguf", str(tmp_path / "base"))
-    prompt = tokenizer.encode(RIDE[0]["content"])
-    with llama_server(path, [tmp_path / "out" / "taxi.gguf"], "-t", "1", *EXACT) as url:
-        body = {"prompt": prompt, "n_predict": 1, "n_probs": 8, "lora": [{"id": 0, "scale": 1}], "temperature": 0}
-        body["logit_bias"] = [[tokenizer.convert_tokens_to_ids("a"), 100]]  # since half a character has no chances
-        top = http(url).post("/completion", json=body).json()["completion_probabilities"][0]["top_logprobs"]
-    with use_task(model, "taxi"), torch.no_grad():
-        expected = model(input_ids=torch.tensor([prompt])).logits[0, -1].log_softmax(0).topk(8)
-    assert [each["id"] for each in top] == expected.indices.tolist()
-    assert [each["logprob"] for each in top] == pytest.approx(expected.values.tolist(), abs=2e-3)
