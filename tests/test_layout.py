@@ -15,8 +15,8 @@ ROOT = Path(peft_tcl.__file__).parent
 # A place imports only itself and those after it. The empty name is the package's own `__init__`.
 LAYERS = [
     *("__main__", "cli", "serving", "benchmark", "evaluation", "methods", "", "baselines", "assistant", "dialogue"),
-    *("data", "training", "generation", "routing", "formats", "chat", "tuners", "bank", "privacy", "kernels", "utils"),
-    "_compat",
+    *("data", "training", "overlap", "generation", "routing", "formats", "chat", "tuners", "bank", "privacy"),
+    *("kernels", "utils", "_compat"),
 ]
 
 

@@ -38,6 +38,7 @@ class Calibration:
         version: The task's `task_version`.
         others: The versions of the bank's other tasks, by `name_digest`.
         date: In UTC.
+        recorded_since: The day of its oldest example, if all came from a server's record.
 
     Example:
         >>> Calibration(threshold=0.8, precision=0.95).accepts(0.9)
@@ -59,6 +60,7 @@ class Calibration:
     version: str = field(default="", repr=False)
     others: dict[str, str] = field(default_factory=dict, repr=False)
     date: str = field(default="", repr=False)
+    recorded_since: str = field(default="", repr=False)
 
     @property
     def id(self) -> str:

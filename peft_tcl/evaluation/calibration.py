@@ -16,6 +16,7 @@ from ..bank.calibration import Calibration, store_calibrations
 from ..bank.migrations.tasks import migrate
 from ..bank.tasks import Bank, require_bank
 from ..generation.generator import Generator
+from ..overlap.places import first_day
 from ..routing.router import Router
 from ..training.overlap import recorded_overlap
 from .binomial import Trial, interval, more_needed, proved_threshold
@@ -96,7 +97,8 @@ def calibrate(
         trials = trials_of(rows, task, task in callers)
         measured = _calibration(rows, trials, task, task in callers, precision, risk)
         if measured.threshold is not None or not _outweighs(earlier.get(task), trials, precision, risk):
-            found[task] = replace(measured, lost=lost_share(bank, task), dtype=dtype_of(model))
+            since = first_day(row for row in rows if row.get("answered_by") == task)
+            found[task] = replace(measured, lost=lost_share(bank, task), dtype=dtype_of(model), recorded_since=since)
     store_calibrations(bank, found)
     return calibrations(model)
 

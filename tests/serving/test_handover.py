@@ -12,7 +12,9 @@ from clients import RIDE, STAY, ask, client, eventually, http, message, tool
 from fronts import OTHER_CALL, front, tools_of
 from servers import calibrated
 
-from peft_tcl.bank.calibration import Calibration
+from peft_tcl.bank.calibration import Calibration, store_calibrations
+from peft_tcl.bank.loading import open_bank
+from peft_tcl.bank.saving import save_bank
 from peft_tcl.chat.tokens import token_ids
 from peft_tcl.serving import ServeSettings
 from peft_tcl.serving.audit import RISK, Audits, DeclineTest
@@ -195,7 +197,7 @@ def test_a_shadow_notes_the_banks_reply_and_delays_nothing(proved, tools, tmp_pa
     assert called(lines[2]["bank_response"]["choices"][0]["message"]) == called(RIDE[3])
 
 
-def test_a_task_that_fails_its_audits_forwards_until_it_is_calibrated_again(bank, tools, tmp_path):
+def test_a_task_that_fails_its_audits_forwards_until_later_traffic_calibrates_it(bank, tools, tmp_path):
     own = calibrated(bank, tmp_path / "bank", rides=0.3)
     record = tmp_path / "traffic"
     with front(own, record, tools, audit_rate=1) as first, front(own, record, tools) as beside:
@@ -210,15 +212,20 @@ def test_a_task_that_fails_its_audits_forwards_until_it_is_calibrated_again(bank
         day.unlink()
     with front(own, record, tools) as restarted:
         assert restarted.reason(CALL) == "suspended"
-        calibrated(own, own, rides=0.3)
+        calibrated(own, own, rides=0.3, hotels=0.3)
+        eventually(lambda: restarted.reason(STAY[:1]) != "uncalibrated")
+        assert restarted.reason(CALL) == "suspended"
+        saved = open_bank(own)
+        store_calibrations(saved.bank, {"rides": Calibration(0.3, 0.95, recorded_since="2999-01-01")})
+        save_bank(saved, own)
         eventually(lambda: restarted.reason(CALL) == "passed")
         assert restarted.metric("suspended", task="rides") == 0
 
 
 def audits_until_failure(agreements):
-    test = DeclineTest(0.95)
+    test = DeclineTest()
     for agrees in agreements:
-        test.add(agrees)
+        test.add(agrees, 0.95)
         if test.has_failed:
             return test.audits
     return None
