@@ -28,7 +28,7 @@ TEXT_MODELS = {
     "granite4_h_experts": ("granitemoehybrid", GRANITE_4 | MAMBA_LAYER | EXPERTS),
     "smollm3": ("smollm3", {"num_hidden_layers": 4}),
     "gemma3": ("gemma3_text", {"query_pre_attn_scalar": 16, "sliding_window": 8, "num_hidden_layers": 6}),
-    "gemma4": ("gemma4_text", {"global_head_dim": 16, "hidden_size_per_layer_input": 0, "sliding_window": 8}),
+    "gemma4": ("gemma4_text", {"global_head_dim": 16, "hidden_size_per_layer_input": 0, "pad_token_id": 1}),
     "ministral3": ("ministral3", {}),
     "qwen3_5": ("qwen3_5_text", DELTA_NET),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),

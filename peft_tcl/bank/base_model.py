@@ -1,16 +1,32 @@
-"""What a bank records of its base model, to refuse any other."""
+"""Which class loads a base model, and what a bank records of it, to refuse any other."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
 import torch
-from transformers import PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from .weight_samples import could_be_copies, values_of
 
 PROBE_ROWS = 64
 PROBE_TOLERANCE = 0.01  # bf16 rounds a value by at most 0.4%
+
+
+def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
+    """Some language models, as Ministral 3, come only wrapped with a vision tower, which text never reaches."""
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
+        return AutoModelForCausalLM
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    raise ValueError(f"A {config.model_type} model does not write text. Pass a causal LM as --model.")
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from huggingface_hub import file_exists, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from peft import PeftConfig, PeftModel, get_peft_model
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from .archive import Archive
+from .base_model import auto_class
 from .config import ARCHIVE, BankConfig, encoder_name
 from .detached import DetachedBank
 from .files import TOKENIZER_FILES, has_tokenizer, read_weights
@@ -175,7 +176,7 @@ def load_base(
         raise ValueError(f"{name} is an encoder-decoder, which cannot score a prompt. Pass a causal LM as --model.")
     device = pick_device(device)
     dtype = pick_dtype(dtype, device, config.dtype)
-    base = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=dtype)
+    base = auto_class(config).from_pretrained(name, revision=revision, dtype=dtype)
     if not fsdp_is_launched():  # under which it may not fit, and is moved as it is sharded
         base.to(device)
     return base, load_tokenizer(tokenizer_folder, name, revision)

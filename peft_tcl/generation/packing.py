@@ -212,6 +212,5 @@ def check_packing(router: Router) -> None:
 
 def _unsupported(model: PreTrainedModel) -> ValueError:
     return ValueError(
-        f"The local engine takes models whose layers all use PyTorch's attention, and a {model.config.model_type} "
-        "is none. Serve it with --engine vllm or --engine llama.cpp."
+        f"Only models whose layers all use PyTorch's attention can be packed, and a {model.config.model_type} is none."
     )

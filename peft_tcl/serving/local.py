@@ -25,6 +25,7 @@ from .sender import EVERYONE
 from .sequence import SequenceState
 from .settings import ServeSettings
 from .speculation import NgramSpeculator
+from .unbatched import UnbatchedEngine, can_be_packed
 
 logger = logging.getLogger(__name__)
 
@@ -62,17 +63,21 @@ class LocalEngine:
         self._is_closed = False
         self._timeout = settings.engine_timeout
         self._pass_began = math.inf  # while none is under way
+        self._unbatched = UnbatchedEngine(settings)
         self.passes = 0
         self._thread = threading.Thread(target=self._work, name="peft_tcl engine", daemon=True)
         self._thread.start()
 
     def submit(self, sequence: SequenceState) -> Future[None]:
         self.check(sequence.plan.served)
+        if not can_be_packed(sequence.plan):
+            return self._unbatched.submit(sequence)
         self._waiting.append(run := _Run(sequence, Future(), Sampler(sequence)))
         self._wake.set()
         return run.done
 
     def check(self, served: ServedBank) -> None:
+        self._unbatched.check()
         if not self._thread.is_alive():
             raise Refusal(503, "The engine has stopped.", "engine_unreachable")
         if time.monotonic() - self._pass_began > self._timeout:
@@ -82,6 +87,7 @@ class LocalEngine:
         self._is_closed = True
         self._wake.set()
         self._thread.join()
+        self._unbatched.close()
 
     @torch.inference_mode()
     def _work(self) -> None:

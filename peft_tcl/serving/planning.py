@@ -24,7 +24,6 @@ from ..chat.tools import Toolset
 from ..chat.turns import CHARACTERS_A_TOKEN
 from ..evaluation.matching import match
 from ..generation.dispatch import Dispatcher, Job
-from ..generation.packing import longest_packed
 from ..routing.router import RoutedOutput
 from .errors import Refusal
 from .protocol import AUTO, BASE, MAX_MESSAGES, ChatRequest, CompletionRequest, Generation, NamedChoice, ResponseFormat
@@ -81,8 +80,6 @@ class Planner:
         self.generator = served.generator
         self.settings = settings
         self.context = context_length(self.router.model) or settings.max_prompt_tokens + settings.max_tokens
-        if served.has_weights:
-            self.context = min(self.context, longest_packed(self.router.model) or self.context)
         self.prompt_limit = min(settings.max_prompt_tokens, self.context - 1)
         if self.router.stateful:  # A conversation can outlast the context, since its state stands for the oldest turns.
             self.prompt_limit = settings.max_prompt_tokens

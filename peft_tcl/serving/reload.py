@@ -18,8 +18,10 @@ from pathlib import Path
 import torch
 from peft import PeftModel
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from .._compat import TunerType
+from ..bank.base_model import auto_class
 from ..bank.calibration import Calibration, task_version
 from ..bank.config import BankConfig, encoder_name
 from ..bank.detached import DetachedBank
@@ -32,7 +34,8 @@ from ..chat.tokens import EncodedPrompt
 from ..evaluation.matching import own_limit
 from ..evaluation.validity import valid_and_void
 from ..generation.generator import Generator
-from ..generation.packing import check_packing, prepare
+from ..generation.packing import IMPLEMENTATION, check_packing, prepare
+from ..generation.rotations import guard_rotations
 from ..routing.router import RoutedOutput, Router
 from ..routing.shortlist import MAX_CANDIDATES
 from ..tuners.twa.stock import as_lora_tasks
@@ -55,6 +58,7 @@ class ServedBank:
         match_limit: Before an upstream, the score above which a request matches no task.
         calibrations: Before an upstream, those that hold.
         versions: Of the tasks, where they are recorded or handed over.
+        packs: Whether the local engine can run its replies in shared passes.
     """
 
     generator: Generator
@@ -66,6 +70,7 @@ class ServedBank:
     match_limit: float = math.inf
     calibrations: dict[str, Calibration] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    packs: bool = False
 
     @cached_property
     def proved(self) -> dict[str, Calibration]:
@@ -78,7 +83,8 @@ class ServedBank:
 
     def route(self, prompt: EncodedPrompt) -> RoutedOutput:
         candidates = MAX_CANDIDATES if self.has_weights else 1
-        return self.router.choose([prompt], max_candidates=candidates, threshold=self.threshold)[0]
+        routed = self.router.choose([prompt], max_candidates=candidates, threshold=self.threshold)[0]
+        return replace(routed, task=self.router.tasks.names[-1]) if self.router.tasks.single_model else routed
 
     def preamble(self, task: str | None) -> list[int]:
         """What a task's prompts begin with under its own tools and no system text. A template may print the date."""
@@ -172,7 +178,7 @@ class Reloader:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             self._copy_files(Path(folder))
             saved = open_router(Path(folder)) if self._is_export else open_bank(Path(folder))
-            _check_servable(saved)
+            _check_servable(saved, settings)
             if self.loaded is not None:
                 self.loaded.bank.base.check_same(saved.bank.base)
             config = saved.bank.config
@@ -181,7 +187,8 @@ class Reloader:
             if self._base is None or self.loaded is None:
                 self._base = self._load_base(config)
             base, tokenizer = self._base
-            model = copy.deepcopy(base, {id(each): each for each in (*base.parameters(), *base.buffers())})
+            shared = () if config.peft_type == TunerType.FULL_WEIGHTS else (*base.parameters(), *base.buffers())
+            model = copy.deepcopy(base, {id(each): each for each in shared})
             if is_local:
                 model = PeftModel.from_pretrained(model, folder, config=config, torch_device="cpu")
             else:
@@ -193,10 +200,7 @@ class Reloader:
         threshold = router.threshold_for(settings.fallback, given)  # type: ignore[arg-type]
         export = self._folder if self._is_export else None
         served = ServedBank(Generator(router), router.tasks.bank, threshold, is_local, export)
-        if is_local:
-            check_packing(router)
-        else:
-            served = _in_front(served)
+        served = replace(served, packs=_packs(router)) if is_local else _in_front(served)
         served.route(router.encode(["Hello"])[0])  # so that no request waits for the encoder, or fails for lack of it
         if settings.constrained and (router.stateful or any(each.called for each in router.toolsets.values())):
             vocabulary(tokenizer)
@@ -214,17 +218,30 @@ class Reloader:
             raise ValueError("The bank does not name its base model. Pass --model.")
         if settings.engine == "local":
             base, tokenizer = load_base(name, revision, self._folder, device=settings.device, dtype=settings.dtype)
-            return prepare(base), tokenizer
+            guard_rotations(base)
+            with suppress(ValueError):  # It is then served on the slower path.
+                prepare(base)
+            return base, tokenizer
+        base_config = AutoConfig.from_pretrained(name, revision=revision)
         with torch.device("meta"):
-            shell = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name, revision=revision))
+            shell = auto_class(base_config).from_config(base_config)
         with suppress(OSError):
             shell.generation_config = GenerationConfig.from_pretrained(name, revision=revision)
         return shell, load_tokenizer(self._folder, name, revision)
 
 
-def _check_servable(saved: DetachedBank) -> None:
-    if getattr(saved.bank.config, "single_model", False):
-        raise ValueError("All tasks of this bank share one model, so there is nothing to route. It cannot be served.")
+def _packs(router: Router) -> bool:
+    if router.model.config._attn_implementation == IMPLEMENTATION and not router.tasks.single_model:
+        with suppress(ValueError):
+            check_packing(router)
+            return True
+    logger.info("The replies of this model cannot share passes, so they take turns, which is slower.")
+    return False
+
+
+def _check_servable(saved: DetachedBank, settings: ServeSettings) -> None:
+    if settings.upstream and getattr(saved.bank.config, "single_model", False):
+        raise ValueError("All tasks of this bank share one model, so none can claim a request. Leave --upstream out.")
     if not all(each.isfinite().all() for each in saved.weights().values()):
         raise ValueError("Some of the bank's weights are not finite. Restore it from a copy.")
 

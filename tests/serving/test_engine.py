@@ -61,12 +61,12 @@ def test_a_packed_pass_gives_each_sequence_its_own_logits(model_type, options, a
 
 
 def test_a_model_that_mixes_tokens_outside_attention_is_refused():
-    with pytest.raises(ValueError, match="--engine vllm"):
+    with pytest.raises(ValueError, match="can be packed"):
         prepare(tiny.base_model("bloom"))
     router = Router(tiny.bank_model(base=prepare(tiny.base_model("llama"))), tiny.tokenizer())
     check_packing(router)
     router.model.get_input_embeddings().register_forward_hook(lambda *call: call[2].cumsum(1))
-    with pytest.raises(ValueError, match="--engine vllm"):
+    with pytest.raises(ValueError, match="can be packed"):
         check_packing(router)
 
 
@@ -193,15 +193,6 @@ def test_a_bank_for_another_base_does_not_go_live(bank, tmp_path, caplog):
         eventually(lambda: 'peft_tcl_reloads_total{result="failed"}' in http(url).get("/metrics").text)
         assert "the old one goes on serving" in caplog.text
         assert chats.called(message(ask(url, STAY[:1]))) == chats.called(STAY[1])
-
-
-def test_no_reply_reaches_the_length_at_which_longrope_would_change_the_others(server, monkeypatch):
-    url, service = server
-    prompt = ask(url, RIDE[:1], **LONG | {"max_tokens": 1}).usage.prompt_tokens
-    rope = {"rope_type": "longrope", "original_max_position_embeddings": prompt + 5}
-    monkeypatch.setattr(service.reloader.current.router.model.config, "rope_parameters", rope, raising=False)
-    answer = ask(url, RIDE[:1], "base", logit_bias=LONG["logit_bias"])
-    assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (5, "length")
 
 
 def test_the_fallback_answers_what_no_task_claims(bank):
