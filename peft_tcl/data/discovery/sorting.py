@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from peft_tcl.chat.messages import Function
+from peft_tcl.data.discovery.boundaries import Subjects, with_boundaries_placed, without_false_detours
 from peft_tcl.data.discovery.known import Known
 from peft_tcl.data.discovery.log import NO_TASK, Integers, Log
 from peft_tcl.data.discovery.names import unique_name, words_of_requests, words_of_tools
@@ -52,7 +53,12 @@ def sort_turns(
 
     sure = {split: _sure_labels(each, tools, topics, unseen) for split, each in logs.items()}
     model = TurnModel.learned(log, next(iter(sure.values())), unseen + 1)
-    labels = {split: model.labels(each, sure[split]) for split, each in logs.items()}
+    subjects = Subjects.of(log, next(iter(sure.values())), functions, tools, embed)
+    labels = {}
+    for split, each in logs.items():
+        by_words = model.labels(each, sure[split])
+        checked = without_false_detours(each, by_words, sure[split], subjects)
+        labels[split] = with_boundaries_placed(each, checked, sure[split], model.weights, subjects)
     own = next(iter(labels.values()))
     used = list(dict.fromkeys(np.concatenate(list(labels.values())).tolist()))
     turns = {label: np.flatnonzero(own == label) for label in used}
