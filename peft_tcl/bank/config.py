@@ -74,7 +74,10 @@ class BankConfig(PeftConfig):
         has_default = self.sketch_size and has_default_encoder(self.format_version)
         is_off = isinstance(self.router_encoder, _Default) and not has_default
         self.router_encoder = None if is_off else encoder_name(self.router_encoder)
+        layers = self.layers_to_transform
+        self.layers_to_transform = None  # PEFT refuses it beside "all-linear" or a pattern, where a bank honours both.
         super().__post_init__()
+        self.layers_to_transform = layers
         self.check_kwargs(format_version=self.format_version)
         if self.task_type in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
             raise ValueError(f"task_type {self.task_type} needs a new head, which a bank does not hold. Use CAUSAL_LM.")

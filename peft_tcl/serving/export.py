@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import re
 import shutil
 import zlib
@@ -31,9 +32,11 @@ from ..chat.tokens import SPLIT
 from ..chat.tools import Toolset
 from ..tuners.twa import TWAConfig
 from ..tuners.twa.lora import LoraTasks, ranks_in
-from ..tuners.twa.stock import as_lora_tasks, used_factors, write_lora
+from ..tuners.twa.stock import as_lora_tasks, is_forbidden, used_factors, write_lora
 from ..utils.files import replace_together, settle, write_whole
 from ..utils.locks import LOCK, locked
+
+logger = logging.getLogger(__name__)
 
 ROUTER, ROUTER_WEIGHTS = "router.json", "router.safetensors"
 _PLAIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
@@ -111,6 +114,11 @@ def export_bank(
         from .gguf_file import GgufLora
 
         gguf = GgufLora(AutoConfig.from_pretrained(base, revision=revision), bank.base.blocks)
+    elif any(is_forbidden(bank.base.model_type, module) for module in bank.base.blocks):
+        logger.warning(
+            "These tasks adapt out_proj, which PEFT forbids on this base, so PEFT will not load them. "
+            "A new bank with the default target_modules leaves it out."
+        )
     form = PromptFormat.saved_in(bank, tokenizer)
     if form:
         template = form.syntax(tokenizer).template
