@@ -14,7 +14,7 @@ import math
 import secrets
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -22,6 +22,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, Protocol
 
 import httpx2
+import numpy as np
 
 from ..formats.likelihood import Step
 from ..generation.confidence import TOP_TOKENS
@@ -35,6 +36,10 @@ from .settings import ServeSettings
 Json = dict[str, Any]
 # llama.cpp parses what it writes, and its usual parser fails on text that starts or ends within a character.
 NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
+VLLM_MAX_LISTED = 1024  # tokens in `allowed_token_ids`, and in `logit_bias`. With more, vLLM's engine dies.
+VLLM_TRIES = 3  # with some tokens banned, before all the allowed ones are gone through
+
+Steps = Generator[Step, None, None]
 
 
 class Link:
@@ -68,8 +73,8 @@ class Link:
     def failure(self, cause: str) -> Refusal:
         return Refusal(502, f"The {self._name} engine failed: {cause:.400}", "engine_error")
 
-    def accepts(self, path: str, body: Json) -> bool:
-        return self._client.post(path, json=body).is_success
+    def post(self, path: str, body: Json) -> httpx2.Response:
+        return self._client.post(path, json=body)
 
     def get(self, path: str) -> None:
         self._checked(self._client.get(path))
@@ -102,8 +107,14 @@ class Dialect(Protocol):
     def cache(self, scope: str) -> Json:
         """The part of a request that keeps the engine from reusing the prompts of other scopes."""
 
-    def steps(self, request: Json, sampling: Sampling, count: int, among: Sequence[int] | None) -> Iterator[Step]:
+    def context(self) -> int:
+        """The most tokens that it takes in a prompt and its reply together."""
+
+    def steps(self, request: Json, count: int) -> Steps:
         """Up to `count` tokens after the request's `prompt`."""
+
+    def step_among(self, request: Json, allowed: np.ndarray) -> Step | None:
+        """One token of those that the mask allows."""
 
 
 def _missing(task: str, advice: str) -> Refusal:
@@ -118,37 +129,75 @@ class VLlm:
 
     def adapter(self, served: ServedBank, task: str | None) -> Json:
         if task is None:
-            return {"model": self._models(are_adapters=False)[0]}
+            return {"model": self._base()["id"]}
         name = served.adapter_names[task]
-        if name not in self._models(are_adapters=True) and not self._loads(served, task, name):
-            raise _missing(task, f"Start vLLM with --lora-modules {name}=FOLDER, or let it load adapters as it runs.")
+        if not self._has(name):
+            self._load(served, task, name)
         return {"model": name}
 
     def cache(self, scope: str) -> Json:
         return {"cache_salt": scope} if scope else {}
 
-    def _models(self, are_adapters: bool) -> list[str]:
-        return [
-            each["id"] for each in self._link.json("/v1/models")["data"] if bool(each.get("parent")) == are_adapters
-        ]
+    def context(self) -> int:
+        return self._base()["max_model_len"]
 
-    def _loads(self, served: ServedBank, task: str, name: str) -> bool:
+    def _base(self) -> Json:
+        bases = [each for each in self._link.json("/v1/models")["data"] if not each.get("parent")]
+        return bases[0]
+
+    def _has(self, adapter: str) -> bool:
+        return any(each["id"] == adapter and each.get("parent") for each in self._link.json("/v1/models")["data"])
+
+    def _load(self, served: ServedBank, task: str, name: str) -> None:
         """It can if it allows that, and sees our files. It refuses a name that another request has just loaded."""
         folder = served.export / file_stem(task) if served.export else Path(self._written.name, name)
         with self._lock:
             if not served.export and not folder.exists():
                 bank = as_lora_tasks(served.bank, "be served by another engine")
                 write_lora(folder, bank, used_factors(bank, task))
-        body = {"lora_name": name, "lora_path": str(folder.resolve())}
-        return self._link.accepts("/v1/load_lora_adapter", body) or name in self._models(are_adapters=True)
+        answer = self._link.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder.resolve())})
+        if answer.is_success or self._has(name):
+            return
+        if '"error"' in answer.text:  # Without that, it has no such route.
+            raise _missing(task, f"vLLM refused to load it: {answer.json()['error']['message']:.400}")
+        raise _missing(task, f"Start vLLM with --lora-modules {name}=FOLDER, or let it load adapters as it runs.")
 
-    def steps(self, request: Json, sampling: Sampling, count: int, among: Sequence[int] | None) -> Iterator[Step]:
-        body = request | _sampling(sampling) | {"max_tokens": count, "repetition_penalty": 1.0, "ignore_eos": True}
-        body |= {"logprobs": TOP_TOKENS, "return_tokens_as_token_ids": True, "allowed_token_ids": among}
+    def steps(self, request: Json, count: int) -> Steps:
+        body = request | {"max_tokens": count, "repetition_penalty": 1.0, "ignore_eos": True}
+        body |= {"logprobs": TOP_TOKENS, "return_tokens_as_token_ids": True}
         for choice in (choice for event in self._link.events("/v1/completions", body) for choice in event["choices"]):
             found = choice["logprobs"] or {"tokens": [], "top_logprobs": []}
             for token, top in zip(found["tokens"], found["top_logprobs"], strict=True):
-                yield _number(token), {_number(each): math.exp(value) for each, value in top.items()}
+                likeliest = sorted(top, key=top.get, reverse=True)[:TOP_TOKENS]  # It adds the chosen one to them.
+                yield _number(token), {_number(each): math.exp(top[each]) for each in likeliest}
+
+    def step_among(self, request: Json, allowed: np.ndarray) -> Step | None:
+        """Too many to list are first tried by banning others. Failing that, the winners of short lists meet."""
+        tokens = allowed.nonzero()[0].tolist()
+        if len(tokens) > VLLM_MAX_LISTED:
+            found = self._step_by_banning(request, allowed)
+            if found:
+                return found
+        while len(tokens) > VLLM_MAX_LISTED:
+            lists = [tokens[start : start + VLLM_MAX_LISTED] for start in range(0, len(tokens), VLLM_MAX_LISTED)]
+            winners = [_only(self.steps(request | {"allowed_token_ids": each}, 1)) for each in lists]
+            tokens = [winner[0] for winner in winners if winner]
+        return _only(self.steps(request | {"allowed_token_ids": tokens}, 1))
+
+    def _step_by_banning(self, request: Json, allowed: np.ndarray) -> Step | None:
+        banned = (~allowed).nonzero()[0].tolist()
+        for _ in range(VLLM_TRIES):
+            found = _only(self.steps(request | {"logit_bias": dict.fromkeys(banned[:VLLM_MAX_LISTED], -100)}, 1))
+            if found is None or allowed[found[0]]:
+                return found
+            token, top = found
+            banned = [each for each in (token, *top) if not allowed[each]] + banned
+        return None
+
+
+def _only(steps: Steps) -> Step | None:
+    """The stream is read to its end, so that the engine takes the request for finished."""
+    return next(iter(list(steps)), None)
 
 
 def _number(token: str) -> int:
@@ -174,10 +223,21 @@ class LlamaCpp:
         """Its cache of prompts keeps neither scopes nor adapters apart."""
         return {"cache_prompt": False}
 
-    def steps(self, request: Json, sampling: Sampling, count: int, among: Sequence[int] | None) -> Iterator[Step]:
-        body = request | _sampling(sampling) | {"n_predict": count, "repeat_penalty": 1.0}
+    def context(self) -> int:
+        """That of one slot."""
+        return self._link.json("/props")["default_generation_settings"]["n_ctx"]
+
+    def step_among(self, request: Json, allowed: np.ndarray) -> Step | None:
+        """It is sent the shorter list. A bias of `false` bans a token."""
+        is_most = allowed.mean() > 0.5
+        listed = (~allowed if is_most else allowed).nonzero()[0].tolist()
+        return _only(
+            self.steps(request | {"logit_bias": [[token, False if is_most else 200.0] for token in listed]}, 1)
+        )
+
+    def steps(self, request: Json, count: int) -> Steps:
+        body = request | {"n_predict": count, "repeat_penalty": 1.0, "chat_parser": NO_PARSER}
         body |= {"n_probs": TOP_TOKENS, "return_tokens": True, "samplers": ["temperature", "top_p"]}
-        body |= {"logit_bias": [[token, 200.0] for token in among or ()], "chat_parser": NO_PARSER}
         given = 0
         for event in self._link.events("/completion", body):
             if event["tokens_predicted"] != given + len(event["tokens"]):
@@ -203,6 +263,8 @@ def _sampling(sampling: Sampling) -> Json:
         "top_p": max(sampling.top_p, 1e-9),
         "top_k": 0,
         "min_p": 0.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
         "seed": sampling.seed,
     }
 
@@ -227,37 +289,50 @@ class RemoteEngine:
 
     def _write(self, sequence: SequenceState) -> None:
         plan = sequence.plan
-        among = None
+        if sequence.is_cancelled:
+            return
         with self._link.faults():
-            adapter = {} if sequence.is_cancelled else self._dialect.adapter(plan.served, plan.task)
+            request = self._dialect.adapter(plan.served, plan.task) | self._dialect.cache(plan.sender.scope)
+            context = self._dialect.context()
+            if len(plan.prompt.ids) >= context:
+                message = f"The prompt has {len(plan.prompt.ids)} tokens, and the engine's context has {context}."
+                raise Refusal(400, f"{message} Shorten it.", "context_length_exceeded", "messages")
+            sequence.max_tokens = min(sequence.max_tokens, context - len(plan.prompt.ids))
             while not (sequence.response or sequence.is_cancelled):
                 if len(sequence.ids) < len(plan.opening) and (forced := sequence.forced()):
                     sequence.add(forced[0], {})
-                    among = None
                 else:
-                    among = self._go_on(sequence, adapter, among)
+                    self._go_on(sequence, request)
 
-    def _go_on(self, sequence: SequenceState, adapter: Json, among: list[int] | None) -> list[int] | None:
-        """Take the engine's tokens. If one is not allowed and there is a choice, returns the allowed ones."""
-        plan = sequence.plan
+    def _go_on(self, sequence: SequenceState, request: Json) -> None:
+        """Take the engine's tokens up to the first that is not allowed, and an allowed one in its place."""
         start = len(sequence.ids)
-        size = plan.served.router.model.config.get_text_config().vocab_size
-        seed = secrets.randbits(31) if plan.sampling.seed is None else hash((plan.sampling.seed, start)) % (1 << 31)
-        request = adapter | self._dialect.cache(plan.sender.scope) | {"prompt": [*plan.prompt.ids, *sequence.ids]}
-        count = 1 if among else plan.max_tokens - start
-        with closing(self._dialect.steps(request, replace(plan.sampling, seed=seed), count, among)) as steps:  # type: ignore[type-var]
+        size = sequence.plan.served.router.model.config.get_text_config().vocab_size
+        with closing(self._dialect.steps(request | _continuation(sequence), sequence.max_tokens - start)) as steps:
             for token, top in steps:
                 allowed = sequence.allowed(size)
                 if allowed is not None and not allowed[token]:
-                    if among:
-                        raise self._link.failure("it chose a token outside those that it was allowed")
-                    if forced := sequence.forced():  # with the chance that the model gave it, for the confidence
-                        sequence.add(forced[0], top)
-                        return None
-                    return allowed.nonzero()[0].tolist()
+                    break
                 sequence.add(token, top)
                 if sequence.response or sequence.is_cancelled:
-                    break
-        if len(sequence.ids) == start:
-            raise self._link.failure("it gave no token")
-        return None
+                    return
+            else:
+                if len(sequence.ids) == start:
+                    raise self._link.failure("it gave no token")
+                return
+        forced = sequence.forced()
+        if forced:  # with the chance that the model gave it, for the confidence
+            sequence.add(forced[0], top)
+            return
+        found = self._dialect.step_among(request | _continuation(sequence, is_second=True), allowed)
+        if found is None or not allowed[found[0]]:
+            raise self._link.failure("it chose none of the tokens that it was allowed")
+        sequence.add(*found)
+
+
+def _continuation(sequence: SequenceState, is_second: bool = False) -> Json:
+    """The part of a request that goes on from the reply so far. A second draw for one token has a seed of its own."""
+    sampling = sequence.plan.sampling
+    own_seed = hash((sampling.seed, len(sequence.ids), is_second)) % (1 << 31)
+    seed = secrets.randbits(31) if sampling.seed is None else own_seed
+    return _sampling(replace(sampling, seed=seed)) | {"prompt": [*sequence.plan.prompt.ids, *sequence.ids]}

@@ -107,13 +107,16 @@ class SequenceState:
 
     Args:
         on_text: Gets the message's content in pieces, as they become certain.
+
+    Attributes:
+        max_tokens: At which the reply is cut. An engine with a shorter context lowers it before the first token.
     """
 
     def __init__(self, plan: Plan, on_text: Callable[[str], None] | None = None) -> None:
         self.plan = plan
         self._on_text = on_text
         self._router = plan.served.router
-        self._max_tokens = min(plan.max_tokens, plan.format.line_tokens or plan.max_tokens)
+        self.max_tokens = min(plan.max_tokens, plan.format.line_tokens or plan.max_tokens)
         self.ids: list[int] = []
         self.response: Response | None = None
         self.is_cancelled = False
@@ -165,7 +168,7 @@ class SequenceState:
     def guess(self, following: Callable[[list[int]], int | None], risked: int, limit: int) -> list[int]:
         """Up to `limit` tokens that may come next: the forced ones, and `risked` others from `following(so_far)`."""
         tokens = list(self._due)
-        limit = min(limit, self._max_tokens - len(self.ids) - 1)
+        limit = min(limit, self.max_tokens - len(self.ids) - 1)
         matcher = self._matcher and self._matcher.deep_copy()
         while len(tokens) < limit:
             more = matcher.compute_ff_tokens() if matcher else []
@@ -206,7 +209,7 @@ class SequenceState:
                 self._send(self.plan.job.joined(self._certain(text)))
         if self.plan.format.line_tokens and ends_line(self._router.tokenizer, token):
             self._finish(self.ids, is_cut=False)
-        elif len(self.ids) >= self._max_tokens:
+        elif len(self.ids) >= self.max_tokens:
             self._finish(self.ids, is_cut=True)
 
     def _text(self) -> str:

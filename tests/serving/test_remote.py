@@ -2,22 +2,27 @@
 
 import json
 import socket
+import string
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
+import chats
+import families
 import openai
 import pytest
 import tiny
-import torch
 from clients import HISTORIES, RIDE, STAY, ask, http, message, tool
-from fastapi import FastAPI, HTTPException
-from fastapi.responses import StreamingResponse
+from fastapi import FastAPI
 from gguf_base import write_base
-from peft import PeftModel
+from learned_logs import learn_logs
 from servers import EXACT, LLAMA_SERVER, listening, llama_server, serving
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from vllm_stand_in import stand_in
 
 from peft_tcl import load_bank
+from peft_tcl.bank.loading import load_base
 from peft_tcl.bank.saving import save_bank
 from peft_tcl.serving import export_bank
 
@@ -36,51 +41,6 @@ def answers(url, threads=1):
     with ThreadPoolExecutor(threads) as pool:
         found = pool.map(lambda request: ask(url, **request), REQUESTS)
         return [(each.task, message(each), each.usage.completion_tokens) for each in found]
-
-
-def stand_in(base, loads=True):
-    """The parts of vLLM's API that the front uses."""
-    app, models = FastAPI(), {"the-base": AutoModelForCausalLM.from_pretrained(base)}
-
-    def load(name, path):
-        models[name] = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), path)
-
-    @app.get("/health")
-    def health():
-        if app.state.is_dead:
-            raise HTTPException(503)
-
-    @app.get("/v1/models")
-    def listed():
-        return {"data": [{"id": name, "parent": None if name == "the-base" else "the-base"} for name in models]}
-
-    @app.post("/v1/load_lora_adapter")
-    def load_adapter(body: dict):
-        if not loads:
-            raise HTTPException(404)
-        app.state.load(body["lora_name"], body["lora_path"])
-
-    @app.post("/v1/completions")
-    def complete(body: dict):
-        app.state.salts.append(body.get("cache_salt"))
-
-        def events(ids):
-            for _ in range(body["max_tokens"]):
-                with torch.no_grad():
-                    chances = models[body["model"]](input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(0)
-                ids.append(max(body["allowed_token_ids"] or [int(chances.argmax())], key=chances.__getitem__))
-                top = {
-                    f"token_id:{token}": float(chances[token]) for token in chances.topk(body["logprobs"])[1].tolist()
-                }
-                found = {"tokens": [f"token_id:{ids[-1]}"], "top_logprobs": [top]}
-                yield f"data: {json.dumps({'choices': [{'logprobs': found}]})}\n\n"
-            yield "data: [DONE]\n\n"
-
-        return StreamingResponse(events(body["prompt"]))
-
-    app.state.load, app.state.models = load, models
-    app.state.is_dead, app.state.salts = False, []
-    return app
 
 
 def test_the_front_loads_no_model_gives_vllm_its_adapters_and_the_local_answers(bank, lenient):
@@ -115,7 +75,7 @@ def test_vllm_keeps_clients_caches_apart_a_forced_guess_is_withheld_and_its_deat
     with listening(engine) as behind, serving(bank, engine="vllm", engine_url=behind) as (url, _):
         for key in ("", "", "a" * 32, "a" * 32, "b" * 32):
             ask(url, RIDE[:1], max_tokens=1, prompt_cache_key=key)
-        salts = engine.state.salts
+        salts = [body["cache_salt"] for body in engine.state.bodies]
         assert [salts.index(salt) for salt in salts] == [0, 1, 2, 2, 4] and all(salts)
         tools = [tool("book_ride", to={"enum": ["Ash"]})]
         forced = ask(url, RIDE[:3], tools=tools)
@@ -162,7 +122,10 @@ def test_a_dead_silent_or_strange_engine_gives_a_5xx(bank, engine):
 
 @pytest.mark.slow
 @needs_llama
-def test_llama_cpp_gives_the_local_engines_tokens(bank, lenient, tmp_path):
+def test_llama_cpp_gives_the_local_engines_tokens_on_the_default_bases_architecture(tmp_path):
+    model_type, settings = families.TEXT_MODELS["granite4"]
+    learn_logs(tmp_path, model_type=model_type, **settings | {"logits_scaling": 1.0})
+    bank = tmp_path / "bank"
     export_bank(bank, tmp_path / "out", "gguf")
     base = bank.parent / "base"
     path = write_base(
@@ -171,8 +134,10 @@ def test_llama_cpp_gives_the_local_engines_tokens(bank, lenient, tmp_path):
     with (
         llama_server(path, sorted(tmp_path.glob("out/*.gguf")), "-c", "4096", "-np", "4", "-t", "1", *EXACT) as behind,
         serving(tmp_path / "out", engine="llama.cpp", engine_url=behind, min_confidence=0) as (url, _),
+        serving(bank, min_confidence=0) as (lenient, _),
     ):
         assert answers(url) == answers(url, threads=4) == answers(lenient)
+        assert chats.called(message(ask(url, RIDE[:3]))) == chats.called(RIDE[3])
         assert ask(url, RIDE[:1]).confidence == pytest.approx(ask(lenient, RIDE[:1]).confidence, rel=1e-2)
         sampled = [message(ask(url, RIDE[:1], "base", temperature=1, seed=seed, max_tokens=9)) for seed in (1, 1, 2)]
         assert sampled[0] == sampled[1] != sampled[2]
@@ -195,3 +160,93 @@ def test_llama_cpp_is_not_asked_for_a_task_of_which_it_has_another_version(bank,
         assert ask(url, RIDE[:1], "rides", max_tokens=2).task == "rides"
         with pytest.raises(openai.InternalServerError, match="another version of it"):
             ask(url, RIDE[:1], "hotels", max_tokens=2)
+
+
+def check_context(url, context):
+    """Under an engine with this context, which is shorter than the model's."""
+    with pytest.raises(openai.BadRequestError, match=f"engine's context has {context}") as refused:
+        ask(url, [chats.user("Z" * context)], "rides", stream=True)
+    assert refused.value.code == "context_length_exceeded"
+    spare = context - ask(url, [chats.user("Z")], "base", max_tokens=1).usage.prompt_tokens
+    for room in (1, 4):
+        answer = ask(url, [chats.user("Z" * (1 + spare - room))], "base")
+        assert (answer.choices[0].finish_reason, answer.usage.total_tokens) == ("length", context)
+    with pytest.raises(openai.BadRequestError, match="engine's context"):
+        ask(url, [chats.user("Z" * (1 + spare))], "base")
+
+
+def test_vllms_own_context_gives_a_400_or_a_cut_reply(bank):
+    with (
+        listening(stand_in(bank.parent / "base", max_model_len=96)) as behind,
+        serving(bank, engine="vllm", engine_url=behind) as (url, _),
+    ):
+        check_context(url, 96)
+
+
+@pytest.mark.slow
+@needs_llama
+def test_llama_cpps_own_context_gives_a_400_or_a_cut_reply(bank, tmp_path):
+    export_bank(bank, tmp_path / "out", "gguf")
+    model, tokenizer = load_base(str(bank.parent / "base"))
+    path = write_base(model, tokenizer, tmp_path / "b.gguf")
+    with (
+        llama_server(path, sorted(tmp_path.glob("out/*.gguf")), "-c", "512", "-np", "2", "-t", "1") as behind,
+        serving(bank, engine="llama.cpp", engine_url=behind) as (url, _),
+    ):
+        check_context(url, 256)
+
+
+def test_vllms_reason_for_refusing_an_adapter_is_passed_on(bank):
+    with (
+        listening(stand_in(bank.parent / "base", max_lora_rank=8)) as behind,
+        serving(bank, engine="vllm", engine_url=behind) as (url, _),
+        pytest.raises(openai.InternalServerError, match="rank 16 is greater than max_lora_rank 8"),
+    ):
+        ask(url, RIDE[:1])
+
+
+def large_tokenizer():
+    """With 49,152 tokens, of which thousands cannot stand in a JSON string, and thousands are capitals."""
+    small = chats.tokenizer("qwen2_5")
+    state = json.loads(small.backend_tokenizer.to_str())
+    vocabulary = small.get_vocab()
+    words = ["".join(letters) for letters in product(string.ascii_lowercase, repeat=3)]
+    newline = small.tokenize("\n")[0]
+    more = [*(word + newline for word in words[:9000]), *(word.upper() for word in words[:2500]), *words]
+    more += [f"{word}{end}" for end in "0123" for word in words]
+    for word in more:
+        if len(vocabulary) < 49_152:
+            vocabulary.setdefault(word, len(vocabulary))
+    state["model"]["vocab"] = vocabulary
+    special = {"eos_token": tiny.END, "bos_token": tiny.END, "chat_template": small.chat_template}
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(state)), **special)
+
+
+def test_a_vocabulary_of_real_size_stays_within_vllms_limits_and_gives_the_local_replies(tmp_path):
+    tokenizer = large_tokenizer()
+    base = chats.base_model(tokenizer, "phi", hidden_size=32)
+    base.lm_head.bias.data[tokenizer.convert_tokens_to_ids("<tool_call>")] = 12
+    base.save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    model = tiny.fresh_model(load_base(str(tmp_path / "base"))[0], adapter_type="lora")
+    recipe = {"max_steps": 1, "warmup_steps": 0, "schemas_in_prompt": False}
+    trainer = tiny.trainer(model, tmp_path / "run", options={"processing_class": tokenizer}, **recipe)
+    trainer.train_task("rides", chats.logs(RIDE))
+    save_bank(model, tmp_path / "bank", tokenizer)
+
+    def held_to(**schema):
+        schema = {"name": "a", "schema": {"type": "string", **schema}}
+        return {"response_format": {"type": "json_schema", "json_schema": schema}, "max_tokens": 14}
+
+    engine = stand_in(tmp_path / "base")
+    with (
+        listening(engine) as behind,
+        serving(tmp_path / "bank", engine="vllm", engine_url=behind) as (url, _),
+        serving(tmp_path / "bank") as (local, _),
+    ):
+        for options in ({"tool_choice": "none", "max_tokens": 4}, held_to(), held_to(pattern="^[A-Z]{12}$")):
+            engine.state.bodies.clear()
+            assert message(ask(url, RIDE[:1], **options)) == message(ask(local, RIDE[:1], **options))
+            assert any(body.get("logit_bias") for body in engine.state.bodies)
+        assert any(len(body.get("allowed_token_ids", ())) == 1024 for body in engine.state.bodies)
+        assert http(url).get("/health").status_code == 200

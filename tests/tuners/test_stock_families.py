@@ -83,7 +83,10 @@ def test_a_saved_bank_that_adapts_mambas_out_proj_opens_whole_and_its_export_war
         PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_vision", "gemma3_vision", "ministral3_vision"])
+OTHER_WRAPPERS = [pytest.param(each, marks=pytest.mark.slow) for each in ("gemma3_vision", "ministral3_vision")]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_vision", *OTHER_WRAPPERS])
 def test_a_lora_of_the_whole_wrapper_is_imported_and_trained_further(family, tmp_path, caplog):
     base = families.save_base(family, tmp_path / "base")
     config = LoraConfig(target_modules="all-linear", init_lora_weights=False, alpha_pattern={"up_proj": 3})
