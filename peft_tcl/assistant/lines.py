@@ -14,8 +14,9 @@ from llguidance import LLMatcher
 
 from ..chat.tokens import shared_length
 from ..generation.constraints import ends_line, token_mask
+from ..generation.feeds import Feed, Past
 from ..generation.generator import Continuation
-from ..generation.packing import Feed, Past, forward
+from ..generation.packing import forward
 from ..routing.router import Router
 
 PASS_TOKENS = 2048  # about the most in one pass

@@ -20,6 +20,7 @@ from .detached import DetachedBank
 from .files import TOKENIZER_FILES, has_tokenizer, read_weights
 from .manifest import Manifest
 from .placement import Device, DType, fsdp_is_launched, pick_device, pick_dtype
+from .quantizing import check_quantize, round_to_int8
 from .tasks import require_bank
 
 DEFAULT_BASE_MODEL = "distilbert/distilgpt2"
@@ -100,6 +101,7 @@ def load_bank(
     router_encoder: str | Path | EllipsisType | None = ...,
     device: Device = None,
     dtype: DType = None,
+    quantize: str | None = None,
 ) -> tuple[PeftModel, PreTrainedTokenizerBase]:
     """Load a saved bank onto its base model, ready to answer or to learn more tasks.
 
@@ -115,6 +117,7 @@ def load_bank(
             Under an FSDP launch the model stays on the CPU, until a `ContinualTrainer` shards it.
         dtype: Of the base model: `"float32"`, `"bfloat16"` or `"float16"`. By default float32 on a CPU, and
             elsewhere the one that it was saved in, unless the card lacks bf16. The bank stays in float32.
+        quantize: With `"int8"`, the base answers faster on an x86 CPU, and a little differently. It cannot be trained.
 
     Returns:
         The model and its tokenizer.
@@ -129,12 +132,15 @@ def load_bank(
     """
     folder = locate(source)
     config = open_bank(folder).bank.config
+    check_quantize(quantize, config)
     if router_encoder is not ...:
         config.router_encoder = encoder_name(router_encoder)
     name = base_model or config.base_model_name_or_path
     if not name:
         raise ValueError(f"The bank in {source} does not name its base model. Pass --model.")
     base, tokenizer = load_base(name, None if base_model else config.revision, folder, device=device, dtype=dtype)
+    if quantize:
+        round_to_int8(base)
     model = PeftModel.from_pretrained(base, str(folder), config=config, torch_device="cpu")
     model.active_peft_config.base_model_name_or_path = base.name_or_path
     return model, tokenizer

@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.add_bank(parser)
+    flags.add_quantize(parser)
     parser.add_argument("--data", required=True, metavar="SOURCE", help=f"held-out examples: {flags.SOURCE_HELP}")
     split = "of a stream or Hub dataset (default: validation)"
     parser.add_argument("--split", choices=SPLITS, default="validation", help=split)
@@ -57,7 +58,7 @@ def run(args: Namespace) -> Result:
     with locked_by_run(output, accelerator.is_main_process):
         if args.output_dir:
             check_new_folder(output)
-        model, tokenizer = flags.load(str(folder), args)
+        model, tokenizer = flags.load_as_served(str(folder), args)
         bank = require_bank(model)
         check_uncorrected(args.data, bank, tokenizer)
         if args.max_examples and args.data != "-":  # A sample has no block.

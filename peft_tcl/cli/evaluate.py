@@ -46,6 +46,7 @@ LIMITED = (*METRICS, "valid_calls", "local_share", "local_precision")
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.add_bank(parser)
+    flags.add_quantize(parser)
     parser.add_argument("--data", required=True, metavar="SOURCE", help=flags.SOURCE_HELP)
     parser.add_argument("--split", choices=SPLITS, default="test", help="of a stream or Hub dataset (default: test)")
     flags.add_scorer(parser)
@@ -149,7 +150,7 @@ def _examples(args: Namespace, learned: Sequence[str]) -> list[Row]:
 
 
 def _loaded(bank: str, examples: Sequence[Row], args: Namespace, accelerator: Accelerator) -> tuple[Router, Options]:
-    model, tokenizer = flags.load(bank, args)
+    model, tokenizer = flags.load_as_served(bank, args)
     options = Options(
         **flags.generation_options(args, model),
         constrained=not args.unconstrained,

@@ -13,6 +13,8 @@ from transformers import PreTrainedTokenizerBase
 
 from ..bank.loading import is_hub_id, load_bank
 from ..bank.placement import fsdp_is_launched
+from ..bank.quantizing import INT8, halve_weights, keeps_base
+from ..bank.tasks import require_bank
 from ..dialogue.names import MODES, SCORERS, STATEFUL, STREAMS
 from ..formats.state_tracking.dialogues import Dialogue
 from ..generation.confidence import MIN_CONFIDENCE
@@ -65,11 +67,24 @@ def add_bank(parser: ArgumentParser, encoder: str = "the same for the router's e
     devices.add_arguments(parser)
 
 
-def load(source: str, args: Namespace) -> tuple[PeftModel, PreTrainedTokenizerBase]:
+def add_quantize(parser: ArgumentParser) -> None:
+    parser.add_argument("--quantize", choices=[INT8], help="round the base model, as `serve --quantize` does")
+
+
+def load_as_served(source: str, args: Namespace) -> tuple[PeftModel, PreTrainedTokenizerBase]:
+    """For many answers, and no training."""
+    model, tokenizer = load(source, args, args.quantize)
+    if keeps_base(require_bank(model).config):
+        halve_weights(model.get_base_model())
+    return model, tokenizer
+
+
+def load(source: str, args: Namespace, quantize: str | None = None) -> tuple[PeftModel, PreTrainedTokenizerBase]:
     if fsdp_is_launched():
         check_fsdp_settings()
     encoder = ... if args.router_encoder is None else args.router_encoder
-    model, tokenizer = load_bank(source, args.model, router_encoder=encoder, **devices.placement(args))
+    placement = devices.placement(args)
+    model, tokenizer = load_bank(source, args.model, router_encoder=encoder, quantize=quantize, **placement)
     if fsdp_is_launched():
         shard_base(model, PartialState(cpu=devices.on_cpu(args)).device)
     return model, tokenizer

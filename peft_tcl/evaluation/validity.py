@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ..bank.calibration import Calibration, name_digest, stored_calibrations, task_version
+from ..bank.quantizing import INT8, is_int8
 from ..bank.tasks import Bank, HasModules, require_bank
 from .interference import DRAWN, MAX_TAKEN, drawn_routes, is_all_meaning
 
@@ -47,6 +48,8 @@ def valid_and_void(model: HasModules) -> tuple[dict[str, Calibration], dict[str,
 
 def dtype_of(model: HasModules) -> str | None:
     """The base model's. None for a bank without one."""
+    if isinstance(model, nn.Module) and is_int8(model):
+        return INT8
     dtype = getattr(model, "dtype", None) if isinstance(model, nn.Module) else None
     return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else None
 

@@ -19,7 +19,7 @@ from ..bank.tasks import Bank, cached_until_changed
 from ..chat.tokens import EncodedPrompt, shared_length
 from ..routing.tasks import Tasks
 from ..tuners.sharding import is_sharded
-from .packing import Past
+from .feeds import Past
 
 PREAMBLE_BYTES = 512 << 20  # of all that one bank keeps between calls
 MAX_PREFIXES = 256
@@ -31,13 +31,18 @@ class _Prefix:
     tokens: list[int]
     past: Past
     bytes: int
+    is_start: bool
 
     def covers(self, other: _Prefix) -> bool:
-        return self.owner == other.owner and self.tokens[: len(other.tokens)] == other.tokens
+        is_alike = (self.owner, self.is_start) == (other.owner, other.is_start)
+        return is_alike and self.tokens[: len(other.tokens)] == other.tokens
 
 
 class PrefixStore:
-    """The sequences that were kept last. Each serves only the owner that it was kept for. Threads may share it."""
+    """The sequences that were kept last. Each serves only the owner that it was kept for. Threads may share it.
+
+    The starts that many prompts share outlast conversations, for as long as they take at most half of the room.
+    """
 
     def __init__(self, max_bytes: float, max_prefixes: int = MAX_PREFIXES) -> None:
         self._max_bytes = max_bytes
@@ -52,21 +57,27 @@ class PrefixStore:
         found = [Past(each.past.layers, shared_length(each.tokens, tokens)) for each in own]
         return max([Past(), *found], key=lambda past: past.length)
 
-    def keep(self, owner: object, tokens: list[int], past: Past) -> None:
+    def keep(self, owner: object, tokens: list[int], past: Past, is_start: bool = False) -> None:
         """Take over a `past`, in place of any that it goes on from."""
-        new = _Prefix(owner, tokens[: past.length], past, past.bytes)
+        new = _Prefix(owner, tokens[: past.length], past, past.bytes, is_start)
         if not new.tokens or new.bytes > self._max_bytes:
             return
         with self._lock:
-            kept = [*(old for old in self._prefixes if not new.covers(old)), new][-self._max_prefixes :]
-            while sum(each.bytes for each in kept) > self._max_bytes:
-                kept.pop(0)
+            kept = [*(old for old in self._prefixes if not new.covers(old)), new]
+            while self._load(kept) > 1:
+                starts = [each for each in kept if each.is_start]
+                others = [each for each in kept if not each.is_start]
+                kept.remove(starts[0] if self._load(starts) > 0.5 else others[0])
             self._prefixes = kept
+
+    def _load(self, prefixes: Sequence[_Prefix]) -> float:
+        """The share of the room that they take."""
+        return max(sum(each.bytes for each in prefixes) / self._max_bytes, len(prefixes) / self._max_prefixes)
 
     def keep_start(self, owner: object, tokens: list[int], past: Past) -> None:
         """Keep a copy of a `past`'s first `tokens`, and nothing of the conversation that follows them."""
         known = (each.past for each in self._prefixes if (each.owner, each.tokens) == (owner, tokens))
-        self.keep(owner, tokens, next(known, None) or past.head(len(tokens)))
+        self.keep(owner, tokens, next(known, None) or past.head(len(tokens)), is_start=True)
 
 
 @cached_until_changed

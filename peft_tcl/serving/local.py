@@ -16,7 +16,8 @@ from itertools import groupby
 import torch
 
 from ..chat.tokens import shared_length
-from ..generation.packing import Feed, Past, forward
+from ..generation.feeds import Feed, Past
+from ..generation.packing import forward
 from ..generation.prefix_cache import PrefixStore
 from .errors import Refusal
 from .reload import ServedBank
@@ -24,14 +25,16 @@ from .sampling import Sampler
 from .sender import EVERYONE
 from .sequence import SequenceState
 from .settings import ServeSettings
-from .speculation import NgramSpeculator
+from .speculation import EarlierReplies, Speculator
 from .unbatched import UnbatchedEngine, can_be_packed
 
 logger = logging.getLogger(__name__)
 
 PROMPT_TOKENS = 256  # in one pass, so that a long prompt does not hold up the replies under way
-# Tokens beyond the first are cheap in a pass that is small enough to wait on memory. So a pass checks guesses too.
-RISKED_TOKENS, GUESSED_TOKENS = 12, 32  # in all its replies together; and in one reply, with the forced ones
+GUESSED_TOKENS = 48  # of one reply in one pass, with the forced ones
+# A pass reads all weights however few its tokens, so it checks guesses too. That fixed cost is as much as so many tokens.
+CPU_PASS_TOKENS = 3
+ACCELERATOR_PASS_TOKENS = 100
 
 
 @dataclass
@@ -40,6 +43,7 @@ class _Run:
     done: Future[None]
     sampler: Sampler
     past: Past = field(default_factory=Past)
+    speculator: Speculator | None = None
 
     @property
     def tokens(self) -> list[int]:
@@ -56,7 +60,7 @@ class LocalEngine:
         self._cache_bytes = settings.prefix_cache_mb << 20
         self._cached_bank: Callable[[], ServedBank | None] = lambda: None
         self._prefixes = PrefixStore(self._cache_bytes)
-        self._speculator = NgramSpeculator()
+        self._replies = EarlierReplies()
         self._waiting: deque[_Run] = deque()
         self._running: list[_Run] = []
         self._wake = threading.Event()
@@ -118,7 +122,7 @@ class LocalEngine:
             if self._cached_bank() is not plan.served:
                 self._cached_bank = weakref.ref(plan.served)
                 self._prefixes = PrefixStore(self._cache_bytes)
-                self._speculator = NgramSpeculator()
+                self._replies = EarlierReplies()
             # The prompt's last token is left, since that gives the first logits.
             known = self._prefixes.longest([plan.owner, (plan.task, EVERYONE)], plan.prompt.ids[:-1])
             run.past = known.head(known.length)
@@ -134,12 +138,12 @@ class LocalEngine:
     def _keep(self, run: _Run) -> None:
         """Only the bank's own schemas pass between senders, since reuse shows in `usage` and in the time taken."""
         plan = run.sequence.plan
-        public = plan.prompt.ids[: plan.public_tokens]
-        if 0 < len(public) <= run.past.length and plan.sender.scope != EVERYONE:
+        public = plan.prompt.ids[: plan.prompt.preamble if plan.sender.scope == EVERYONE else plan.public_tokens]
+        if 0 < len(public) <= run.past.length:
             self._prefixes.keep_start((plan.task, EVERYONE), public, run.past)
         if plan.sender.may_return:
             self._prefixes.keep(plan.owner, run.tokens, run.past)
-            self._speculator.keep(plan, run.sequence.ids)
+            self._replies.keep(plan, run.sequence.ids)
 
     def _step(self, served: ServedBank, runs: list[_Run]) -> None:
         room = PROMPT_TOKENS
@@ -152,7 +156,7 @@ class LocalEngine:
             new = run.tokens[run.past.length :]
             task = run.sequence.plan.task
             if len(new) <= max(room, 1):
-                guess = self._guess(run, max(RISKED_TOKENS // len(runs), 1))
+                guess = self._guess(run, len(runs))
                 fed.append((run, Feed(run.past, new + guess, task, 1 + len(guess))))
             elif room > 0:
                 fed.append((run, Feed(run.past, new[:room], task, 0)))
@@ -160,7 +164,8 @@ class LocalEngine:
         if not fed:
             return
         self.passes += 1
-        for (run, feed), logits in zip(fed, forward(served.router, [feed for _, feed in fed]), strict=True):
+        found = forward(served.router, [feed for _, feed in fed], served.decoder)
+        for (run, feed), logits in zip(fed, found, strict=True):
             try:
                 if feed.wanted:
                     run.sampler.advance(logits, feed.tokens[len(feed.tokens) - feed.wanted + 1 :])
@@ -168,9 +173,14 @@ class LocalEngine:
             except Exception as error:
                 run.done.set_exception(error)
 
-    def _guess(self, run: _Run, risked: int) -> list[int]:
-        following = self._speculator.following(run.sequence.plan, run.sequence.ids)
-        return run.sequence.guess(following, risked * self.looks_up, GUESSED_TOKENS * self.skips_forced)
+    def _guess(self, run: _Run, replies: int) -> list[int]:
+        """A guess is worth its token if it is likely enough to save this reply's share of a pass."""
+        plan = run.sequence.plan
+        pass_tokens = CPU_PASS_TOKENS if plan.served.router.model.device.type == "cpu" else ACCELERATOR_PASS_TOKENS
+        run.speculator = run.speculator or Speculator(plan, self._replies)
+        run.speculator.begin(run.sequence.ids, floor=replies / (replies + pass_tokens))
+        risked = GUESSED_TOKENS * self.looks_up
+        return run.sequence.guess(run.speculator.following, risked, GUESSED_TOKENS * self.skips_forced)
 
 
 def _common_preamble(run: _Run, other: _Run) -> int:

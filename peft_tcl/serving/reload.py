@@ -20,7 +20,6 @@ from peft import PeftModel
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from .._compat import TunerType
 from ..bank.base_model import auto_class
 from ..bank.calibration import Calibration, task_version
 from ..bank.config import BankConfig, encoder_name
@@ -28,13 +27,15 @@ from ..bank.detached import DetachedBank
 from ..bank.loading import load_base, load_tokenizer, locate, open_bank
 from ..bank.placement import pick_device
 from ..bank.prototypes import encoders_of
+from ..bank.quantizing import check_quantize, halve_weights, keeps_base, round_to_int8
 from ..bank.tasks import Bank
 from ..chat.grammar import vocabulary
 from ..chat.tokens import EncodedPrompt
 from ..evaluation.matching import own_limit
 from ..evaluation.validity import valid_and_void
+from ..generation.dense import DenseDecoder
 from ..generation.generator import Generator
-from ..generation.packing import IMPLEMENTATION, check_packing, prepare
+from ..generation.packing import IMPLEMENTATION, check_packing, dense_decoder, prepare
 from ..generation.rotations import guard_rotations
 from ..routing.router import RoutedOutput, Router
 from ..routing.shortlist import MAX_CANDIDATES
@@ -59,6 +60,7 @@ class ServedBank:
         calibrations: Before an upstream, those that hold.
         versions: Of the tasks, where they are recorded or handed over.
         packs: Whether the local engine can run its replies in shared passes.
+        decoder: A shorter way through the model for those, if it has one.
     """
 
     generator: Generator
@@ -71,6 +73,7 @@ class ServedBank:
     calibrations: dict[str, Calibration] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     packs: bool = False
+    decoder: DenseDecoder | None = None
 
     @cached_property
     def proved(self) -> dict[str, Calibration]:
@@ -119,6 +122,7 @@ class Reloader:
         self._folder = Path(settings.bank) if self._is_export or settings.upstream else locate(settings.bank)
         self._files = (ROUTER, ROUTER_WEIGHTS) if self._is_export else (CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME)
         self._base: tuple[PreTrainedModel, PreTrainedTokenizerBase] | None = None
+        self._is_base_kept = True  # by the bank that it was loaded for
         self._stop = threading.Event()
         self._seen = self._stamps()
         self.loaded: ServedBank | None = None
@@ -184,10 +188,11 @@ class Reloader:
             config = saved.bank.config
             if settings.router_encoder is not None:
                 config.router_encoder = encoder_name(settings.router_encoder)
-            if self._base is None or self.loaded is None:
+            if self._base is None or self.loaded is None or self._is_base_kept != keeps_base(config):
                 self._base = self._load_base(config)
+                self._is_base_kept = keeps_base(config)
             base, tokenizer = self._base
-            shared = () if config.peft_type == TunerType.FULL_WEIGHTS else (*base.parameters(), *base.buffers())
+            shared = (*base.parameters(), *base.buffers()) if keeps_base(config) else ()
             model = copy.deepcopy(base, {id(each): each for each in shared})
             if is_local:
                 model = PeftModel.from_pretrained(model, folder, config=config, torch_device="cpu")
@@ -201,6 +206,7 @@ class Reloader:
         export = self._folder if self._is_export else None
         served = ServedBank(Generator(router), router.tasks.bank, threshold, is_local, export)
         served = replace(served, packs=_packs(router)) if is_local else _in_front(served)
+        served = replace(served, decoder=dense_decoder(router) if served.packs else None)
         served.route(router.encode(["Hello"])[0])  # so that no request waits for the encoder, or fails for lack of it
         if settings.constrained and (router.stateful or any(each.called for each in router.toolsets.values())):
             vocabulary(tokenizer)
@@ -219,6 +225,11 @@ class Reloader:
         if settings.engine == "local":
             base, tokenizer = load_base(name, revision, self._folder, device=settings.device, dtype=settings.dtype)
             guard_rotations(base)
+            check_quantize(settings.quantize, config)
+            if settings.quantize:
+                round_to_int8(base)
+            elif keeps_base(config):
+                halve_weights(base)
             with suppress(ValueError):  # It is then served on the slower path.
                 prepare(base)
             return base, tokenizer

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from ..bank.quantizing import check_quantize
 from ..generation.confidence import MIN_CONFIDENCE, check_floor
 from ..utils.options import option
 
@@ -42,6 +43,7 @@ class ServeSettings:
         reload_seconds: How often to look for a change to the bank's folder. 0 never does.
         device: Such as cpu, cuda:1 or mps. By default any accelerator; cpu before an engine.
         dtype: Of the base model: float32, bfloat16 or float16. By default, as for load_bank.
+        quantize: With int8, the base answers faster on an x86 CPU, and a little differently.
         upstream: The OpenAI-compatible endpoint for all that the bank does not answer.
         upstream_model: The model to ask the upstream for, in place of the client's.
         upstream_api_key: Its key, which the command takes from PEFT_TCL_UPSTREAM_API_KEY.
@@ -76,10 +78,11 @@ class ServeSettings:
     max_tokens: int = option(1024, "The longest reply.")
     max_batch: int = option(16, "The replies that are written at once.")
     max_queue: int = option(64, "The replies that may wait beyond those.")
-    prefix_cache_mb: int = option(512, "The memory for reusing earlier turns, in MiB. 0 keeps none.")
+    prefix_cache_mb: int = option(1024, "The memory for reusing earlier turns, in MiB. 0 keeps none.")
     reload_seconds: float = option(1.0, "How often to look for a change to the bank's folder. 0 never does.")
     device: str | None = option(None, "Such as cpu, cuda:1 or mps. By default any accelerator; cpu before an engine.")
     dtype: str | None = option(None, "Of the base model: float32, bfloat16 or float16. By default, as for load_bank.")
+    quantize: str | None = option(None, "With int8, the base answers faster on an x86 CPU, and a little differently.")
     upstream: str | None = option(None, "The OpenAI-compatible endpoint for all that the bank does not answer.")
     upstream_model: str | None = option(None, "The model to ask the upstream for, in place of the client's.")
     upstream_api_key: str | None = option(None, "Its key, which the command takes from PEFT_TCL_UPSTREAM_API_KEY.")
@@ -98,8 +101,9 @@ class ServeSettings:
             raise ValueError("--engine-url goes with --engine vllm or --engine llama.cpp, and each needs the other.")
         if self.engine_url is not None and not self.engine_url.startswith(("http://", "https://")):
             raise ValueError(f"engine_url must start with http:// or https://; got {self.engine_url!r}.")
-        if self.engine != "local" and self.dtype not in (None, "auto"):
-            raise ValueError("The other engine runs the base model, so --dtype belongs on its command line.")
+        if self.engine != "local" and (self.dtype not in (None, "auto") or self.quantize):
+            raise ValueError("The other engine runs the base model, so --dtype or --quantize belongs on its command.")
+        check_quantize(self.quantize)
         if self.threshold is not None and (not (self.fallback or self.upstream) or math.isnan(self.threshold)):
             raise ValueError("A threshold is a number that says what goes to the fallback. Pass --fallback base too.")
         if self.api_key is not None and not self.api_key.strip():

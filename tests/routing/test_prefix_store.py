@@ -2,7 +2,7 @@
 
 import torch
 
-from peft_tcl.generation.packing import Past
+from peft_tcl.generation.feeds import Past
 from peft_tcl.generation.prefix_cache import PrefixStore
 
 

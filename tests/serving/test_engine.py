@@ -22,7 +22,8 @@ from soak import KINDS, soak
 from peft_tcl import import_lora, load_bank
 from peft_tcl.bank.saving import save_bank
 from peft_tcl.cli import main
-from peft_tcl.generation.packing import Feed, Past, check_packing, forward, prepare
+from peft_tcl.generation.feeds import Feed, Past
+from peft_tcl.generation.packing import check_packing, forward, prepare
 from peft_tcl.routing.router import Router
 from peft_tcl.serving import local
 
@@ -77,10 +78,10 @@ def passes(monkeypatch):
     class Passes(list):
         gate = threading.Event()
 
-    def watched(router, feeds):
+    def watched(router, feeds, decoder):
         assert seen.gate.wait(60)
         seen.append([feed.task for feed in feeds])
-        return forward(router, feeds)
+        return forward(router, feeds, decoder)
 
     seen = Passes()
     seen.gate.set()

@@ -187,10 +187,10 @@ def gate(monkeypatch):
     gate = threading.Event()
     gate.fed = []
 
-    def held(router, feeds):
+    def held(router, feeds, decoder):
         assert gate.wait(60)
         gate.fed.append([feed.task for feed in feeds])
-        return forward(router, feeds)
+        return forward(router, feeds, decoder)
 
     monkeypatch.setattr(local, "forward", held)
     yield gate

@@ -1,0 +1,134 @@
+"""How a call in JSON is likely to go on, by its tool's schema and the values in the conversation."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import chain
+from typing import NamedTuple
+
+from ..chat.messages import Message
+from ..chat.nesting import containers
+from ..chat.schemas import Schema
+from ..chat.syntax import CallSyntax
+from ..chat.tools import Toolset
+
+# Rough chances that a piece is what the model writes.
+NEXT_KEY = 0.8
+KNOWN_VALUE = 0.7
+REST_OF_VALUE = 0.85
+END_OF_VALUE = 0.4
+
+_NAME_GOES_ON = r"[\w'&:/@+-]*(?:\.\w+)*(?: (?:[A-Z][\w'&-]*|of(?= [A-Z])))*"  # to the end of a word, or of a name
+_decode = json.JSONDecoder().raw_decode
+_dumps = partial(json.dumps, ensure_ascii=False)
+
+
+class Piece(NamedTuple):
+    text: str
+    chance: float
+
+
+def _agree(first: str, second: str) -> bool:
+    """Whether one is the start of the other."""
+    return first.startswith(second) or second.startswith(first)
+
+
+class CallDrafter:
+    """For one reply."""
+
+    def __init__(self, calls: CallSyntax, toolset: Toolset, history: Sequence[Message]) -> None:
+        self._calls = calls
+        self._schemas = {name: schema for name, schema in toolset.schemas.items() if name in toolset.called}
+        self._history = history[::-1]
+
+    def following(self, text: str) -> Iterator[Piece] | None:
+        """What comes after a reply's `text`, as far as it can be guessed. None outside a call's top level."""
+        _, is_call, call = text.rpartition(self._calls.opening)
+        heads = {name: f"{name}{self._calls.middle}{{" for name in self._schemas}
+        names = [name for name, head in heads.items() if is_call and _agree(head, call)]
+        if not names:
+            return None
+        head = heads[names[0]]
+        given, tail = self._whole_pairs(call[len(head) :])
+        _, _, value = tail.partition(self._calls.separators[1])
+        if tail.startswith("}") or value.startswith(("{", "[")):
+            return None
+        return chain([Piece(head[len(call) :], 1 / len(names))], self._rest(names[0], given, tail))
+
+    def _whole_pairs(self, text: str) -> tuple[list[str], str]:
+        """The keys that have their values, and the text after those."""
+        comma, colon = self._calls.separators
+        keys = []
+        with suppress(ValueError, RecursionError):
+            while True:
+                key, end = _decode(text, len(comma) if keys else 0)
+                _, end = _decode(text, end + len(colon))
+                keys.append(str(key))
+                text = text[end:]
+        return keys, text
+
+    def _rest(self, name: str, given: list[str], tail: str) -> Iterator[Piece]:
+        """A task writes its arguments in the schema's order. It leaves out optional ones that it left out before."""
+        comma, colon = self._calls.separators
+        schema = self._schemas[name]
+        properties = {key: each if isinstance(each, dict) else {} for key, each in schema.get("properties", {}).items()}
+        usual = {*schema.get("required", ()), *self._last_arguments.get(name, ())}
+        keys = list(properties)
+        left = keys[keys.index(given[-1]) + 1 :] if given and given[-1] in properties else keys
+        lead = comma if given else ""
+        for key in left:
+            opening = f"{lead}{_dumps(key)}{colon}"
+            is_begun = len(tail) > len(lead) + 1 and _agree(opening, tail)
+            if not (is_begun or (key in usual and opening.startswith(tail))):
+                continue
+            yield Piece(opening[len(tail) :], 1.0 if is_begun else NEXT_KEY)
+            begun = tail[len(opening) :]
+            value = self._rest_of_value(key, properties[key], begun)
+            if value is None:
+                yield Piece('"' if not begun and properties[key].get("type") == "string" else "", 1.0)
+                return
+            yield value
+            tail = ""
+            lead = comma
+        if not tail:
+            yield Piece(f"}}{self._calls.closing}", NEXT_KEY)
+
+    def _rest_of_value(self, key: str, schema: Schema, begun: str) -> Piece | None:
+        own = [*self._values.get(key, ()), *([_dumps(schema["default"])] if "default" in schema else ())]
+        if begun in ("", '"'):
+            value = next((each for each in own if each.startswith(begun)), None)
+            return None if value is None else Piece(value[len(begun) :], KNOWN_VALUE)
+        others = (value for values in self._values.values() for value in values)
+        for value in (*own, *map(_dumps, schema.get("enum", ())), *others):
+            if value.startswith(begun):
+                return Piece(value[len(begun) :], REST_OF_VALUE)
+        if not begun.startswith('"'):
+            return None
+        for message in self._history:
+            found = re.search(rf"(?<!\w){re.escape(begun[1:])}({_NAME_GOES_ON})", message["content"])
+            if found:
+                return Piece(f'{found[1]}"', REST_OF_VALUE)
+        return Piece('"', END_OF_VALUE)
+
+    @cached_property
+    def _last_arguments(self) -> dict[str, dict[str, object]]:
+        calls = (call["function"] for message in self._history[::-1] for call in message.get("tool_calls", ()))
+        return {call["name"]: call["arguments"] for call in calls}
+
+    @cached_property
+    def _values(self) -> dict[str, list[str]]:
+        """By key and as JSON, those of earlier calls and results. The latest message comes first."""
+        values = defaultdict(list)
+        for message in self._history:
+            objects = [call["function"]["arguments"] for call in message.get("tool_calls", ())]
+            with suppress(ValueError, RecursionError):
+                objects += containers(json.loads(message["content"])) if message["role"] == "tool" else ()
+            for key, value in (pair for each in objects if isinstance(each, dict) for pair in each.items()):
+                if not isinstance(value, dict | list):
+                    values[key].append(_dumps(value))
+        return values
