@@ -12,7 +12,9 @@ import argparse
 import json
 import shutil
 import time
+from itertools import accumulate
 from pathlib import Path
+from unittest.mock import patch
 
 from common import describe_run, report
 from greedy_decoding import Reply, write
@@ -69,6 +71,21 @@ def scored(test: list[list[dict]], answers: list[dict | None]) -> dict:
     }
 
 
+def in_hindsight(args, trials: list[Trial], month: Month) -> dict:
+    """Of the newest service's held-out calls: the share that are right, and that the best threshold would take over.
+
+    That threshold has its precision on these calls alone, and promises nothing.
+    """
+    due = sum("tool_calls" in logged for _, _, logged in turns_of(month.held_out))
+    rights = list(accumulate(each.is_right for each in sorted(trials, key=lambda each: -each.confidence)))
+    passing = [right for count, right in enumerate(rights, 1) if right >= args.precision * count]
+    return {
+        "held_out_calls": due,
+        "held_out_exact": 100 * max(rights, default=0) / due,
+        "held_out_share_in_hindsight": 100 * max(passing, default=0) / due,
+    }
+
+
 def our_month(args, month: Month) -> dict:
     bank = args.work / "ours" / "bank"
     folder = args.work / "ours" / f"month-{month.number}"
@@ -86,16 +103,21 @@ def our_month(args, month: Month) -> dict:
         recipe = ("--max-steps", args.steps, "--batch-size", args.batch_size, "--seed", args.seed, "--no-check")
         return command("train", "--data", recorded("train"), "--discover-tasks", *target, *recipe, *placement)
 
-    def calibrate() -> float:
-        return command("calibrate", bank, "--data", recorded("held_out"), "--precision", args.precision, *placement)
+    def calibrate() -> dict:
+        flags = ("--data", recorded("held_out"), "--precision", args.precision, *placement)
+        with patch("peft_tcl.evaluation.calibration.proved_threshold", wraps=proved_threshold) as watched:
+            seconds = command("calibrate", bank, *flags)
+        return {"seconds": seconds, "trials": max((call.args[0] for call in watched.call_args_list), key=len)}
 
     seconds = kept(folder / "training.json", train)
-    calibration_seconds = kept(folder / "calibration.json", calibrate)
+    calibration = kept(folder / "calibration.json", calibrate)
     for part in ("train", "held_out"):
         shutil.rmtree(folder / part, ignore_errors=True)
     replies = kept(folder / "test.json", lambda: play(args, bank, month.test, month.tools, audit_rate=0))
     answers = [reply["message"] if reply["source"] == "local" else None for reply in replies]
-    return {**scored(month.test, answers), "training_seconds": seconds, "calibration_seconds": calibration_seconds}
+    held_out = in_hindsight(args, [Trial(*each) for each in calibration["trials"]], month)
+    times = {"training_seconds": seconds, "calibration_seconds": calibration["seconds"]}
+    return scored(month.test, answers) | held_out | times
 
 
 def peer_calls(args, lora: Path, conversations: list[list[dict]], month: Month) -> list[dict | None]:
@@ -142,7 +164,8 @@ def peer_month(args, months: list[Month]) -> dict:
         return call["message"] if threshold is not None and call["confidence"] >= threshold else None
 
     calls = kept(folder / "test.json", lambda: peer_calls(args, folder / "lora", month.test, month))
-    return {**scored(month.test, list(map(accepted, calls))), "training_seconds": seconds}
+    newest = in_hindsight(args, trials[args.services[month.number - 1]], month)
+    return scored(month.test, list(map(accepted, calls))) | newest | {"training_seconds": seconds}
 
 
 def picture(results: dict[str, list[dict]]) -> str:

@@ -48,8 +48,9 @@ class CallDrafter:
 
     def following(self, text: str) -> Iterator[Piece] | None:
         """What comes after a reply's `text`, as far as it can be guessed. None outside a call's top level."""
-        _, is_call, call = text.rpartition(self._calls.opening)
-        heads = {name: f"{name}{self._calls.middle}{{" for name in self._schemas}
+        _, is_call, call = text.rpartition(self._calls.trigger)
+        opening = self._calls.opening.removeprefix(self._calls.trigger)
+        heads = {name: f"{opening}{name}{self._calls.middle}{{" for name in self._schemas}
         names = [name for name, head in heads.items() if is_call and _agree(head, call)]
         if not names:
             return None

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 PROMPT_TOKENS = 256  # in one pass, so that a long prompt does not hold up the replies under way
 GUESSED_TOKENS = 48  # of one reply in one pass, with the forced ones
-# A pass reads all weights however few its tokens, so it checks guesses too. That fixed cost is as much as so many tokens.
+# A pass reads all weights however few its tokens, so it checks guesses too. That costs as much as so many tokens.
 CPU_PASS_TOKENS = 3
 ACCELERATOR_PASS_TOKENS = 100
 

@@ -77,7 +77,7 @@ class Speculator:
             if not self._takes(piece.chance):
                 break
             whole += piece.text
-        tokens, [(_, written)] = tokenised(self._syntax.template.tokenizer, whole, [(0, len(text))])
+        tokens, [(_, written)] = tokenised(self._syntax.template.tokenizer, whole.rstrip(" "), [(0, len(text))])
         return tokens[written:]
 
     def _looked_up(self, reply: str) -> int | None:

@@ -130,7 +130,9 @@ def test_a_server_in_int8_gives_the_same_calls_and_takes_up_a_changed_bank(bank,
     shutil.copytree(bank, tmp_path / "bank")
     with serving(tmp_path / "bank", quantize="int8") as (url, service):
         assert dtype_of(service.reloader.current.router.model) == "int8" and service.reloader.current.decoder
-        assert [message(ask(url, each)) for each in HISTORIES[:3]] == [message(ask(server[0], each)) for each in HISTORIES[:3]]
+        assert [message(ask(url, each)) for each in HISTORIES[:3]] == [
+            message(ask(server[0], each)) for each in HISTORIES[:3]
+        ]
         assert dtype_of(service.reloader._load().router.model) == "int8"
 
 
