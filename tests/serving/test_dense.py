@@ -25,6 +25,7 @@ from peft_tcl.routing.router import Router
 from peft_tcl.serving import ServeSettings
 
 needs_fbgemm = pytest.mark.skipif(not has_fbgemm(), reason="needs an x86 CPU")
+GRANITE_4 = families.GRANITE_4 | families.DENSE | {"mamba_n_heads": 4}
 
 
 def base_model(model_type="llama", **options):
@@ -58,8 +59,8 @@ def check_logits(model, batches):
         ("qwen3", {}),
         ("smollm3", {"no_rope_layers": [1, 0]}),
         ("granite", families.SCALES),
-        ("granitemoehybrid", families.GRANITE_4 | families.DENSE),
-        ("granitemoehybrid", families.GRANITE_4 | families.DENSE | {"position_embedding_type": "nope"}),
+        ("granitemoehybrid", GRANITE_4),
+        ("granitemoehybrid", GRANITE_4 | {"position_embedding_type": "nope"}),
     ],
 )
 def test_it_gives_the_models_own_logits_as_tasks_come_and_go(model_type, options):
@@ -72,7 +73,7 @@ def test_tasks_may_differ_in_rank_and_leave_layers_out(tmp_path):
     model = tiny.bank_model(base=base_model(), adapter_type="lora", target_modules=["q_proj", "v_proj", "up_proj"])
     stock = get_peft_model(base_model(), LoraConfig(r=3, target_modules=["v_proj"], init_lora_weights=False))
     stock.save_pretrained(tmp_path)
-    import_lora(model, tiny.tokenizer(), "stock", tmp_path, ["a b"])
+    import_lora(model, tiny.tokenizer(), "stock", tmp_path, tiny.WORDS["taxi"])
     check_logits(model, [["stock", "taxi", None], ["stock"] * 3])
 
 
