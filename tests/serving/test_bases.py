@@ -9,14 +9,16 @@ import families
 import pytest
 import tiny
 import torch
-from clients import ask, client, eventually, http, message, tool
-from servers import serving
+from clients import HISTORIES, RIDE, ask, client, eventually, http, message, tool
+from fronts import front, tools_of
+from servers import calibrated, serving
 
 from peft_tcl import TWAConfig, load_bank, route_by_loss
 from peft_tcl.bank.loading import new_bank
 from peft_tcl.bank.saving import save_bank
 from peft_tcl.generation.rotations import guard_rotations
 from peft_tcl.methods import METHODS
+from peft_tcl.serving import local
 
 PROMPTS = ["bed room", "cab fare ride driver cab", "suite night night room bed suite room night bed night bed room"]
 QUICK = ["granite4_h", "qwen3_5", "lfm2", "mamba", "bloom"]
@@ -122,3 +124,15 @@ def test_a_hybrid_streams_holds_calls_to_their_schema_and_stops_for_a_client_tha
             seeded = [message(ask(url, hello, "taxi", temperature=1, seed=seed, max_tokens=9)) for seed in (1, 1, 2)]
             assert seeded[0] == seeded[1] != seeded[2]
         eventually(lambda: "peft_tcl_replies_under_way 0" in http(url).get("/metrics").text)
+
+
+def test_the_unbatched_path_gives_the_same_calls_and_answers_before_an_upstream(bank, server, tmp_path, monkeypatch):
+    batched = [ask(server[0], messages) for messages in HISTORIES[:4]]
+    monkeypatch.setattr(local, "can_be_packed", lambda plan: False)
+    unbatched = [ask(server[0], messages) for messages in HISTORIES[:4]]
+    assert list(map(message, unbatched)) == list(map(message, batched))
+    assert [each.confidence for each in unbatched] == pytest.approx([each.confidence for each in batched], rel=1e-3)
+    with front(calibrated(bank, tmp_path / "bank", rides=0.05), tmp_path / "record", tools_of(bank)) as own:
+        answer = own.ask(RIDE[:3])
+        assert (answer.source, chats.called(message(answer))) == ("local", chats.called(RIDE[3]))
+        assert own.service.engine.passes == 0
