@@ -1,6 +1,7 @@
 """Find the wanted columns among a source's own."""
 
 import reprlib
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
@@ -11,6 +12,11 @@ TRACE = "(trace)"  # stands for all columns of a row in a layout of traces
 
 _BESIDE_TRACES = ("task", "dialogue_id")
 _WITH_FLAG = ("task", "prompt", "completion", "prediction", "messages")
+
+
+def identifier(text: str) -> str:
+    """Remove the differences that nobody can see, which would make two tasks of one."""
+    return unicodedata.normalize("NFC", text.strip())
 
 
 class Columns:

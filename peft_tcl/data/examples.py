@@ -19,9 +19,8 @@ from peft_tcl.chat.notes import Notes
 from peft_tcl.chat.records import Conversation, check_fields, checked_conversation, row_fields
 from peft_tcl.chat.traces.spans import Span
 from peft_tcl.chat.translation import needs_translation
-from peft_tcl.data.columns import PAIR, Columns
+from peft_tcl.data.columns import PAIR, Columns, identifier
 from peft_tcl.data.records import Record
-from peft_tcl.data.tasks import identifier
 
 MAX_PAIR_CHARACTERS = 100_000
 MAX_CONVERSATION_CHARACTERS = 1_000_000

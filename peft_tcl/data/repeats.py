@@ -1,4 +1,8 @@
-"""Find the rows of plain messages that a longer row repeats, in a log that has a line for each request."""
+"""Find the rows of plain messages that a longer row repeats, in a log that has a line for each request.
+
+`chat/merging.py` is for layouts that say that a row is a request: it holds and checks them all, and joins their turns.
+Plain rows may as well be whole conversations, and may be millions. So they are neither held nor changed, only dropped.
+"""
 
 from array import array
 

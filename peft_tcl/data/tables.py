@@ -17,11 +17,10 @@ from peft_tcl.chat.notes import Notes
 from peft_tcl.chat.records import RejectedRow, checked_conversation
 from peft_tcl.chat.traces.generations import TOO_DEEP, requests_in
 from peft_tcl.chat.traces.spans import Span
-from peft_tcl.data.columns import Columns
+from peft_tcl.data.columns import Columns, identifier
 from peft_tcl.data.examples import ExampleBuilder, Request, TextExample, conversation_example, is_blank
 from peft_tcl.data.logs import Continuations, TraceStore
 from peft_tcl.data.records import BrokenRecord, Record, Records, Table
-from peft_tcl.data.tasks import identifier
 
 logger = logging.getLogger(__name__)
 

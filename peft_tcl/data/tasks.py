@@ -64,11 +64,6 @@ def warn_of_twin_tasks(places: Mapping[str, str]) -> None:
             _warn(place, task, earlier)
 
 
-def identifier(text: str) -> str:
-    """Remove the differences that nobody can see, which would make two tasks of one."""
-    return unicodedata.normalize("NFC", text.strip())
-
-
 def _spelling(task: str) -> str:
     return fold(unicodedata.normalize("NFKC", task)).rstrip(".")
 

@@ -37,10 +37,10 @@ def read_dialogues(source: str | os.PathLike[str], *, encoding: str | None = Non
         ['To Ely', 'When?']
     """
     # That package takes a while to import.
+    from ..data.columns import identifier
     from ..data.file_types.json_text import SUFFIXES, JsonValue, json_values
     from ..data.files import File
     from ..data.folders import files_at
-    from ..data.tasks import identifier
 
     path = Path(source).expanduser()
     if source != "-" and (not os.fspath(source) or not path.exists()):
