@@ -20,13 +20,15 @@ from ..bank.tasks import require_bank
 from ..chat.messages import Message
 from ..chat.notes import Notes
 from ..chat.records import conversation_of
+from ..data.server_record import has_record
 from ..dialogue.names import STATEFUL, STATEFUL_STREAMS
 from ..evaluation.calibration import RISK, calibrate, check_targets
 from ..evaluation.prediction import Row
 from ..evaluation.scores import gist
 from ..evaluation.validity import calibrations
+from ..overlap.fingerprints import HOLDOUT, is_held_out
+from ..overlap.search import tasks_with_held_out
 from ..routing.turns import user_turns
-from ..training.overlap import HOLDOUT, has_learned_held_out, is_held_out
 from . import flags
 from .learned import tasks_corrected_from
 from .output import printable
@@ -82,8 +84,6 @@ class Holdout:
 
     def announce(self) -> None:
         """Once all data is read."""
-        from ..data.server_record import has_record
-
         if self.precision is None:
             return
         logger.info(f"{len(self.rows):,} rows are held out to calibrate on, and are not learned.")
@@ -101,10 +101,11 @@ class Holdout:
         """Every task, but for those that have learned some of the rows in an earlier run."""
         assert self.precision is not None
         bank = require_bank(model)
-        corrected = tasks_corrected_from(self._args.data, bank, tokenizer)
+        learned = tasks_with_held_out(bank, self._all_rows(), self._share)
+        learned.update(tasks_corrected_from(self._args.data, bank, tokenizer))
         tasks = []
         for task in bank.task_names:
-            if task in corrected or has_learned_held_out(bank, task, self._all_rows(), self._share):
+            if task in learned:
                 advice = "Run `peft-tcl calibrate` on conversations that it has not learned."
                 logger.warning(printable(f"{task!r} learned held-out rows earlier, and is not calibrated. {advice}"))
             else:

@@ -17,8 +17,8 @@ from ..bank.migrations.tasks import migrate
 from ..bank.tasks import Bank, require_bank
 from ..generation.generator import Generator
 from ..overlap.places import first_day
+from ..overlap.search import recorded_overlap
 from ..routing.router import Router
-from ..training.overlap import recorded_overlap
 from .binomial import Trial, interval, more_needed, proved_threshold
 from .prediction import Options, Row, cases_of, predict, without_labels
 from .scores import conversation_of_row, expected_in, gist
@@ -122,13 +122,11 @@ def _check_can_calibrate(router: Router, bank: Bank, tasks: Collection[str], exa
 
 def check_unlearned(bank: Bank, tasks: Collection[str], examples: Sequence[Row]) -> None:
     """However small a part of the examples they are, since they may be all that go to their task."""
-    for task in tasks:
-        learned, _ = recorded_overlap(bank, task, examples)
-        if learned:
-            raise ValueError(
-                f"Task {task!r} was trained on at least {learned} of these examples, so they can prove nothing. "
-                "Use conversations that it has not learned, or let `train --precision` hold some out."
-            )
+    for task, overlap in recorded_overlap(bank, tasks, examples).items():
+        raise ValueError(
+            f"Task {task!r} was trained on at least {overlap.learned} of these examples, so they can prove nothing. "
+            "Use conversations that it has not learned, or let `train --precision` hold some out."
+        )
 
 
 def callers_of(router: Router) -> set[str]:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from datasets import Dataset
 
 from ..bank.tasks import Bank, require_bank
+from ..overlap.search import warn_of_overlap
 from .inputs import Encoder, Task, TaskData, splits_of
-from .overlap import warn_of_overlap
 from .resume.fingerprints import data_fingerprint
 from .resume.merging import Lesson
 from .resume.progress import Progress

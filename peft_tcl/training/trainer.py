@@ -26,6 +26,7 @@ from ..bank.manifest import RATE
 from ..bank.saving import save_bank
 from ..bank.tasks import Bank, require_bank
 from ..bank.uploading import upload_bank
+from ..overlap.search import record_learned
 from ..routing.prototypes import check_encoder
 from ..tuners.selection import use_task
 from ..tuners.sharding import copy_from_first_process, is_sharded
@@ -43,7 +44,6 @@ from .launch import checked_arguments
 from .memory import Memory
 from .objective import OUR_COLUMNS, BatchLosses
 from .optimizer import set_hypernetwork_rate, with_orthogonal_steps
-from .overlap import record_blocks
 from .plan import Request, make_plan
 from .publishing import card_metadata, push_finished
 from .rates import default_rate_in_force
@@ -281,7 +281,7 @@ class ContinualTrainer(Trainer):
                 output.metrics.update(self.strategy.end_task(self, name, task.train) or {})
             if self.processing_class is not None:
                 task.add_to_router(bank, self.processing_class)
-            record_blocks(bank, name, task.original)
+            record_learned(bank, name, task.original)
             losses = {key: value for key, value in sorted(output.metrics.items()) if key.endswith("loss")}
             known = bank.task_info(name)
             bank.record(name, {"examples": known.get("examples", 0) + len(task.train), RATE: rate, "metrics": losses})

@@ -6,7 +6,8 @@ from datasets import Dataset
 
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.cli import main
-from peft_tcl.training.overlap import SMALLEST_BLOCK, record_blocks, warn_of_recorded_overlap
+from peft_tcl.overlap.blocks import SMALLEST_BLOCK
+from peft_tcl.overlap.search import record_learned, warn_of_recorded_overlap
 
 ROWS = [{"prompt": f"room {number}", "completion": "hotel"} for number in range(200)]
 
@@ -34,8 +35,8 @@ def test_validation_examples_that_are_trained_on_are_counted(tmp_path, caplog):
 )
 def test_a_bank_knows_whole_blocks_of_its_examples_and_never_a_few(trained, evaluated, found, caplog):
     bank = require_bank(tiny.bank_model(["hotel"]))
-    record_blocks(bank, "hotel", trained)
-    warn_of_recorded_overlap(bank, "hotel", evaluated)
+    record_learned(bank, "hotel", trained)
+    warn_of_recorded_overlap(bank, ["hotel"], evaluated)
     assert found in caplog.text if found else not caplog.text
 
 

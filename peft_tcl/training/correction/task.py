@@ -19,6 +19,7 @@ from ...bank.tasks import require_bank
 from ...chat.messages import Message
 from ...chat.notes import Notes
 from ...chat.tools import Toolset
+from ...overlap.search import warn_of_recorded_overlap
 from ...routing.overrides import add_overrides
 from ...routing.router import Router
 from ...routing.score_fusion import ScoreFusion
@@ -26,7 +27,6 @@ from ...routing.turns import user_turns
 from ..conversations import conversations, survey
 from ..examples import form_of
 from ..inputs import Encoder
-from ..overlap import warn_of_recorded_overlap
 from .alternatives import alternatives
 from .anchors import HELD_OUT, Answer, Examples
 from .examples import Correction, corrections_in
@@ -256,7 +256,7 @@ def _real(dataset: Dataset | None, speaker: Speaker) -> list[Answer]:
         return []
     what = f"The other examples of {speaker.task!r}"
     rows = speaker.encoder.encode(dataset, what, None, speaker.toolset)  # which names the broken ones
-    warn_of_recorded_overlap(require_bank(speaker.encoder.model), speaker.task, dataset)
+    warn_of_recorded_overlap(require_bank(speaker.encoder.model), [speaker.task], dataset)
     if form_of(dataset, what) in ("tokens", "encoded"):
         return speaker.answers_of("a real example", rows, is_real=True)
     found = conversations(dataset, what)
