@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple, NotRequired, TypedDict
 
 from ..dialogue.scoring import TaskScores
+from ..utils.grouping import grouped
 from ..utils.pages import as_svg, report_template
 from .calibration import Handover
 from .coverage import Confusion, Coverage, Outcome, confusions, coverage
@@ -18,6 +20,7 @@ from .prediction import Row
 from .scores import average_over_tasks, column_of, expected_in, gist, intervals_by_task, task_of
 
 SHOWN_MISTAKES = 500
+SHOWN_TURNS = 8  # before a wrong answer
 
 Intervals = dict[str, dict[str, tuple[float, float]]]  # by task and metric
 
@@ -51,6 +54,7 @@ class Mistake(NamedTuple):
     request: str
     expected: list[Part]
     found: list[Part]
+    earlier: list[str]
 
 
 def summarise(evaluation: Evaluation, are_dialogues: bool) -> Summary:
@@ -75,6 +79,7 @@ def summarise(evaluation: Evaluation, are_dialogues: bool) -> Summary:
 def render_report(summary: Summary, evaluation: Evaluation, title: str) -> str:
     """All text in the page is escaped."""
     mistakes = _mistakes(evaluation.rows)
+    folders = {os.path.dirname(row["place"]) for row in evaluation.rows if "place" in row}
     return report_template("peft_tcl.evaluation").render(
         title=title,
         summary=summary,
@@ -82,11 +87,13 @@ def render_report(summary: Summary, evaluation: Evaluation, title: str) -> str:
         chart=_precision_chart(evaluation.outcomes),
         mistakes=mistakes[:SHOWN_MISTAKES],
         mistake_count=len(mistakes),
+        folder=os.path.join(*folders, "") if len(folders) == 1 else "",  # which no row needs to repeat
     )
 
 
 def _mistakes(rows: Sequence[Row]) -> list[Mistake]:
     """The most confident first. A log's reply in words is not one, however else the bank words it."""
+    conversations = grouped((row.get("place"), row) for row in rows if "expected" in row)
     mistakes = []
     for row in rows:
         if column_of(rows) not in row or row.get("kind") == "state":
@@ -96,8 +103,23 @@ def _mistakes(rows: Sequence[Row]) -> list[Mistake]:
         are_words = "expected" in row and isinstance(expected, str) and isinstance(found, str)
         if expected != found and not are_words:
             request = row["request"] if "expected" in row else row["prompt"]
-            mistakes.append(Mistake(row, task_of(row), request, _parts(expected, found), _parts(found, expected)))
+            earlier = _earlier_turns(row, conversations[row.get("place")]) if "expected" in row else []
+            answers = _parts(expected, found), _parts(found, expected)
+            mistakes.append(Mistake(row, task_of(row), request, *answers, earlier))
     return sorted(mistakes, key=lambda each: -each.row.get("confidence", 0))
+
+
+def _earlier_turns(row: Row, conversation: Sequence[Row]) -> list[str]:
+    """As the log has those that were tested. "Yes" alone does not show what call was due."""
+    turns = []
+    request = None
+    for each in (each for each in conversation if each["turn"] < row["turn"]):
+        if each["request"] != request:
+            request = each["request"]
+            turns.append(f"user: {request}")
+        reply = expected_in(each)
+        turns.append("assistant: " + "".join(part.text for part in _parts(reply, reply)).rstrip())
+    return turns[-SHOWN_TURNS:]
 
 
 def _parts(answer: str | list[str], other: str | list[str]) -> list[Part]:
@@ -131,8 +153,9 @@ def _precision_chart(outcomes: Sequence[Outcome]) -> str:
     figure = Figure(figsize=(6, 3.2), layout="constrained")
     axes = figure.subplots()
     shares = [100 * count / len(ranked) for count in counts]
-    axes.plot(shares, [100 * rights[count - 1] / count for count in counts], ".-", markersize=3)
+    axes.plot(shares, [100 * rights[count - 1] / count for count in counts], ".-", markersize=5)
     axes.set(xlabel="coverage: the share of answers that is kept (%)", ylabel="precision (%)", xlim=(0, 101))
+    axes.set_ylim(top=101)
     axes.grid(color="#e3e7ec")
     axes.spines[["top", "right"]].set_visible(False)
     return as_svg(figure)
