@@ -16,7 +16,7 @@ MOST_BLOCKS = 32  # in one order
 
 def blocks_of(hashes: Iterable[int]) -> dict[str, int]:
     """The digests of the whole and of runs of neighbours, with their sizes."""
-    blocks = {}
+    blocks: dict[str, int] = {}
     for order in _orders(hashes):
         count = len(order)
         if count < SMALLEST_BLOCK:
