@@ -17,7 +17,7 @@ from sklearn.preprocessing import normalize
 from peft_tcl.chat.messages import Function
 from peft_tcl.data.discovery.log import NO_TASK, Integers, Log
 from peft_tcl.data.discovery.tool_groups import ToolGroups
-from peft_tcl.data.discovery.words import Embed, Floats, words_of_name
+from peft_tcl.data.discovery.words import Embed, Floats, described
 from peft_tcl.utils.grouping import grouped
 from peft_tcl.utils.seeds import sampled
 
@@ -52,7 +52,7 @@ class Subjects:
         """A tool's row is halfway between its definition and its requests. A task without tools has only requests."""
         rows = {}
         for label, own in grouped((label, tool) for tool, label in tools.labels.items()).items():
-            definitions = embed([_described(functions[tool]) for tool in own])
+            definitions = embed([described(functions[tool]) for tool in own])
             sums = [row + tools.meanings.get(tool, 0.0) for tool, row in zip(own, definitions, strict=True)]
             rows[label] = normalize(sums)
         turns = np.flatnonzero(~np.isin(sure, [NO_TASK, *rows]))
@@ -142,7 +142,3 @@ def _gaps(log: Log, labels: Integers, sure: Integers) -> Iterator[_Change]:
             changes = np.count_nonzero(np.diff(labels[before : after + 1]))
             if changes == 1 and sum(bool(log.turns[at].request) for at in turns) > 1:
                 yield _Change(turns, int(sure[before]), int(sure[after]))
-
-
-def _described(function: Function) -> str:
-    return f"{' '.join(words_of_name(function['name']))}. {function.get('description', '')}"

@@ -9,18 +9,23 @@ import numpy as np
 from peft_tcl.chat.final_answers import takes_final_answer
 from peft_tcl.chat.messages import Function
 from peft_tcl.data.discovery.tool_use import ToolUse
-from peft_tcl.data.discovery.words import Embed, Floats, stem, subject_words, words_of_name
+from peft_tcl.data.discovery.words import Embed, Floats, described, name_subjects, words_of_name
 from peft_tcl.routing.score_fusion import ALIKE, FOLLOW_UPS
 
 MOSTLY = 0.7
 SOMETIMES = 0.15
 SPREAD = 0.1  # the least chance that two of the tools which a helper serves are of different subjects
-UNLIKE = 0.37  # the most likeness of two tools of different subjects
+ASKED = 0.45  # the least cosine of a tool's definition and its requests, if users come for the tool itself
+UNLIKE = 0.31  # the most likeness of two tools of different subjects
 
 _THINKING = frozenset(("think", "thinking", "thought", "reason", "reflect", "plan", "scratchpad"))
 _ENDING = frozenset(("end", "close", "conversation", "chat", "call", "hang", "up", "hangup"))
 _PASSING = frozenset(("transfer", "hand", "connect", "route", "talk", "speak", "ask", "request", "call"))
 _HELPERS = frozenset(("human", "agent", "agents", "operator", "representative", "user"))
+_IDENTITY = frozenset(
+    """account auth authenticate authorize caller client customer identify identity log login member patient profile
+    session sign signin user validate verification verify""".split()  # noqa: SIM905
+)
 _HANDOFFS = frozenset(("handoff", "handover", "escalate"))
 
 
@@ -42,14 +47,27 @@ def confirming_tools(use: ToolUse, meanings: Mapping[int, Floats], embed: Embed)
     return {tool for tool, mean in meanings.items() if follows[tool] and (follow_ups @ mean).max() >= ALIKE}
 
 
-def helper_tools(use: ToolUse, functions: Sequence[Function], likeness: Floats, owned: Collection[int]) -> set[int]:
-    """Those that serve tools of different subjects: within their requests, as a clock does, or first, as a login."""
+def wanted_tools(functions: Sequence[Function], meanings: Mapping[int, Floats], embed: Embed) -> set[int]:
+    """Those that users ask for. Nobody comes for a login, though what users say to one is like its definition."""
+    tools = [tool for tool in meanings if _IDENTITY.isdisjoint(words_of_name(functions[tool]["name"]))]
+    definitions = embed([described(functions[tool]) for tool in tools])
+    return {tool for tool, row in zip(tools, definitions, strict=True) if row @ meanings[tool] >= ASKED}
+
+
+def helper_tools(
+    use: ToolUse, functions: Sequence[Function], likeness: Floats, owned: Collection[int], wanted: Collection[int]
+) -> set[int]:
+    """Those that serve tools of different subjects: within their requests, as a clock does, or first, as a login.
+
+    A `wanted` tool that comes first is a subject of its own, as the weather is before a hotel or a cab.
+    """
     requests = use.in_requests
     conversations = use.in_conversations
-    subjects = [set(map(stem, subject_words(function["name"]))) for function in functions]
+    subjects = [name_subjects(function) for function in functions]
     helpers = set()
     is_inside = requests.accompanied >= MOSTLY
     is_first = (conversations.accompanied >= MOSTLY) & (use.openings > use.openings.sum() / 2)
+    is_first[list(wanted)] = False
     for tool in np.flatnonzero(is_inside | is_first).tolist():
         in_requests = is_inside[tool] & (requests.given[:, tool] >= SOMETIMES)
         in_conversations = is_first[tool] & (conversations.given[:, tool] >= MOSTLY)

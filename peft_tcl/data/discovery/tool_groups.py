@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -14,21 +14,23 @@ from sklearn.feature_extraction.text import TfidfTransformer
 from peft_tcl.chat.messages import Function
 from peft_tcl.chat.renaming import Words, is_same_tool, renamed_tools
 from peft_tcl.data.discovery.clustering import clusters
-from peft_tcl.data.discovery.general_tools import confirming_tools, helper_tools, is_general_by_name
+from peft_tcl.data.discovery.general_tools import confirming_tools, helper_tools, is_general_by_name, wanted_tools
 from peft_tcl.data.discovery.known import Known
 from peft_tcl.data.discovery.log import Log
 from peft_tcl.data.discovery.tool_use import ToolUse, tool_meanings
-from peft_tcl.data.discovery.words import Embed, Floats, stem, word_counts
+from peft_tcl.data.discovery.words import Embed, Floats, described, name_subjects, stem, subject_words, word_counts
 from peft_tcl.utils.grouping import grouped
 
-# Chosen on SGD's validation dialogues that change domain.
-REQUESTS, DEFINITION = 0.4, 0.6  # the shares of two tools' likeness
-SAME_CONVERSATION, SAME_REQUEST = 0.3, 0.3  # what being called together adds to it
+# Chosen on samples of SGD's validation dialogues that change domain, as one log and in monthly parts.
+REQUESTS, DEFINITION = 0.3, 0.7  # the shares of two tools' likeness
+ARGUMENTS = 0.4  # what counts of two definitions' likeness beyond that of their names and descriptions
+SAME_CONVERSATION, SAME_REQUEST = 0.25, 0.3  # what being called together adds to it
 RENAMED = 0.15  # and what it adds if one looks like the other under a new name
-TOGETHER = 0.37  # the least mean affinity between the tools of two groups that are one task
+TOGETHER = 0.31  # the least mean affinity between the tools of two groups that are one task
 SHARED_WORDS = 0.3  # the cosine of two definitions that plainly share words
 FED = 0.6  # the share of a group's conversations in which it takes another's results, for the two to be one
-NEAR = 0.32  # the least for a group that is too small to be a task to join another
+FED_ALIKE = 0.25  # the same if their tools' names share a subject, of the rarer group's conversations
+NEAR = 0.26  # the least for a group that is too small to be a task to join another
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ def group_tools(log: Log, functions: Sequence[Function], known: Known, embed: Em
     remembered = {tool: known.means[label] for tool, label in owners.items() if label in known.means}
     wording = _wording(functions)
     likeness = DEFINITION * wording + REQUESTS * _meaning(len(functions), remembered | meanings)
-    serving = confirming_tools(use, meanings, embed) | helper_tools(use, functions, likeness, owners)
+    wanted = wanted_tools(functions, meanings, embed)
+    serving = confirming_tools(use, meanings, embed) | helper_tools(use, functions, likeness, owners, wanted)
     # A few calls are no reason to take a tool from the task that has learned it.
     general |= {tool for tool in serving if tool not in owners or len(use.leads[tool]) >= least}
 
@@ -64,17 +67,25 @@ def group_tools(log: Log, functions: Sequence[Function], known: Known, embed: Em
     affinity += SAME_REQUEST * use.in_requests.beyond_chance
     tools = sorted({*use.leads, *owners} - general)
     groups = _with_renamings(tools, functions, use, affinity)
-    groups = _with_fed_ones_joined(groups, log)
+    groups = _with_fed_ones_joined(groups, log, functions)
     groups = _with_small_ones_joined(groups, use, affinity, owners, least)
     labels = _labelled(groups, affinity, owners, len(known.names))
     return ToolGroups(labels, general, {tool: meanings[tool] for tool in labels if tool in meanings})
 
 
 def _wording(functions: Sequence[Function]) -> Floats:
-    """`(tools, tools)`: the cosines of the definitions' words."""
-    texts = [" ".join(stem(word) for part in vars(Words.of_tool(each)).values() for word in part) for each in functions]
-    definitions = TfidfTransformer().fit_transform(word_counts(texts))
-    return (definitions @ definitions.T).toarray()
+    """`(tools, tools)`: how alike the definitions' words are.
+
+    A bus and a flight both take two cities and a date. So arguments count for less than names and descriptions.
+    """
+    whole = _cosines(chain.from_iterable(vars(Words.of_tool(each)).values()) for each in functions)
+    subjects = _cosines(subject_words(described(each)) for each in functions)
+    return np.minimum(whole, subjects + ARGUMENTS * (whole - subjects))
+
+
+def _cosines(documents: Iterable[Iterable[str]]) -> Floats:
+    rows = TfidfTransformer().fit_transform(word_counts(" ".join(map(stem, words)) for words in documents))
+    return (rows @ rows.T).toarray()
 
 
 def _meaning(tools: int, meanings: Mapping[int, Floats]) -> Floats:
@@ -105,8 +116,11 @@ def _with_renamings(tools: list[int], functions: Sequence[Function], use: ToolUs
     return list(grouped(zip(numbers.tolist(), tools, strict=True)).values())
 
 
-def _with_fed_ones_joined(groups: list[list[int]], log: Log) -> list[list[int]]:
-    """A group that mostly works on another's results is a step of it, unless those results go to other groups too."""
+def _with_fed_ones_joined(groups: list[list[int]], log: Log, functions: Sequence[Function]) -> list[list[int]]:
+    """A group that mostly works on another's results is a step of it, unless those results go to other groups too.
+
+    Less is asked if the names share a subject, as `find_events` and `buy_event_tickets` do.
+    """
     group_of = {tool: number for number, group in enumerate(groups) for tool in group}
     using = defaultdict(set)
     fed = defaultdict(set)  # the conversations, by the tool that feeds and the group that is fed
@@ -116,7 +130,14 @@ def _with_fed_ones_joined(groups: list[list[int]], log: Log) -> list[list[int]]:
         for source, tool in turn.feeds:
             if source in group_of and group_of.get(tool, group_of[source]) != group_of[source]:
                 fed[source, group_of[tool]].add(conversation)
-    served = grouped(pair for pair, conversations in fed.items() if len(conversations) > FED * len(using[pair[1]]) + 1)
+    subjects = [name_subjects(function) for function in functions]
+
+    def is_step(source: int, target: int) -> bool:
+        if any(subjects[source] & subjects[tool] for tool in groups[target]):
+            return len(fed[source, target]) > FED_ALIKE * min(len(using[target]), len(using[group_of[source]])) + 1
+        return len(fed[source, target]) > FED * len(using[target]) + 1
+
+    served = grouped(pair for pair in fed if is_step(*pair))
     joined = DisjointSet(range(len(groups)))
     for source, targets in served.items():
         if len(targets) == 1:

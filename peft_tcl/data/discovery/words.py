@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_matrix
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, HashingVectorizer
 
+from peft_tcl.chat.messages import Function
+
 COUNTERS = 1 << 16
 OWN_ODDS = 2.0  # that a turn's word is drawn from its group's words, and not from those of all groups
 DISCOUNT = 0.75  # taken off every count, so that one turn's rare words do not hold it where it is
@@ -57,6 +59,16 @@ def incidence(sets: Sequence[Collection[int]], size: int) -> csr_matrix:
 def subject_words(text: str) -> list[str]:
     """The words of a name or a sentence that may tell its subject: of `findBusTimes`, "bus" and "times"."""
     return [word for word in words_of_name(text) if len(word) > 1 and word not in _NO_SUBJECT]
+
+
+def name_subjects(function: Function) -> set[str]:
+    """What a tool's name says that it is about, as stems. The name of its server is no part of that."""
+    return set(map(stem, subject_words(function["name"].rpartition("__")[2])))
+
+
+def described(function: Function) -> str:
+    """A tool as a text for the encoder."""
+    return f"{' '.join(words_of_name(function['name']))}. {function.get('description', '')}"
 
 
 def words_of_name(name: str) -> list[str]:
