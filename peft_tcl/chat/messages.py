@@ -14,6 +14,7 @@ from .notes import Notes
 MAX_NAME = 256  # characters, of a function or an argument
 MAX_CALLS = 256  # in one turn
 MAX_KEYS = 1_000  # of one object in a call's arguments
+MALFORMED = "invalid_json"  # the one argument of an earlier call whose own are no JSON object. It holds their text.
 
 
 class FunctionCall(TypedDict):
@@ -67,15 +68,22 @@ _READ = {"role", "content", "name", "tool_call_id", *_WEIGHTS}
 _ASSISTANTS = {"tool_calls", "function_call", "refusal", *_REASONING}
 _BOOKKEEPING = {"id", "type", "status", "timestamp", "created", "created_at", "annotations", "metadata"}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # Type to key.
+_API_PARTS = (  # types that no record of a user's own would have
+    *("input_text", "image_url", "input_image", "input_audio", "input_file", "input_video_reference"),
+)
+_PART_HINTS = {"annotations", "cache_control", "prompt_cache_breakpoint"}
 _MEDIA_PARTS = ("image", "audio", "video", "file", "document")
 
 Note = Callable[[str], None]
 
 
-def checked_messages(messages: object, notes: Notes | None = None, where: str = "") -> list[Message]:
+def checked_messages(
+    messages: object, notes: Notes | None = None, where: str = "", is_prompt: bool = False
+) -> list[Message]:
     """A new list of `Message`s from OpenAI's or Transformers' messages, or from JSON text of them.
 
     Checking the result again changes nothing. Fields that are not honoured are added to `notes`, under `where`.
+    If it `is_prompt`, and so is not learned, a call's arguments may be any text, as a model may have written.
 
     Raises:
         ValueError: A turn is malformed, or holds what is not text. The message counts turns from 1.
@@ -90,7 +98,7 @@ def checked_messages(messages: object, notes: Notes | None = None, where: str = 
             notes.add(what, where)
 
     checked: list[Message] = []
-    calls = _Calls()
+    calls = _Calls(is_prompt)
     turns = turns_of(messages)
     # Arrow gives each struct the keys of all its kin. The user's turns then have null calls, and calls null arguments.
     is_merged = any(turn.get(key, "") is None for turn in turns for key in ("tool_calls", "function_call"))
@@ -138,6 +146,21 @@ def checked_tools(tools: object, notes: Notes | None = None, where: str = "") ->
         if functions.setdefault(function["name"], function) != function:
             raise ValueError(f"tool {number} is a second, different {function['name']!r}. Rename or remove one.")
     return [{"type": "function", "function": function} for function in functions.values()]
+
+
+def with_results_as_text(messages: Sequence[Any]) -> list[Any]:
+    """For the messages of a request, where a result's list is always parts. In a log it may be data that looks so."""
+
+    def is_text(part: object) -> bool:
+        return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+    found = []
+    for turn in messages:
+        parts = turn.get("content") if isinstance(turn, Mapping) and role_of(turn.get("role")) == "tool" else None
+        if parts and isinstance(parts, list) and all(map(is_text, parts)):
+            turn = {**turn, "content": "\n".join(part["text"] for part in parts)}
+        found.append(turn)
+    return found
 
 
 def check_text(text: str) -> None:
@@ -281,8 +304,8 @@ def _is_part(part: object, role: str) -> bool:
     if not isinstance(part, Mapping) or not isinstance(kind, str):
         return False
     if role == "tool":  # A result may well list records whose "type" is "file" or "text".
-        keys = {key for key, value in part.items() if value is not None} - {"type", "annotations"}
-        return keys == {_TEXT_PARTS.get(kind)} or kind in ("image_url", "input_image", "input_audio")
+        keys = {key for key, value in part.items() if value is not None} - {"type", *_PART_HINTS}
+        return keys == {_TEXT_PARTS.get(kind)} or kind in _API_PARTS
     return kind in (*_TEXT_PARTS, *_REASONING, "tool_use", "tool_result") or _medium(kind) in _MEDIA_PARTS
 
 
@@ -321,7 +344,8 @@ def _function(given: Mapping[str, Any]) -> Function:
 class _Calls:
     """The calls of one conversation so far, which give each result its id and name."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_be_malformed: bool) -> None:
+        self.may_be_malformed = may_be_malformed
         self.count = 0
         self.names: dict[str, str] = {}  # By id.
         self.unnamed: set[str] = set()  # The ids that were made up here.
@@ -342,6 +366,8 @@ class _Calls:
                 raise ValueError(f"has a call of the type {kind!r:.40}. Only calls of functions can be read.")
             function = _mapping(call.get("function") or call, "has a 'function' that")
             name = _name(function)
+            if self.may_be_malformed and _is_malformed(function.get("arguments")):
+                function = {"name": name, "arguments": {MALFORMED: function["arguments"]}}
             made: FunctionCall = {"name": name, "arguments": _arguments(function, is_merged, note)}
             calls.append({"id": self._id(call.get("id"), name), "type": "function", "function": made})
         self.waiting = [(call["id"], call["function"]["name"]) for call in calls]
@@ -376,6 +402,18 @@ class _Calls:
             identity = _text(given)
         self.names[identity] = name
         return identity
+
+
+def _is_malformed(arguments: object) -> bool:
+    """Whether it is text that spells no JSON object, or one with `NaN` or half a character."""
+    if not isinstance(arguments, str) or arguments.strip() in ("", "null"):
+        return False
+    found = decoded(arguments)
+    try:
+        _text(found)
+    except ValueError:
+        return True
+    return not isinstance(found, Mapping)
 
 
 def _arguments(function: Mapping[str, Any], is_merged: bool, note: Note) -> dict[str, Any]:

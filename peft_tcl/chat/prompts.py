@@ -139,7 +139,8 @@ class PromptFormat:
     ) -> list[EncodedPrompt]:
         """Tokenise strings or conversations, and cut each to `limit` tokens if it can be. `places` names them.
 
-        `as_chat` reads them as a task of conversations does. Any other gets turns of plain text exactly as they are.
+        `as_chat` reads them as a task of conversations does. Any other gets turns of plain text as they are, but
+        that `developer` is `system`, which is the only name for it that templates know.
         """
         verbatim = [not as_chat and _is_text_only(prompt) for prompt in prompts]
         conversations = list(map(prompt_messages, prompts, places, verbatim))
@@ -237,7 +238,7 @@ def check_messages(messages: object, where: str) -> list[Message]:
     if not isinstance(messages, list | tuple):
         raise ValueError(f"{where} is {messages!r:.80}. Pass text, or a list of messages with 'role' and 'content'.")
     try:
-        return checked_messages(messages)
+        return checked_messages(messages, is_prompt=True)
     except ValueError as error:
         raise ValueError(f"{where}, {error}") from None
 
@@ -260,7 +261,10 @@ def prompt_messages(prompt: object, where: str, verbatim: bool = False) -> list[
     """A prompt as a conversation, once it is known to hold text, and not too much."""
     if isinstance(prompt, str) or (verbatim and isinstance(prompt, Sequence)):
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        messages: list[Message] = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
+        messages: list[Message] = [
+            {"role": "system" if turn["role"] == "developer" else turn["role"], "content": turn["content"]}
+            for turn in turns
+        ]
         try:
             check_text("".join(message["content"] for message in messages))
         except ValueError as error:

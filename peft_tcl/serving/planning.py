@@ -13,7 +13,7 @@ from llguidance import LLMatcher
 
 from ..chat.final_answers import final_answer_tools
 from ..chat.grammar import call_matcher, vocabulary
-from ..chat.messages import check_text, checked_tools, json_text, role_of
+from ..chat.messages import MALFORMED, check_text, checked_tools, json_text, role_of
 from ..chat.nesting import containers, items_of
 from ..chat.offers import Offer
 from ..chat.prompts import Prompt, context_length, prompt_messages
@@ -123,6 +123,9 @@ class Planner:
         The match is judged with no pass of the model. If no task `may_answer`, so is the task.
         """
         prompt = self._encoded(request.messages)
+        calls = [call["function"] for message in prompt.messages for call in message.get("tool_calls", ())]
+        if any(MALFORMED in call["arguments"] for call in calls):
+            raise Refusal(400, "No calibration covers a conversation with a malformed call.", None, "messages")
         dispatcher = self._dispatcher(request)
         if not any(map(dispatcher.tools_of, self.router.toolsets)) and not self.router.stateful:
             return None

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from itertools import accumulate
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from ..chat.lookup import at
+from ..chat.messages import with_results_as_text
 from ..chat.nesting import containers
 from .errors import Refusal
 
@@ -16,6 +18,8 @@ MAX_TOOLS = 128
 MAX_MESSAGES = 2048
 MAX_VALUES = 50_000  # in all lists and objects
 MAX_ENTRIES = 1024  # of `logit_bias`, `metadata` or the request itself
+# These describe a request, or tell a provider how to work or what to keep. A reply is as valid without them.
+HINTS = ("user", "safety_identifier", "service_tier", "prompt_cache_retention")
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -30,8 +34,11 @@ def _check_size(given: dict[str, object]) -> None:
         raise ValueError(f"an object has more than {MAX_ENTRIES} entries")
 
 
-class _Part(BaseModel):
+class Part(BaseModel):
+    """A request, or an object in one. Nulls and `hints` are ignored, and any other unknown member is refused."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    hints: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -39,15 +46,15 @@ class _Part(BaseModel):
         if not isinstance(given, dict):
             return given
         _check_size(given)
-        return {key: value for key, value in given.items() if value is not None}
+        return {key: value for key, value in given.items() if value is not None and key not in cls.hints}
 
     @classmethod
     def read(cls, body: bytes) -> Self:
         try:
             return cls.model_validate_json(body)
         except ValidationError as error:
-            # Of a union's branches, the one that had the right type says most.
-            fault = min(error.errors(), key=lambda each: each["type"].endswith("_type"))
+            # Of a union's branches, the one that had the right type, and got furthest, says most.
+            fault = min(error.errors(), key=lambda each: (each["type"].endswith("_type"), -len(each["loc"])))
         place = [str(part) for part in fault["loc"]]
         if fault["type"] == "extra_forbidden":
             raise Refusal(400, f"This server cannot honour {'.'.join(place):.80}.", "unsupported_parameter", place[0])
@@ -56,34 +63,47 @@ class _Part(BaseModel):
         raise Refusal(400, f"{named or 'The body':.80}: {cause}.", None, place[0] if place else None)
 
 
-class StreamOptions(_Part):
+class StreamOptions(Part):
+    hints = ("include_obfuscation",)
+
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
 
 
-class JsonSchema(_Part):
+class JsonSchema(Part):
     name: str = ""
     description: str = ""
     definition: dict[str, Any] = Field({}, alias="schema")
     strict: bool = False
 
 
-class ResponseFormat(_Part):
+class ResponseFormat(Part):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class Named(_Part):
+class Named(Part):
     name: str
 
 
-class NamedChoice(_Part):
+class NamedChoice(Part):
     type: Literal["function"]
     function: Named
 
 
-class Generation(_Part):
+class AllowedTools(Part):
+    mode: Literal["auto", "required"]
+    tools: list[dict[str, Any]] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedChoice(Part):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class Generation(Part):
     """Without a `temperature`, decoding is greedy."""
+
+    hints = HINTS
 
     model: str = AUTO
     max_tokens: int | None = Field(None, ge=1)
@@ -98,24 +118,47 @@ class Generation(_Part):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     logprobs: Literal[False] = False
-    user: str = ""
     prompt_cache_key: str = ""
 
 
 class ChatRequest(Generation):
+    """Once it is read, `tools` has only those that `allowed_tools` allows, and `tool_choice` is that one's mode."""
+
+    hints = (*HINTS, "reasoning_effort", "verbosity", "prediction", "store", "metadata", "prompt_cache_options")
+
     messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
     tools: list[dict[str, Any]] | None = Field(None, max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
-    # These ask for nothing, or only describe the request.
     top_logprobs: Literal[0] = 0
-    store: Literal[False] = False
     modalities: list[Literal["text"]] = Field([], max_length=4)
-    service_tier: Literal["auto", "default"] = "auto"
-    metadata: dict[str, str] = {}
-    safety_identifier: str = ""
+
+    @field_validator("messages")
+    @classmethod
+    def _with_results_as_text(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return with_results_as_text(messages)
+
+    @model_validator(mode="after")
+    def _with_allowed_tools(self) -> Self:
+        if not isinstance(self.tool_choice, AllowedChoice):
+            return self
+        allowed = self.tool_choice.allowed_tools
+        names = list(map(_name_of, allowed.tools))
+        offered = list(map(_name_of, self.tools or ()))
+        for name in names:
+            if name is None or name not in offered:
+                message = f"allowed_tools names {name!r:.80}, which is not among the functions in tools."
+                raise Refusal(400, message, None, "tool_choice")
+        self.tool_choice = allowed.mode if names or allowed.mode == "required" else "none"
+        if self.tool_choice != "none":
+            self.tools = [tool for tool in self.tools or () if _name_of(tool) in names]
+        return self
+
+
+def _name_of(tool: dict[str, Any]) -> object:
+    return at(tool, "function", "name") or tool.get("name")
 
 
 class CompletionRequest(Generation):
@@ -129,7 +172,7 @@ class CompletionRequest(Generation):
         return [self.prompt] if isinstance(self.prompt, str) else self.prompt
 
 
-class RouteRequest(_Part):
+class RouteRequest(Part):
     model: Literal["auto"] = "auto"
     messages: list[dict[str, Any]] | None = Field(None, min_length=1, max_length=MAX_MESSAGES)
     prompt: str | None = None

@@ -188,7 +188,7 @@ def test_response_format_holds_the_text_and_leaves_room_for_a_call(lenient):
         ({"logprobs": True}, "logprobs"),
         ({"top_k": 5}, "top_k"),
         ({"audio": {"voice": "alloy"}}, "audio"),
-        ({"store": True}, "store"),
+        ({"moderation": {"model": "omni"}}, "moderation"),
         ({"temperature": 3}, "temperature"),
         ({"temperature": "1"}, "temperature"),
         ({"n": 17}, "n"),

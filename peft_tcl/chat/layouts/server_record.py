@@ -4,7 +4,8 @@ No turn of the history is learned, since the bank may have written it, in a line
 upstream wrote is learned from the line that has it as its response.
 """
 
-from ..messages import Note
+from ..lookup import as_object
+from ..messages import Note, with_results_as_text
 from . import Fields, Layout, register_layout
 from .common import logged_request, request_fields
 
@@ -13,6 +14,9 @@ FORMAT = 1
 
 
 def read(fields: Fields, note: Note) -> Fields:
+    request = as_object(fields["request"])
+    if isinstance(request.get("messages"), list):  # as the server has read them
+        fields = fields | {"request": {**request, "messages": with_results_as_text(request["messages"])}}
     fields = fields | request_fields(fields, "request")
     turns = fields["messages"]
     if isinstance(turns, list) and isinstance(turns[-1], dict) and turns[-1].get("role") == "assistant":
