@@ -139,7 +139,7 @@ def _why_left_out(exchange: Exchange, choice: Choice) -> str | None:
     if not exchange.get("response"):
         return "that the bank answered" if exchange.get("source") == "local" else "that failed or were cut"
     if not exchange.get("request"):
-        return "whose request was too large or no JSON"
+        return "whose request was too large, no JSON, or rested on turns that only the upstream has"
     field, others = _NEEDED.get(choice, (MARK, ""))
     return None if exchange.get(field) else others
 

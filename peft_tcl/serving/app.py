@@ -16,15 +16,20 @@ from starlette.exceptions import HTTPException
 
 from .access import check_access
 from .answers import LOCAL, STAMPS, Json, stamp_headers
-from .chat_wire import StreamedReply, event, parsed
+from .chat_wire import ChatWire, StreamedReply
 from .connection import dropped, read_body
 from .errors import Refusal
 from .gateway import Gateway
 from .ledger import Ledger
 from .planning import model_id
 from .protocol import AUTO, BASE, ChatRequest, CompletionRequest, RouteRequest
+from .responses.history import History, forget
+from .responses.ids import is_own
+from .responses.store import Store
+from .responses.wire import ResponsesWire
 from .service import Service, as_refusal
 from .settings import ServeSettings
+from .wire import Wire
 
 METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
@@ -34,10 +39,13 @@ Answers = AsyncIterator[Json]
 def create_app(settings: ServeSettings) -> FastAPI:
     """Load a bank, and build the app that serves it through OpenAI's API.
 
-    The app keeps nothing of a conversation but caches, so any number of copies can run. It looks for changes to the
-    bank's folder. Requests under way finish on the old bank, which also stays if the new one cannot be loaded; the log
-    and `peft_tcl_reloads_total` then say so. A change of base model takes a restart. In front of another engine no
-    language model is loaded, so its loss settles no close routes, and penalties and `logit_bias` are refused.
+    Any number of copies can run. Of a conversation the app keeps only caches, and the responses that `/v1/responses` is
+    to store. Copies share those through the folder `record`; without one, each has its own in memory.
+
+    It looks for changes to the bank's folder. Requests under way finish on the old bank, which also stays if the new
+    one cannot be loaded; the log and `peft_tcl_reloads_total` then say so. A change of base model takes a restart. In
+    front of another engine no language model is loaded, so its loss settles no close routes, and penalties and
+    `logit_bias` are refused.
 
     A request that cannot be honoured gets a 400, and so does a demanded call that breaks its schema, with the code
     `invalid_tool_call`. A large body gets a 413, and a full queue a 429. A dead engine gives a 502, a missing adapter
@@ -61,6 +69,8 @@ def create_app(settings: ServeSettings) -> FastAPI:
     service = Service(settings)
     ledger = Ledger(settings, service.metrics)
     gateway = Gateway(service, ledger) if settings.upstream else None
+    store = Store(settings.record)
+    body_limit = settings.max_forward_bytes if gateway else settings.max_body_bytes
     started = int(time.time())
 
     @asynccontextmanager
@@ -92,41 +102,66 @@ def create_app(settings: ServeSettings) -> FastAPI:
     for kind in (Refusal, HTTPException, Exception):
         app.add_exception_handler(kind, on_error)
 
-    async def streamed(first: Json, rest: AsyncIterator[Json]) -> AsyncIterator[str]:
+    async def streamed(wire: Wire, first: Json, rest: Answers) -> AsyncIterator[str]:
         async with aclosing(rest):  # type: ignore[type-var]
-            yield event(first)
+            yield wire.chunk(first)
             try:
                 async for chunk in rest:
-                    yield event(chunk)
+                    yield wire.chunk(chunk)
             except Exception as error:
-                yield event(refused(error).body)
+                yield wire.failed(wire.worded(refused(error)))
             else:
-                yield "data: [DONE]\n\n"
+                yield await wire.ended()
 
-    async def generate(kind: type[ChatRequest | CompletionRequest], request: Request) -> Response:
-        body = await read_body(request, settings.max_body_bytes)
-        asked = kind.read(body)
-        answers = service.generate(asked, len(body), partial(dropped, request))
-        if settings.record and kind is ChatRequest:
-            answers = _recorded(ledger, body, service.reloader.current.versions, answers)
+    async def generate(request: Request, wire: Wire, asked: ChatRequest | CompletionRequest) -> Response:
+        answers = service.generate(asked, wire.size, partial(dropped, request))
+        if settings.record and isinstance(asked, ChatRequest):
+            answers = _recorded(ledger, wire.fields, service.reloader.current.versions, answers)
         if not asked.stream:
             (whole,) = [each async for each in answers]
-            return _json(whole, stamp_headers(whole))
+            return _json(await wire.whole(whole), stamp_headers(whole))
         first = await anext(answers)
         headers = {"Cache-Control": "no-cache", **stamp_headers(first)}
-        return StreamingResponse(streamed(first, answers), headers=headers, media_type="text/event-stream")
+        return StreamingResponse(streamed(wire, first, answers), headers=headers, media_type="text/event-stream")
+
+    async def answer(request: Request, wire: Wire) -> Response:
+        if gateway:
+            return gateway.exchange(request, wire)
+        try:
+            return await generate(request, wire, wire.request())
+        except Refusal as refusal:
+            raise wire.worded(refusal) from None
 
     def models() -> dict[str, Json]:
         names = [AUTO, BASE, *map(model_id, service.reloader.current.bank.task_names)]
         return {name: {"id": name, "object": "model", "created": started, "owned_by": "peft_tcl"} for name in names}
 
-    @alone.post("/v1/chat/completions")
+    @keyed.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await generate(ChatRequest, request)
+        return await answer(request, ChatWire(await read_body(request, body_limit), settings))
+
+    @keyed.post("/v1/responses")
+    async def respond(request: Request) -> Response:
+        wire = await ResponsesWire.of(await read_body(request, body_limit), store, settings)
+        if gateway and wire.is_background:  # Its answer comes by another request.
+            return gateway.other(request, wire.forwarded())
+        return await answer(request, wire)
+
+    @keyed.api_route("/v1/responses/{path:path}", methods=METHODS)
+    async def stored(request: Request, path: str) -> Response:
+        is_deleted = request.method == "DELETE" and await asyncio.to_thread(forget, store, path)
+        if is_deleted and is_own(path):
+            return _json({"id": path, "object": "response", "deleted": True})
+        if gateway:
+            body = await read_body(request, body_limit)
+            return gateway.other(request, await asyncio.to_thread(History(store, body_limit).for_upstream, body))
+        message = "This server can only continue or delete a response that it has stored."
+        raise Refusal(404, message, "unsupported_operation")
 
     @alone.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await generate(CompletionRequest, request)
+        body = await read_body(request, body_limit)
+        return await generate(request, ChatWire(body, settings), CompletionRequest.read(body))
 
     @keyed.post("/v1/route")
     async def route(request: Request) -> Response:
@@ -161,17 +196,20 @@ def create_app(settings: ServeSettings) -> FastAPI:
         return _json({"status": "ok"})
 
     if gateway:
-        keyed.add_api_route("/v1/chat/completions", gateway.chat, methods=["POST"])
-        keyed.add_api_route("/v1/{path:path}", gateway.other, methods=METHODS)
+
+        @keyed.api_route("/v1/{path:path}", methods=METHODS)
+        async def other(request: Request) -> Response:
+            return gateway.other(request, await read_body(request, body_limit))
+
     else:
         app.include_router(alone)
     app.include_router(keyed)
     return app
 
 
-async def _recorded(ledger: Ledger, body: bytes, versions: Mapping[str, str], answers: Answers) -> Answers:
+async def _recorded(ledger: Ledger, fields: Json | None, versions: Mapping[str, str], answers: Answers) -> Answers:
     """The answers of a server with no upstream, as they pass."""
-    exchange = ledger.begin(parsed(body))
+    exchange = ledger.begin(fields)
     exchange.source = LOCAL
     streamed = StreamedReply()
     stamp: Json = {}

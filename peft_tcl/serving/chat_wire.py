@@ -2,45 +2,58 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
-from typing import Any
-
-import msgspec
 
 from .errors import Refusal
 from .json_members import with_members
 from .protocol import ChatRequest
+from .settings import ServeSettings
+from .wire import Json, StreamReader, event, parsed
 
-Json = dict[str, Any]
-
-# These tell a provider how to work or what to keep, and change no call.
-HINTS = (
-    *("reasoning_effort", "verbosity", "prediction", "service_tier", "store", "metadata"),
-    *("prompt_cache_retention", "prompt_cache_options"),
-)
 _TEXTS = ("content", "refusal", "reasoning_content", "reasoning")
 
 
-def parsed(body: bytes) -> Json | None:
-    """None unless it is a JSON object."""
-    try:
-        return msgspec.json.decode(body, type=dict[str, Any])
-    except (ValueError, RecursionError):
-        return None
+class ChatWire:
+    """The `Wire` that has nothing to translate."""
 
+    def __init__(self, body: bytes, settings: ServeSettings) -> None:
+        self._body = body
+        self.size = len(body)
+        self._is_too_large = self.size > settings.max_body_bytes
 
-def chat_request(fields: Json | None) -> ChatRequest | None:
-    """None if the request has anything that the bank cannot honour or does not know, which the upstream may."""
-    if fields is None:
-        return None
-    kept = {name: value for name, value in fields.items() if name not in HINTS}
-    if isinstance(kept.get("stream_options"), dict):
-        kept["stream_options"] = kept["stream_options"] | {"include_obfuscation": False}
-    try:
-        return ChatRequest.read(msgspec.json.encode(kept))
-    except (Refusal, RecursionError):
-        return None
+    @property
+    def fields(self) -> Json | None:
+        return None if self._is_too_large else parsed(self._body)
+
+    def request(self) -> ChatRequest:
+        if self._is_too_large:
+            raise Refusal(413, "The request is too large for the bank.", "request_too_large")
+        return ChatRequest.read(self._body)
+
+    def worded(self, refusal: Refusal) -> Refusal:
+        return refusal
+
+    async def whole(self, completion: Json) -> Json:
+        return completion
+
+    def chunk(self, chunk: Json) -> str:
+        return event(chunk)
+
+    async def ended(self) -> str:
+        return "data: [DONE]\n\n"
+
+    def failed(self, refusal: Refusal) -> str:
+        return event(refusal.body)
+
+    def forwarded(self) -> bytes:
+        return self._body
+
+    def completion_in(self, content: bytes) -> Json | None:
+        found = parsed(content)
+        return found if found and "choices" in found and not found.get("error") else None
+
+    def reader(self, stamp: Mapping[str, object] | None = None) -> StreamedReply:
+        return StreamedReply(stamp)
 
 
 def is_finished(completion: Json | None) -> bool:
@@ -52,29 +65,14 @@ def is_finished(completion: Json | None) -> bool:
     return has_messages and all(each.get("finish_reason") not in (None, "", "error") for each in choices)
 
 
-def event(content: object) -> str:
-    return f"data: {json.dumps(content)}\n\n"
-
-
-class StreamedReply:
-    """Reads a stream's bytes as they pass, and puts its chunks together.
-
-    Args:
-        stamp: Members to add to each chunk.
-    """
+class StreamedReply(StreamReader):
+    """Puts a stream's chunks together, and stamps each."""
 
     def __init__(self, stamp: Mapping[str, object] | None = None) -> None:
-        self._stamp = stamp
-        self.rest = b""  # the start of a line
+        super().__init__(stamp)
         self._head: Json = {}
         self._choices: dict[int, Json] = {}
         self._calls: dict[tuple[int, object], Json] = {}  # the latest, by its choice and its index
-
-    def feed(self, data: bytes) -> bytes:
-        """The lines that `data` completes, stamped."""
-        lines = (self.rest + data).splitlines(keepends=True)
-        self.rest = lines.pop() if lines and not lines[-1].endswith((b"\n", b"\r")) else b""
-        return b"".join(map(self._line, lines))
 
     def add(self, chunk: Json) -> None:
         self._head |= {name: chunk[name] for name in ("id", "created", "model", "usage") if chunk.get(name)}
@@ -92,13 +90,10 @@ class StreamedReply:
         choices = list(self._choices.values())
         return self._head | {"object": "chat.completion", "choices": choices} if choices else None
 
-    def _line(self, line: bytes) -> bytes:
-        data = line.removeprefix(b"data:")
-        if data == line or data.strip() in (b"", b"[DONE]"):
-            return line
+    def read(self, data: bytes) -> bytes:
         chunk = parsed(data)
         self.add({"error": True} if chunk is None else chunk)
-        return b"data:" + with_members(data, self._stamp) if self._stamp and chunk and "choices" in chunk else line
+        return with_members(data, self.stamp) if self.stamp and chunk and "choices" in chunk else data
 
     def _add_choice(self, given: Json) -> None:
         index = given.get("index") or 0

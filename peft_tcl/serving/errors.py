@@ -11,4 +11,5 @@ class Refusal(Exception):
         kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
         self.status = status
         self.code = code
+        self.param = param
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}

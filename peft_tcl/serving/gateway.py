@@ -1,4 +1,4 @@
-"""Serve in front of an upstream: answer a chat request from the bank where that is proved, and relay all the rest."""
+"""Serve in front of an upstream: answer a request from the bank where that is proved, and relay all the rest."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ import asyncio
 import json
 import logging
 from collections.abc import Coroutine
+from contextlib import suppress
 from functools import partial
 
 import httpx2
 from fastapi import Request, Response
 
 from .answers import LOCAL, UPSTREAM, Answer, stamp_headers
-from .chat_wire import Json, StreamedReply, chat_request, event, is_finished, parsed
-from .connection import LiveResponse, Outlet, read_body, until_dropped
+from .chat_wire import is_finished
+from .connection import LiveResponse, Outlet, until_dropped
 from .errors import Refusal
 from .handover import Attempt, HandOver, Reason
 from .json_members import with_members
@@ -21,6 +22,7 @@ from .ledger import Exchange, Ledger
 from .protocol import ChatRequest
 from .service import Service
 from .upstream import Headers, Upstream
+from .wire import Json, StreamReader, Wire
 
 logger = logging.getLogger(__name__)
 
@@ -39,17 +41,16 @@ class Gateway:
         self.handover = HandOver(service, ledger.audits)
         self._later: set[asyncio.Task[None]] = set()  # work that no client waits for
 
-    async def chat(self, request: Request) -> Response:
-        body = await read_body(request, self._settings.max_forward_bytes)
-        return LiveResponse(partial(self._exchange, request, body))
+    def exchange(self, request: Request, wire: Wire) -> Response:
+        """For a request that the bank may answer, and that is recorded."""
+        return LiveResponse(partial(self._exchange, request, wire))
 
-    async def other(self, request: Request) -> Response:
-        """Any other path under /v1/, which is relayed and not recorded."""
-        body = await read_body(request, self._settings.max_forward_bytes)
+    def other(self, request: Request, body: bytes) -> Response:
+        """For any other, which is only relayed."""
 
         async def relay(outlet: Outlet) -> None:
             with until_dropped(request):
-                await self._relay(request, body, outlet, None)
+                await self._relay(request, body, outlet)
 
         return LiveResponse(relay)
 
@@ -61,24 +62,25 @@ class Gateway:
         await asyncio.gather(*self._later, return_exceptions=True)
         await self._upstream.close()
 
-    async def _exchange(self, request: Request, body: bytes, outlet: Outlet) -> None:
+    async def _exchange(self, request: Request, wire: Wire, outlet: Outlet) -> None:
         """The exchange is settled once, whatever becomes of it: here, or at the end of the work that outlasts it."""
-        fields = parsed(body) if len(body) <= self._settings.max_body_bytes else None
-        asked = chat_request(fields)
-        exchange = self._ledger.begin(fields)
+        asked = None
+        with suppress(Refusal):  # The upstream may honour what the bank cannot, or does not know.
+            asked = wire.request()
+        exchange = self._ledger.begin(wire.fields)
         later = None
         try:
             with until_dropped(request):
                 if self._settings.shadow:
-                    later = self._spawn(self._try(exchange, asked, len(body)))
+                    later = self._spawn(self._try(exchange, asked, wire.size))
                 else:
-                    await self._try(exchange, asked, len(body))
+                    await self._try(exchange, asked, wire.size)
                 if asked and not later and exchange.attempt and exchange.attempt.has_passed:
                     exchange.is_drawn &= len(self._later) < MAX_AUDITS
-                    later = self._spawn(self._audit(request, body, exchange)) if exchange.is_drawn else None
-                    await self._answer(asked, outlet, exchange)
+                    later = self._spawn(self._audit(request, wire, exchange)) if exchange.is_drawn else None
+                    await self._answer(asked, wire, outlet, exchange)
                 else:
-                    await self._relay(request, body, outlet, exchange)
+                    await self._relay(request, wire.forwarded(), outlet, exchange, wire)
         finally:
             if later and not later.done():
                 later.add_done_callback(lambda _: self._ledger.settle(exchange))
@@ -98,36 +100,38 @@ class Gateway:
         if attempt.reply:
             exchange.bank_response = Answer([attempt.reply], is_chat=True, copies=1).whole()
 
-    async def _answer(self, asked: ChatRequest, outlet: Outlet, exchange: Exchange) -> None:
+    async def _answer(self, asked: ChatRequest, wire: Wire, outlet: Outlet, exchange: Exchange) -> None:
         """Even a stream is sent in one piece, now that it is known to be the answer."""
-        assert exchange.attempt and exchange.attempt.reply
+        assert exchange.attempt and exchange.attempt.reply and exchange.bank_response
         exchange.source = LOCAL
         exchange.status = 200
         exchange.outcome = "complete"
         headers = _headers_of(self._stamp(exchange), exchange.attempt.reason)
         if not asked.stream:
-            return await outlet.whole(200, [JSON, *headers], json.dumps(exchange.bank_response).encode())
+            whole = await wire.whole(exchange.bank_response)
+            return await outlet.whole(200, [JSON, *headers], json.dumps(whole).encode())
         answer = Answer([exchange.attempt.reply], is_chat=True, copies=1)
         chunks = [*answer.first_chunks(), *answer.last_chunks(0)]
         if asked.stream_options.include_usage:
             chunks = [*(each | {"usage": None} for each in chunks), answer.chunk() | {"usage": answer.usage()}]
-        await outlet.whole(200, [*STREAM, *headers], ("".join(map(event, chunks)) + "data: [DONE]\n\n").encode())
+        events = "".join(map(wire.chunk, chunks)) + await wire.ended()
+        await outlet.whole(200, [*STREAM, *headers], events.encode())
 
-    async def _audit(self, request: Request, body: bytes, exchange: Exchange) -> None:
+    async def _audit(self, request: Request, wire: Wire, exchange: Exchange) -> None:
         """Ask the upstream too, after the client has been given the bank's answer."""
         try:
-            async with self._upstream.asked(request, body) as response:
+            async with self._upstream.asked(request, wire.forwarded()) as response:
                 self._metrics.upstream.labels(response.status_code).inc()
                 content = await response.aread()
         except Refusal as refusal:
             self._metrics.upstream.labels(refusal.code).inc()
             return
         if response.is_success and _is_stream(response):
-            streamed = StreamedReply()
+            streamed = wire.reader()
             streamed.feed(content + b"\n")
             exchange.response = streamed.completion
         elif response.is_success:
-            exchange.response = _completion_in(content)
+            exchange.response = wire.completion_in(content)
 
     def _stamp(self, exchange: Exchange) -> Json:
         """Under `shadow` the reply does not wait for the bank, and so says nothing of it."""
@@ -138,7 +142,9 @@ class Gateway:
             "confidence": attempt and attempt.confidence,
         }
 
-    async def _relay(self, request: Request, body: bytes, outlet: Outlet, exchange: Exchange | None) -> None:
+    async def _relay(
+        self, request: Request, body: bytes, outlet: Outlet, exchange: Exchange | None = None, wire: Wire | None = None
+    ) -> None:
         stamp = self._stamp(exchange) if exchange else {"source": UPSTREAM}
         reason = exchange.attempt.reason if exchange and exchange.attempt and not self._settings.shadow else None
         own_headers = _headers_of(stamp, reason)
@@ -150,12 +156,12 @@ class Gateway:
                     content = self._upstream.without_key(await response.aread())
                     _failed(exchange, response.status_code)
                     await outlet.whole(response.status_code, headers, content)
-                elif exchange is None:
+                elif exchange is None or wire is None:
                     await _relay_bytes(response, headers, outlet)
                 elif _is_stream(response):
-                    await _relay_stream(response, headers, outlet, exchange, stamp)
+                    await _relay_stream(response, headers, outlet, exchange, wire.reader(stamp))
                 else:
-                    await _relay_whole(response, headers, outlet, exchange, stamp)
+                    await _relay_whole(response, headers, outlet, exchange, wire, stamp)
         except Refusal as refusal:
             self._metrics.upstream.labels(refusal.code or refusal.status).inc()
             logger.warning(str(refusal))
@@ -173,20 +179,19 @@ async def _relay_bytes(response: httpx2.Response, headers: Headers, outlet: Outl
 
 
 async def _relay_whole(
-    response: httpx2.Response, headers: Headers, outlet: Outlet, exchange: Exchange, stamp: Json
+    response: httpx2.Response, headers: Headers, outlet: Outlet, exchange: Exchange, wire: Wire, stamp: Json
 ) -> None:
     content = await response.aread()
     exchange.status = response.status_code
-    exchange.response = _completion_in(content)
+    exchange.response = wire.completion_in(content)
     exchange.outcome = "complete" if is_finished(exchange.response) else "failed"
     await outlet.whole(response.status_code, headers, with_members(content, stamp) if exchange.response else content)
 
 
 async def _relay_stream(
-    response: httpx2.Response, headers: Headers, outlet: Outlet, exchange: Exchange, stamp: Json
+    response: httpx2.Response, headers: Headers, outlet: Outlet, exchange: Exchange, streamed: StreamReader
 ) -> None:
     """A client may hang up at the last chunk, so the reply itself tells whether it is whole."""
-    streamed = StreamedReply(stamp)
     exchange.status = response.status_code
     try:
         await outlet.begin(response.status_code, headers)
@@ -211,12 +216,6 @@ def _failed(exchange: Exchange | None, status: int) -> None:
 
 def _is_stream(response: httpx2.Response) -> bool:
     return response.headers.get("content-type", "").lower().startswith("text/event-stream")
-
-
-def _completion_in(content: bytes) -> Json | None:
-    """None for an error, which some providers send with the status 200."""
-    found = parsed(content)
-    return found if found and "choices" in found and not found.get("error") else None
 
 
 def _headers_of(stamp: Json, reason: Reason | None) -> Headers:

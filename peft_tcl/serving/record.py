@@ -7,11 +7,12 @@ import logging
 import os
 import queue
 import secrets
+import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from pathlib import Path
 
 from ..data.server_record import day_of, file_name
@@ -19,6 +20,8 @@ from ..data.server_record import day_of, file_name
 logger = logging.getLogger(__name__)
 
 AUDITS = ".audits"  # a folder in the record, with a file for each calibration and a byte for each audit
+RESPONSES = ".responses"  # another, with a folder for each day of the responses that clients may refer to
+RESPONSE_DAYS = 30  # as in OpenAI's API
 MAX_WAITING_BYTES = 64 << 20  # for a disk that does not answer
 EXPIRY_SECONDS = 3600
 CLOSING_SECONDS = 2
@@ -83,7 +86,7 @@ class Recorder:
         make_private_folder(self._folder)
         if not os.access(self._folder, os.W_OK | os.X_OK):
             raise PermissionError(f"{self._folder} cannot be written to. Pass another folder to --record.")
-        if all(day_of(path.name) or path.name == AUDITS for path in self._folder.iterdir()):
+        if all(day_of(path.name) or path.name in (AUDITS, RESPONSES) for path in self._folder.iterdir()):
             with suppress(PermissionError):  # It is another's, such as a mounted volume.
                 self._folder.chmod(0o700)
         self._expire()
@@ -118,6 +121,7 @@ class Recorder:
 
     def _expire(self) -> None:
         today = datetime.now(UTC).date()
+        self._expire_responses(today)
         names = []
         with suppress(OSError):  # as when the folder is gone, which writing to it reports
             names = os.listdir(self._folder)
@@ -131,3 +135,13 @@ class Recorder:
                 logger.error(f"A file of the record is past its age, and cannot be deleted: {error}")
             else:
                 logger.info(f"Deleted {name}, which is older than --record-days {self._days}.")
+
+    def _expire_responses(self, today: date) -> None:
+        for folder in self._folder.glob(f"{RESPONSES}/*"):
+            try:
+                if (today - date.fromisoformat(folder.name)).days > min(self._days, RESPONSE_DAYS):
+                    shutil.rmtree(folder)
+            except (ValueError, FileNotFoundError):  # It is not ours, or another server has deleted it.
+                continue
+            except OSError as error:
+                logger.error(f"Stored responses are past their age, and cannot be deleted: {error}")

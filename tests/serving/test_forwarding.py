@@ -150,7 +150,7 @@ def test_a_client_that_leaves_cancels_the_request(bare):
             with pytest.raises(httpx2.ReadTimeout):
                 own.post(f"/v1/{path}", json=body, headers=told("silent"), timeout=0.5)
     eventually(lambda: bare.upstream.left == 3)
-    assert [(line["outcome"], line["response"]) for line in bare.lines(2)] == [("dropped", None)] * 2
+    assert [(line["outcome"], line["response"]) for line in bare.lines(3)] == [("dropped", None)] * 3
 
 
 def test_a_body_beyond_the_banks_limit_is_forwarded_up_to_the_larger_one(tmp_path):
