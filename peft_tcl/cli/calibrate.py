@@ -69,7 +69,10 @@ def run(args: Namespace) -> Result:
             # --router-encoder is for this run.
             bank.config.router_encoder = open_bank(folder).bank.config.router_encoder
             save_bank(model, output, own_tokenizer(tokenizer))
-    return Result({"bank": output, "tasks": calibration_data(found)}, list(calibration_lines(found)))
+    lines = list(calibration_lines(found))
+    if any(each.threshold is not None for each in found.values()):
+        lines.append("This holds only for unlearned examples. A random sample of learned ones goes unnoticed.")
+    return Result({"bank": output, "tasks": calibration_data(found)}, lines)
 
 
 def _examples(args: Namespace) -> list[Row]:

@@ -30,6 +30,7 @@ from ..evaluation.prediction import Options, Row, without_labels
 from ..evaluation.report import Summary, render_report, summarise
 from ..evaluation.scores import LOWER_IS_BETTER
 from ..evaluation.validity import calibrations
+from ..overlap.search import warn_of_recorded_overlap
 from ..routing.router import Router
 from ..utils.files import write_whole
 from . import devices, flags
@@ -178,8 +179,6 @@ def _of_candidate(examples: Sequence[Row], args: Namespace, accelerator: Acceler
 
 def _check_overlap(router: Router, examples: Sequence[Row], args: Namespace) -> None:
     """Examples that the bank has learned get a warning. A gate refuses them, since it would pass on any."""
-    from ..training.overlap import warn_of_recorded_overlap
-
     bank = require_bank(router.model)
     if args.max_examples:  # A sample has no block.
         examples = _examples(Namespace(**vars(args) | {"max_examples": None}), bank.task_names)
@@ -187,5 +186,4 @@ def _check_overlap(router: Router, examples: Sequence[Row], args: Namespace) -> 
         check_unlearned(bank, bank.task_names, examples)
         check_uncorrected(args.data, bank, router.tokenizer)
         return
-    for task in bank.task_names:
-        warn_of_recorded_overlap(bank, task, examples)
+    warn_of_recorded_overlap(bank, bank.task_names, examples)
