@@ -6,7 +6,8 @@ has the start and end ids, the separator, the chat template, and a fixed sentenc
 
 A task's info has its `examples` and `metrics`, a masked task's `adapter`, SAPT's `attention`, and the keys that are
 named below. `data_blocks` maps digests of blocks of at least 16 different training examples to their sizes; a digest is
-the SHA-256 of the sum of the examples' own. Format version 1 lacks `uncounted`, and the schemas' `shared`.
+the SHA-256 of the sum of the examples' own. `record_lines` maps a digest of the name of each file of a server's record
+to the last line that was learned. Format version 1 lacks `uncounted`, and the schemas' `shared`.
 """
 
 from __future__ import annotations

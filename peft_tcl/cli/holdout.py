@@ -26,7 +26,7 @@ from ..evaluation.calibration import RISK, calibrate, check_targets
 from ..evaluation.prediction import Row
 from ..evaluation.scores import gist
 from ..evaluation.validity import calibrations
-from ..overlap.fingerprints import HOLDOUT, is_held_out
+from ..overlap.fingerprints import HELD_OUT, HOLDOUT, is_held_out
 from ..overlap.search import tasks_with_held_out
 from ..routing.turns import user_turns
 from . import flags
@@ -75,7 +75,7 @@ class Holdout:
         for position, row in enumerate(dataset):
             # A broken row is left to the trainer, which skips it and says so.
             if is_held_out(row, self._share) and (not row.get("messages") or _messages_of(row)):
-                self.rows.append(row)
+                self.rows.append({**row, HELD_OUT: True})
             else:
                 kept.append(position)
         if len(dataset) and not kept:

@@ -14,8 +14,10 @@ from ..chat.messages import Message
 from ..chat.notes import Notes
 from ..chat.records import conversation_of
 from ..formats.state_tracking.dialogues import Dialogue, turns_to_json
+from .places import RecordLine, record_line
 
 HOLDOUT = 0.2  # the share of conversations that is kept out of training, to calibrate on
+HELD_OUT = "is_held_out"  # a key of a row that this very run has kept out
 _NOT_CONTENT = {"task", "place", "dialogue_id", "kind"}
 
 Example = Mapping[str, object] | Dialogue
@@ -31,6 +33,7 @@ class Fingerprint:
             words before them. That is the same however the conversation is cut into rows.
         rank: From 0 to 1. It is held out under any share above this.
         literal_rank: The same by the text of its cell, by which stored banks may have been split.
+        line: Where a server's record has it, unless it is `HELD_OUT`.
     """
 
     task: object
@@ -38,6 +41,7 @@ class Fingerprint:
     calls: Sequence[tuple[frozenset[str], int]] = ()
     rank: float = 1.0
     literal_rank: float = 1.0
+    line: RecordLine | None = None
 
 
 def fingerprint(example: Example) -> Fingerprint:
@@ -60,6 +64,7 @@ def fingerprint(example: Example) -> Fingerprint:
         calls=_calls(messages),
         rank=_rank(example.get("dialogue_id") or request),
         literal_rank=_rank(example.get("dialogue_id") or example.get("messages") or example.get("prompt")),
+        line=None if example.get(HELD_OUT) else record_line(example),
     )
 
 

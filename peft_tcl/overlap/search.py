@@ -1,10 +1,11 @@
 """Find training examples among those that tasks are tested on.
 
-A bank keeps no hash of one example. It keeps digests of blocks of them.
+A bank keeps no hash of one example. It keeps digests of blocks of them, and how far it has read each file of a record.
 """
 
 from __future__ import annotations
 
+import hashlib
 import logging
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,10 +15,11 @@ from ..chat.tools import Toolset
 from ..utils.grouping import grouped
 from .blocks import MOST_BLOCKS, blocks_of, in_blocks
 from .fingerprints import HOLDOUT, Example, Fingerprint, fingerprint
+from .places import RecordLine
 
 logger = logging.getLogger(__name__)
 
-DATA_BLOCKS = "data_blocks"  # a key of a task's info
+DATA_BLOCKS, RECORD_LINES = "data_blocks", "record_lines"  # keys of a task's info
 KEPT_BLOCKS = 32 * MOST_BLOCKS  # of a task, with its updates
 SHARES = [step / 20 for step in range(11)]  # that training may have held out, and that then lie between a block's rows
 NOTABLE_SHARE = 0.05  # of an evaluation set. Logs repeat a few short requests by themselves.
@@ -44,13 +46,18 @@ def record_learned(bank: Bank, task: str, train: Iterable[Example]) -> None:
     if blocks:
         earlier = info.get(DATA_BLOCKS, {})
         bank.record(task, {DATA_BLOCKS: dict(list((earlier | blocks).items())[-KEPT_BLOCKS:])})
+    last_lines = dict(info.get(RECORD_LINES, {}))
+    for line in filter(None, (each.line for each in examples)):
+        last_lines[_file_digest(line)] = max(line.number, last_lines.get(_file_digest(line), 0))
+    if last_lines:
+        bank.record(task, {RECORD_LINES: last_lines})
 
 
 def recorded_overlap(bank: Bank, tasks: Iterable[str], evaluated: Iterable[Example]) -> dict[str, Overlap]:
     """For each of the tasks that is known to have learned some of the examples."""
-    tasks = [task for task in tasks if DATA_BLOCKS in bank.task_info(task)]
+    tasks = [task for task in tasks if bank.task_info(task).keys() & {DATA_BLOCKS, RECORD_LINES}]
     examples = list(map(fingerprint, evaluated)) if tasks else []
-    overlaps = {task: _by_blocks(bank, task, examples) for task in tasks}
+    overlaps = {task: _by_lines(bank, task, examples) or _by_blocks(bank, task, examples) for task in tasks}
     return {task: overlap for task, overlap in overlaps.items() if overlap}
 
 
@@ -75,6 +82,14 @@ def warn_of_overlap(task: str, train: Iterable[Example], evaluated: Iterable[Exa
 def warn_of_recorded_overlap(bank: Bank, tasks: Iterable[str], evaluated: Iterable[Example]) -> None:
     for task, overlap in recorded_overlap(bank, tasks, evaluated).items():
         _warn(task, overlap)
+
+
+def _by_lines(bank: Bank, task: str, examples: Sequence[Fingerprint]) -> Overlap | None:
+    """A record is read as a sample, which has no block."""
+    last_lines = bank.task_info(task).get(RECORD_LINES, {})
+    lines = filter(None, (each.line for each in examples)) if last_lines else ()
+    learned = sum(line.number <= last_lines.get(_file_digest(line), 0) for line in lines)
+    return Overlap(learned, len(examples)) if learned else None
 
 
 def _by_blocks(bank: Bank, task: str, examples: Sequence[Fingerprint]) -> Overlap | None:
@@ -110,6 +125,11 @@ def _hashes(examples: Iterable[Fingerprint], tools: Container[str] | None) -> li
     if tools is None:
         return [each.whole for each in examples]
     return [call for each in examples for names, call in each.calls if any(name in tools for name in names)]
+
+
+def _file_digest(line: RecordLine) -> str:
+    """The name would tell the day."""
+    return hashlib.sha256(line.file.encode()).hexdigest()[:16]
 
 
 def _warn(task: str, overlap: Overlap) -> None:

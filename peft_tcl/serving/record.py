@@ -58,8 +58,8 @@ class Recorder:
         self._folder = folder
         self._days = days
         self._on_line = on_line
-        self._writer = secrets.token_hex(4)
-        self._lines: queue.SimpleQueue[tuple[str, bytes] | None] = queue.SimpleQueue()
+        self._paths: dict[date, Path] = {}
+        self._lines: queue.SimpleQueue[tuple[date, bytes] | None] = queue.SimpleQueue()
         self._given_bytes = 0  # Only the caller's thread changes this, and only the writing one the next.
         self._done_bytes = 0
         self._is_failing = False
@@ -73,7 +73,7 @@ class Recorder:
         if self._given_bytes - self._done_bytes > MAX_WAITING_BYTES:
             return self._ended("the disk does not keep up")
         self._given_bytes += len(line)
-        self._lines.put((file_name(when.date(), self._writer), line))
+        self._lines.put((when.date(), line))
 
     def close(self) -> None:
         self._lines.put(None)
@@ -103,15 +103,21 @@ class Recorder:
                 expired_at = time.monotonic()
                 self._expire()
 
-    def _write(self, name: str, line: bytes) -> None:
+    def _write(self, day: date, line: bytes) -> None:
         try:
             make_private_folder(self._folder)
-            append(self._folder / name, line)
+            append(self._path_of(day), line)
         except OSError as error:
             self._ended(str(error))
         else:
             self._ended(None)
         self._done_bytes += len(line)
+
+    def _path_of(self, day: date) -> Path:
+        """The name of a file that was moved or deleted is not used again, since a bank knows its lines by that."""
+        if day not in self._paths or not self._paths[day].exists():
+            self._paths[day] = self._folder / file_name(day, secrets.token_hex(4))
+        return self._paths[day]
 
     def _ended(self, failure: str | None) -> None:
         if failure and not self._is_failing:

@@ -90,6 +90,15 @@ def test_rows_that_an_earlier_run_learned_are_no_holdout(bank, cli, jsonl):
         assert status == 1 and "'rides' was trained on at least 40" in log
 
 
+def test_a_record_calibrates_the_run_that_holds_out_of_it_and_its_sample_no_later_one(bank, cli, jsonl):
+    lines = [exchange(f"{RIDE} {number}", RIGHT, in_sample=number % 2 == 0) for number in range(60)]
+    data = jsonl(lines, "traffic/traffic-2026-05-02-0123abcd.jsonl").parent
+    flags = ("--discover-tasks", "--update", "--precision", 0.5, *BRIEFLY)
+    status, result, _ = cli("train", "--data", data, "--from", bank, *flags)
+    assert status == 0 and result["calibrations"]["rides"]["recorded_since"] == "2026-05-02"
+    assert "'rides' was trained on at least 30" in cli("calibrate", bank, "--data", data)[2]
+
+
 def test_a_broken_row_is_not_held_out(bank, cli, logs, jsonl):
     broken = [{"messages": [chats.user(f"Unanswered {number}")]} for number in range(3)]
     data = jsonl([*logs("rides", 40), *broken], "rides.jsonl")

@@ -2,6 +2,7 @@
 
 import json
 import random
+from datetime import date
 
 import chats
 import pytest
@@ -9,9 +10,10 @@ import tiny
 
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.chat.tools import Toolset
+from peft_tcl.data.server_record import file_name
 from peft_tcl.overlap import search
 from peft_tcl.overlap.blocks import SMALLEST_BLOCK
-from peft_tcl.overlap.fingerprints import is_held_out
+from peft_tcl.overlap.fingerprints import HELD_OUT, is_held_out
 from peft_tcl.overlap.search import record_learned, recorded_overlap, tasks_with_held_out
 
 PAIRS = [{"prompt": f"Caf\u00e9 room {number}", "completion": "Booked."} for number in range(400)]
@@ -76,6 +78,18 @@ def test_the_file_that_rows_were_held_out_of_is_found_and_they_are_not(bank, sha
     assert not recorded_overlap(bank, ["hotel"], [row for row in PAIRS if row not in learned])
     assert tasks_with_held_out(bank, PAIRS, share) == set()
     assert tasks_with_held_out(bank, PAIRS, share + 0.1) == {"hotel"}
+
+
+def test_any_sample_of_a_record_is_found_by_its_lines_and_later_lines_are_not(bank):
+    def lines(numbers, writer="0123abcd"):
+        name = file_name(date(2026, 5, 2), writer)
+        return [{**ride(number), "place": f"traffic/, {name}, line {number}"} for number in numbers]
+
+    record_learned(bank, "taxi", lines(range(1, 101)))
+    assert recorded_overlap(bank, ["taxi"], lines([7, 100, 101])) == {"taxi": (2, 3)}
+    assert not recorded_overlap(bank, ["taxi"], [*lines([101]), *lines([7], "ffffffff")])
+    assert not recorded_overlap(bank, ["taxi"], [{**row, HELD_OUT: True} for row in lines([7])])
+    assert "2026" not in json.dumps([*bank.task_info("taxi")["record_lines"]])
 
 
 @pytest.mark.parametrize(("count", "size"), [(40, 16), (2000, 63)])
