@@ -75,6 +75,6 @@ def _linears(module: nn.Module) -> list[nn.Linear | Conv1D]:
 
 def _replace(base: PreTrainedModel, linear: nn.Linear | Conv1D, product: Float16Product | Int8Product) -> None:
     """The layer keeps its name, its hooks and a `weight`, by which a bank knows its base. The loss reads the head's."""
-    linear.forward = product  # type: ignore[method-assign, assignment]
+    linear.forward = product  # type: ignore[method-assign]
     if is_llama_like(base) and linear is not base.get_output_embeddings():
         linear.weight.data = linear.weight.data.bfloat16()

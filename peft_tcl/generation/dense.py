@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm
 
 from ..bank.quantizing import is_llama_like
 from ..kernels.losses import causal_lm
@@ -52,7 +53,7 @@ class _Projections:
 
 
 class _Layer:
-    def __init__(self, layer: nn.Module, projections: Callable[..., _Projections]) -> None:
+    def __init__(self, layer: LlamaDecoderLayer, projections: Callable[..., _Projections]) -> None:
         attention = layer.self_attn
         self.number = attention.layer_idx
         self.width = attention.head_dim
@@ -94,7 +95,7 @@ class _Layer:
         hidden.add_(added, alpha=self.residual_scale)
 
 
-def _rms_norm(norm: nn.Module) -> Function:
+def _rms_norm(norm: LlamaRMSNorm) -> Function:
     weight = norm.weight
     shape = weight.shape
     epsilon = norm.variance_epsilon

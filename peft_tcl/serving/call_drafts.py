@@ -64,7 +64,7 @@ class CallDrafter:
     def _whole_pairs(self, text: str) -> tuple[list[str], str]:
         """The keys that have their values, and the text after those."""
         comma, colon = self._calls.separators
-        keys = []
+        keys: list[str] = []
         with suppress(ValueError, RecursionError):
             while True:
                 key, end = _decode(text, len(comma) if keys else 0)
@@ -126,7 +126,7 @@ class CallDrafter:
         """By key and as JSON, those of earlier calls and results. The latest message comes first."""
         values = defaultdict(list)
         for message in self._history:
-            objects = [call["function"]["arguments"] for call in message.get("tool_calls", ())]
+            objects: list[object] = [call["function"]["arguments"] for call in message.get("tool_calls", ())]
             with suppress(ValueError, RecursionError):
                 objects += containers(json.loads(message["content"])) if message["role"] == "tool" else ()
             for key, value in (pair for each in objects if isinstance(each, dict) for pair in each.items()):

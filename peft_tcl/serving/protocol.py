@@ -103,7 +103,7 @@ class AllowedChoice(Part):
 class Generation(Part):
     """Without a `temperature`, decoding is greedy."""
 
-    hints = HINTS
+    hints: ClassVar[tuple[str, ...]] = HINTS
 
     model: str = AUTO
     max_tokens: int | None = Field(None, ge=1)
