@@ -137,7 +137,7 @@ class ResponsesUpstream(MockUpstream):
         history = [*self._stored.get(asked.get("previous_response_id"), ()), *own]
         self.histories.append(history)
         turns = [item for item in history if item.get("type") != "reasoning" and item.get("role") != "system"]
-        output = [{"id": f"rs_{next(self._numbers)}", "type": "reasoning", "summary": []}]
+        output = [{"id": f"rs_{next(self._numbers)}", "type": "reasoning", "summary": [], "status": "completed"}]
         output += self._items(self.reply([{"role": "user", "content": _text(turns[0])}, *turns[1:]]))
         usage = {"input_tokens": 7, "output_tokens": 5, "total_tokens": 12}
         usage["input_tokens_details"] = {"cached_tokens": 0, "cache_write_tokens": 0}
@@ -158,15 +158,35 @@ class ResponsesUpstream(MockUpstream):
         return [{"id": f"item_{next(self._numbers)}", "status": "completed", **item} for item in items]
 
     def _events(self, asked):
-        """With no deltas."""
+        if "messages" in asked:
+            return super()._events(asked)
         response = self._answer(asked)
         begun = {"response": response | {"status": "in_progress", "output": [], "usage": None}}
         events = [("created", begun), ("in_progress", begun)]
         for index, item in enumerate(response["output"]):
-            events += [(f"output_item.{step}", {"output_index": index, "item": item}) for step in ("added", "done")]
+            events += [(kind, {"output_index": index, **rest}) for kind, rest in _steps(item)]
         events.append((response["status"], {"response": response}))
         whole = [{"type": f"response.{kind}", "sequence_number": at, **rest} for at, (kind, rest) in enumerate(events)]
         return [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in whole]
+
+
+def _steps(item):
+    """The events of an item, whose text comes in one piece."""
+    opened = item | {"status": "in_progress"}
+    steps = []
+    if item["type"] == "function_call":
+        opened["arguments"] = ""
+        steps = [("function_call_arguments.delta", {"delta": item["arguments"]})]
+    elif item["type"] == "message":
+        (part,) = item["content"]
+        opened["content"] = []
+        steps = [
+            ("content_part.added", {"content_index": 0, "part": part | {"text": ""}}),
+            ("output_text.delta", {"content_index": 0, "delta": part["text"], "logprobs": []}),
+            ("content_part.done", {"content_index": 0, "part": part}),
+        ]
+    steps = [(kind, {"item_id": item["id"], **rest}) for kind, rest in steps]
+    return [("output_item.added", {"item": opened}), *steps, ("output_item.done", {"item": item})]
 
 
 def _input(asked):

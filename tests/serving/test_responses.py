@@ -8,9 +8,10 @@ import pytest
 from chats import called, user
 from clients import HISTORIES, RIDE, STAY, ask, client, http, message, tool
 from fronts import tools_of
+from openai.types.responses import Response
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
-from pydantic import BaseModel
-from responses_api import checked_events, flat, made, respond, result_of
+from pydantic import BaseModel, ValidationError
+from responses_api import check, checked_events, flat, made, respond, result_of, without_ours
 
 from peft_tcl.serving.errors import Refusal
 from peft_tcl.serving.responses.request import ResponsesRequest
@@ -273,3 +274,18 @@ def test_every_kind_of_message_has_its_items(turn, kinds):
     writer.end()
     events = checked_events("".join(event(each, each["type"]) for each in writer.events()))
     assert [item["type"] for item in events[-1]["response"]["output"]] == kinds
+
+
+def test_a_malformed_call_and_a_result_in_parts_may_be_among_the_items(url):
+    *earlier, call, result = items_of(RIDE[:5])
+    parts = [{"type": "input_text", "text": result["output"], "prompt_cache_breakpoint": {"mode": "explicit"}}]
+    assert respond(url, [*earlier, call, result | {"output": parts}]).output_text == "It is booked."
+    assert respond(url, [*earlier, call | {"arguments": '{"to": "El'}, result], max_output_tokens=2).task == "rides"
+
+
+@pytest.mark.parametrize("change", [{"colour": "red"}, {"created_at": "1"}, {"usage": {"input_tokens": 1}}])
+def test_the_check_against_the_specification_is_strict(url, change):
+    with http(url) as own:
+        found = without_ours(own.post("/v1/responses", json={"input": ASK}).json())
+    with pytest.raises(ValidationError, match=next(iter(change))):
+        check(Response, found | change)
