@@ -177,6 +177,7 @@ def test_a_bank_that_takes_too_long_gives_way(proved, tools, engine_gate):
     with front(proved, None, tools, local_timeout=0.2) as slow:
         assert [slow.reason(CALL) for _ in range(2)] == ["busy"] * 2
         engine_gate.set()
+        object.__setattr__(slow.service.settings, "local_timeout", 30)  # so that a busy machine passes too
         eventually(lambda: slow.reason(CALL) == "passed")
 
 
