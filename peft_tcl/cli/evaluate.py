@@ -30,7 +30,7 @@ from ..evaluation.prediction import Options, Row, without_labels
 from ..evaluation.report import Summary, render_report, summarise
 from ..evaluation.scores import LOWER_IS_BETTER
 from ..evaluation.validity import calibrations
-from ..overlap.search import warn_of_recorded_overlap
+from ..overlap.search import warn_of_recorded_overlap, warn_of_unknown_data
 from ..routing.router import Router
 from ..utils.files import write_whole
 from . import devices, flags
@@ -185,5 +185,6 @@ def _check_overlap(router: Router, examples: Sequence[Row], args: Namespace) -> 
     if _is_gate(args):
         check_unlearned(bank, bank.task_names, examples)
         check_uncorrected(args.data, bank, router.tokenizer)
+        warn_of_unknown_data(bank, bank.task_names)
         return
     warn_of_recorded_overlap(bank, bank.task_names, examples)

@@ -17,7 +17,7 @@ from ..bank.migrations.tasks import migrate
 from ..bank.tasks import Bank, require_bank
 from ..generation.generator import Generator
 from ..overlap.places import first_day
-from ..overlap.search import recorded_overlap
+from ..overlap.search import recorded_overlap, warn_of_unknown_data
 from ..routing.router import Router
 from .binomial import Trial, interval, more_needed, proved_threshold
 from .prediction import Options, Row, cases_of, predict, without_labels
@@ -118,6 +118,7 @@ def _check_can_calibrate(router: Router, bank: Bank, tasks: Collection[str], exa
     for task in tasks:
         bank.index_of(task)
     check_unlearned(bank, tasks, examples)
+    warn_of_unknown_data(bank, tasks)
 
 
 def check_unlearned(bank: Bank, tasks: Collection[str], examples: Sequence[Row]) -> None:

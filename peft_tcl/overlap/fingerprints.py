@@ -29,6 +29,7 @@ class Fingerprint:
 
     Attributes:
         whole: The hash of all its turns.
+        literal: That of the text of its cells, by which stored banks may know it.
         calls: For each turn to be learned that calls tools: their names, and a hash of the calls and of the user's
             words before them. That is the same however the conversation is cut into rows.
         rank: From 0 to 1. It is held out under any share above this.
@@ -38,6 +39,7 @@ class Fingerprint:
 
     task: object
     whole: int
+    literal: int
     calls: Sequence[tuple[frozenset[str], int]] = ()
     rank: float = 1.0
     literal_rank: float = 1.0
@@ -47,20 +49,23 @@ class Fingerprint:
 def fingerprint(example: Example) -> Fingerprint:
     """White space, the spelling of JSON, null arguments, the ids of calls and other columns make no difference."""
     if isinstance(example, Dialogue):
-        return Fingerprint(example.task, _hash({"turns": turns_to_json(example.turns)}))
+        whole = _hash({"turns": turns_to_json(example.turns)})
+        return Fingerprint(example.task, whole, whole)
+    cells = {key: value for key, value in example.items() if key not in _NOT_CONTENT and value not in (None, "")}
     messages = _messages_of(example)
     turns = [(message["role"], _said(message)) for message in messages]
     content: object = turns
     request: object = turns
     if not turns:  # such as token ids
-        content = {key: value for key, value in example.items() if key not in _NOT_CONTENT and value not in (None, "")}
-        request = content
+        content = cells
+        request = cells
     elif [role for role, _ in turns] == ["user", "assistant"] and "tool_calls" not in messages[1]:
         request = turns[0][1]
         content = {"prompt": request, "completion": turns[1][1]}
     return Fingerprint(
         task=example.get("task"),
         whole=_hash(content),
+        literal=_hash(cells),
         calls=_calls(messages),
         rank=_rank(example.get("dialogue_id") or request),
         literal_rank=_rank(example.get("dialogue_id") or example.get("messages") or example.get("prompt")),

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ..bank.tasks import Bank
@@ -24,6 +25,8 @@ KEPT_BLOCKS = 32 * MOST_BLOCKS  # of a task, with its updates
 SHARES = [step / 20 for step in range(11)]  # that training may have held out, and that then lie between a block's rows
 NOTABLE_SHARE = 0.05  # of an evaluation set. Logs repeat a few short requests by themselves.
 
+Hashing = Callable[[Iterable[Fingerprint]], list[int]]
+
 
 class Overlap(NamedTuple):
     """How many examples a task is known to have learned, and of how many. Or the same for its calls."""
@@ -34,7 +37,7 @@ class Overlap(NamedTuple):
 
 class _Match(NamedTuple):
     examples: Sequence[Fingerprint]
-    tools: Container[str] | None  # whose calls were hashed, or None for whole examples
+    hashes: Hashing
     found: set[int]
 
 
@@ -55,7 +58,7 @@ def record_learned(bank: Bank, task: str, train: Iterable[Example]) -> None:
 
 def recorded_overlap(bank: Bank, tasks: Iterable[str], evaluated: Iterable[Example]) -> dict[str, Overlap]:
     """For each of the tasks that is known to have learned some of the examples."""
-    tasks = [task for task in tasks if bank.task_info(task).keys() & {DATA_BLOCKS, RECORD_LINES}]
+    tasks = [task for task in tasks if _has_digests(bank, task)]
     examples = list(map(fingerprint, evaluated)) if tasks else []
     overlaps = {task: _by_lines(bank, task, examples) or _by_blocks(bank, task, examples) for task in tasks}
     return {task: overlap for task, overlap in overlaps.items() if overlap}
@@ -68,20 +71,34 @@ def tasks_with_held_out(bank: Bank, whole: Iterable[Example], share: float) -> s
         task
         for task in bank.task_names
         for match in _matches(bank, task, examples)
-        if match.found.difference(_hashes((each for each in match.examples if each.rank >= share), match.tools))
+        if match.found.difference(match.hashes(each for each in match.examples if each.rank >= share))
     }
 
 
 def warn_of_overlap(task: str, train: Iterable[Example], evaluated: Iterable[Example]) -> None:
     """With the training examples in hand, every one is found."""
-    hashes = _hashes(map(fingerprint, evaluated), None)
-    shared = set(hashes).intersection(_hashes(map(fingerprint, train), None))
+    hashes = _wholes(map(fingerprint, evaluated))
+    shared = set(hashes).intersection(_wholes(map(fingerprint, train)))
     _warn(task, Overlap(sum(each in shared for each in hashes), len(hashes)))
 
 
 def warn_of_recorded_overlap(bank: Bank, tasks: Iterable[str], evaluated: Iterable[Example]) -> None:
     for task, overlap in recorded_overlap(bank, tasks, evaluated).items():
         _warn(task, overlap)
+
+
+def warn_of_unknown_data(bank: Bank, tasks: Iterable[str]) -> None:
+    """Of the tasks for which `recorded_overlap` finds nothing whatever it is given, such as imported ones."""
+    unknown = [task for task in tasks if not _has_digests(bank, task)]
+    if unknown:
+        logger.warning(
+            f"The bank has no digests of what {', '.join(map(repr, unknown))} learned, so even the whole training data "
+            "would go unnoticed. Make sure that these examples are others."
+        )
+
+
+def _has_digests(bank: Bank, task: str) -> bool:
+    return not bank.task_info(task).keys().isdisjoint((DATA_BLOCKS, RECORD_LINES))
 
 
 def _by_lines(bank: Bank, task: str, examples: Sequence[Fingerprint]) -> Overlap | None:
@@ -95,7 +112,7 @@ def _by_lines(bank: Bank, task: str, examples: Sequence[Fingerprint]) -> Overlap
 def _by_blocks(bank: Bank, task: str, examples: Sequence[Fingerprint]) -> Overlap | None:
     overlaps = []
     for match in _matches(bank, task, examples):
-        hashes = _hashes(match.examples, match.tools)
+        hashes = match.hashes(match.examples)
         overlaps.append(Overlap(sum(each in match.found for each in hashes), len(hashes)))
     return max(overlaps, key=lambda each: each.learned, default=None)
 
@@ -109,21 +126,31 @@ def _matches(bank: Bank, task: str, examples: Sequence[Fingerprint]) -> Iterator
     own = [each for each in examples if each.task not in others]
     by_label = list(grouped((each.task, each) for each in own).values())
     groups = [own, *by_label] if len(by_label) > 1 else [own]
-    ways: list[tuple[Sequence[Fingerprint], Container[str] | None]] = [(group, None) for group in groups]
+    ways: list[tuple[Sequence[Fingerprint], Hashing]] = [(group, _wholes) for group in groups]
+    if any(each.literal != each.whole for each in own):
+        ways.append((own, _literals))
     toolset = Toolset.of(bank, task)
     if toolset:  # Its tools tell its calls, whatever their label is.
-        ways += [(group, toolset.called) for group in ([own, examples] if len(own) < len(examples) else [own])]
-    for group, tools in ways:
+        calls = partial(_calls, tools=toolset.called)
+        ways += [(group, calls) for group in ([own, examples] if len(own) < len(examples) else [own])]
+    for group, hashes in ways:
         parts = [[each for each in group if each.rank >= share] for share in SHARES]
+        parts.append(sorted(group, key=lambda each: -each.rank))  # Under any other share, the learned ones come first.
         parts.append([each for each in group if each.literal_rank >= HOLDOUT])
-        found = set().union(*(in_blocks(_hashes(part, tools), blocks) for part in parts))
+        found = set().union(*(in_blocks(hashes(part), blocks) for part in parts))
         if found:
-            yield _Match(group, tools, found)
+            yield _Match(group, hashes, found)
 
 
-def _hashes(examples: Iterable[Fingerprint], tools: Container[str] | None) -> list[int]:
-    if tools is None:
-        return [each.whole for each in examples]
+def _wholes(examples: Iterable[Fingerprint]) -> list[int]:
+    return [each.whole for each in examples]
+
+
+def _literals(examples: Iterable[Fingerprint]) -> list[int]:
+    return [each.literal for each in examples]
+
+
+def _calls(examples: Iterable[Fingerprint], tools: Container[str]) -> list[int]:
     return [call for each in examples for names, call in each.calls if any(name in tools for name in names)]
 
 

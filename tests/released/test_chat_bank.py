@@ -9,6 +9,7 @@ import tiny
 
 from peft_tcl import encode_prompts, load_bank, route_by_loss
 from peft_tcl.bank.tasks import require_bank
+from peft_tcl.evaluation import calibrate
 
 FOLDER = Path(__file__).parent / "9178c5d"
 RECORDED = [json.loads(line) for line in (FOLDER / "answers.jsonl").read_text().splitlines()]
@@ -29,3 +30,9 @@ def test_a_stored_task_gets_the_same_prompts_and_gives_the_same_replies(has_new_
         for given in (None, tools):
             [out] = route_by_loss(model, tokenizer, [each["messages"]], tools=given)
             assert (out.task, out.message) == (each["task"], each["message"])
+
+
+def test_calibrating_says_that_it_cannot_know_a_stored_tasks_training_data(caplog):
+    model, tokenizer = load_bank(FOLDER / "chat", str(FOLDER / "base"))
+    calibrate(model, tokenizer, [{"messages": [*RECORDED[0]["messages"], RECORDED[0]["message"]]}])
+    assert "even the whole training data would go unnoticed" in caplog.text

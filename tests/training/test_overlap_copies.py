@@ -1,5 +1,6 @@
 """Which copies of its training data a bank knows, and that it still tells nothing of one example."""
 
+import hashlib
 import json
 import random
 from datetime import date
@@ -70,7 +71,7 @@ def test_a_shuffled_file_whose_tasks_have_other_names_is_found(bank):
     assert recorded_overlap(bank, ["hotel"], rows)["hotel"].learned == 100
 
 
-@pytest.mark.parametrize("share", [0.2, 0.35])
+@pytest.mark.parametrize("share", [0.2, 0.35, 1 / 8, 0.7])
 def test_the_file_that_rows_were_held_out_of_is_found_and_they_are_not(bank, share):
     learned = [row for row in PAIRS if not is_held_out(row, share)]
     record_learned(bank, "hotel", learned)
@@ -109,6 +110,20 @@ def test_the_blocks_of_stored_banks_are_still_found(bank):
     rides = [{"messages": json.dumps(ride(number)["messages"])} for number in range(40)]
     assert list(recorded_overlap(bank, ["hotel"], PAIRS[:40])) == ["hotel"]
     assert list(recorded_overlap(bank, ["taxi"], rides)) == ["taxi"]
+
+
+def test_so_are_those_of_the_cells_own_text(bank):
+    pairs = [{"prompt": f"Room\n{number}", "completion": "Booked."} for number in range(20)]
+    texts = (json.dumps(pair, sort_keys=True).encode() for pair in pairs)
+    total = sum(int.from_bytes(hashlib.sha256(text).digest()) for text in texts)
+    bank.record("hotel", {"data_blocks": {hashlib.sha256(hex(total).encode()).hexdigest()[:16]: 20}})
+    assert recorded_overlap(bank, ["hotel"], pairs) == {"hotel": (20, 20)}
+
+
+def test_only_a_task_with_no_digests_is_named_as_unchecked(bank, caplog):
+    record_learned(bank, "hotel", PAIRS[:20])
+    search.warn_of_unknown_data(bank, bank.task_names)
+    assert "no digests of what 'taxi' learned" in caplog.text
 
 
 def test_the_examples_are_parsed_once_for_all_tasks(bank, monkeypatch):
