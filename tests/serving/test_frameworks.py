@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from typing import Literal
 
 import pytest
@@ -39,7 +40,10 @@ def runner():
 
 
 def point_at(url, monkeypatch):
-    """The frameworks find the server in the environment."""
+    """The frameworks find the server in the environment, where the developer's own settings must not lead elsewhere."""
+    for name in list(os.environ):
+        if name.startswith(("OPENAI_", "LANGCHAIN_", "LANGSMITH_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
     settings = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "none", "NO_PROXY": "127.0.0.1"}
     settings |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "LANGSMITH_TRACING_V2": "false"}
     for name, value in settings.items():
