@@ -108,7 +108,8 @@ def _message(item: Object, number: int, note: Note | None) -> dict[str, Any]:
     if _is_hosted(kind) and note:
         note(HOSTED)
         return reply | {"weight": 0}
-    if kind and item.get("role") is None:
+    # Tools that are added in the middle have a role, and may hold the keys of other services.
+    if kind == "additional_tools" or (kind and item.get("role") is None):
         raise ValueError(f"item {number} has the type {kind!r:.40}. Only messages, functions and results can be read.")
     return {key: value for key, value in item.items() if key not in ("type", "id", "status", "phase")}
 

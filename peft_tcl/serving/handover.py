@@ -168,7 +168,7 @@ def _is_as_calibrated(request: ChatRequest, served: ServedBank | None) -> bool:
     tasks = served.bank.task_names if served else ()
     is_named = request.model != AUTO and (request.model in (BASE, *tasks) or request.model.startswith(TASK_PREFIX))
     is_steered = bool(request.frequency_penalty or request.presence_penalty or request.logit_bias)
-    is_free = request.tool_choice == "auto" and request.response_format.type == "text"
+    is_free = request.tool_choice == "auto" and not request.is_narrowed and request.response_format.type == "text"
     is_begun = role_of(request.messages[-1].get("role")) == "assistant"  # which some providers go on from
     return request.n == 1 and is_free and not (is_named or is_steered or is_begun)
 

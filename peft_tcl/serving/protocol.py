@@ -134,6 +134,12 @@ class ChatRequest(Generation):
     response_format: ResponseFormat = ResponseFormat(type="text")
     top_logprobs: Literal[0] = 0
     modalities: list[Literal["text"]] = Field([], max_length=4)
+    _is_narrowed: bool = False
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether `allowed_tools` has left some of the tools out."""
+        return self._is_narrowed
 
     @field_validator("messages")
     @classmethod
@@ -151,6 +157,7 @@ class ChatRequest(Generation):
             if name is None or name not in offered:
                 message = f"allowed_tools names {name!r:.80}, which is not among the functions in tools."
                 raise Refusal(400, message, None, "tool_choice")
+        self._is_narrowed = any(name not in names for name in offered)
         self.tool_choice = allowed.mode if names or allowed.mode == "required" else "none"
         if self.tool_choice != "none":
             self.tools = [tool for tool in self.tools or () if _name_of(tool) in names]

@@ -19,7 +19,7 @@ from ..data.server_record import day_of, file_name
 
 logger = logging.getLogger(__name__)
 
-AUDITS = ".audits"  # a folder in the record, with a file for each calibration and a byte for each audit
+AUDITS = ".audits"  # a folder in the record, with a file for each version of a task and a line for each audit
 RESPONSES = ".responses"  # another, with a folder for each day of the responses that clients may refer to
 RESPONSE_DAYS = 30  # as in OpenAI's API
 MAX_WAITING_BYTES = 64 << 20  # for a disk that does not answer

@@ -18,7 +18,8 @@ from .settings import ServeSettings
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 4  # of a kept connection. Uvicorn, and so vLLM, closes one after 5.
-GENERATING = ("chat/completions", "completions", "responses")  # the paths whose model `upstream_model` replaces
+# The paths whose model `upstream_model` replaces.
+GENERATING = ("chat/completions", "completions", "responses", "responses/compact", "responses/input_tokens")
 # A client's key may be in any header, so only these are sent on.
 SENT_ON = (
     *("accept", "content-type", "content-encoding", "user-agent", "via"),

@@ -72,6 +72,13 @@ def test_only_the_allowed_tools_are_called(bank, lenient):
         assert caught.value.param == "tool_choice"
 
 
+def test_the_upstream_answers_where_tools_are_left_out_since_calibration_offers_all(bank, tmp_path):
+    with front(calibrated(bank, tmp_path / "bank", rides=0.3), None, tools_of(bank)) as live:
+        names = [each["function"]["name"] for each in live.tools]
+        choices = [allowing("auto", *names), allowing("auto", "book_ride")]
+        assert [live.reason(RIDE[:3], tool_choice=choice) for choice in choices] == ["passed", "unsupported"]
+
+
 @pytest.mark.parametrize("arguments", MALFORMED)
 def test_an_earlier_call_may_be_malformed_and_is_shown_as_text(server, arguments):
     for options in ({}, {"tools": [tool("book_ride", to={"type": "string"})]}):

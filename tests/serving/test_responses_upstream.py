@@ -1,14 +1,17 @@
 """The Responses API in front of an upstream that knows only its own ids, and in the record."""
 
+import asyncio
 import json
 import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import httpx2
 import openai
 import pytest
 from chats import called
-from clients import RIDE, STAY, client, http
+from clients import RIDE, STAY, client, eventually, http
 from fronts import OTHER_CALL, tools_of
 from mock_upstream import told
 from responses_api import flat, made, respond, responses_front, result_of
@@ -18,6 +21,7 @@ from peft_tcl.cli import main
 from peft_tcl.data import read_examples
 from peft_tcl.serving.record import Recorder
 from peft_tcl.serving.responses import store
+from peft_tcl.serving.responses.ids import new_id
 
 CALL = RIDE[:3]  # at which `rides` calls
 
@@ -69,15 +73,17 @@ def test_a_proved_call_is_answered_here_whole_or_streamed(live):
 
 
 def test_all_else_goes_upstream_as_it_came(live):
+    mcp = {"type": "mcp", "authorization": "a-secret"}
     outside = [
         {"tool_choice": "required"},
         {"text": {"format": {"type": "json_object"}}},
-        {"tools": [*live.tools, {"type": "mcp", "authorization": "a-secret"}]},
+        {"tools": [*live.tools, mcp]},
         {"conversation": "conv_1"},
         {"prompt": {"id": "pmpt_1"}},
         {"moderation": {"model": "omni"}},
         {"previous_response_id": "resp_old"},
         {"given": [RIDE[0], {"type": "item_reference", "id": "msg_old"}, RIDE[2]]},
+        {"given": [{"type": "additional_tools", "role": "developer", "tools": [mcp]}, *CALL]},
     ]
     for fields in outside:
         response = post(live, **{"given": CALL, **fields})
@@ -91,7 +97,7 @@ def test_all_else_goes_upstream_as_it_came(live):
         )
     assert post(live, CALL, background=True).json()["model"] == "large"
     lines = live.lines(len(outside))
-    assert [line["request"] is None for line in lines] == [False] * 3 + [True, True, False, True, True]
+    assert [line["request"] is None for line in lines] == [False] * 3 + [True, True, False, True, True, True]
     assert "a-secret" not in json.dumps(lines)
     with http(live.url) as own:
         assert own.get("/v1/responses/resp_old/input_items").json()["object"] == "list"
@@ -182,6 +188,61 @@ def test_a_disk_that_fails_costs_no_answer_and_no_conversation(live, caplog):
     call = ask(live, CALL)
     assert ask(live, [result_of(call.output[0])], previous_response_id=call.id).output_text == "It is booked."
     assert "kept only in memory" in caplog.text
+
+
+def test_a_response_that_one_server_deletes_is_gone_from_the_one_that_made_it(tmp_path):
+    maker = store.Store(tmp_path)
+    key = new_id("resp")
+    asyncio.run(maker.keep({key: b"{}"}))
+    eventually(lambda: store.Store(tmp_path).get(key) == maker.get(key) == b"{}")
+    store.Store(tmp_path).remove(key)
+    eventually(lambda: maker.get(key) is None)
+
+
+def test_a_disk_that_hangs_holds_up_no_other_work_and_brings_back_nothing_deleted(tmp_path, monkeypatch):
+    answers = threading.Event()
+    append = store.append
+    monkeypatch.setattr(store, "append", lambda *given: answers.wait() and append(*given))
+    monkeypatch.setattr(store, "DISK_SECONDS", 0.05)
+    kept = store.Store(tmp_path)
+    *deleted, last = [new_id("resp") for _ in range(3)]
+
+    async def work():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        try:
+            for key in (*deleted, last):
+                await kept.keep({key: b"{}"})
+            assert await asyncio.wait_for(asyncio.to_thread(kept.get, last), 20) == b"{}"
+            for key in deleted:
+                kept.remove(key)
+        finally:
+            answers.set()
+
+    asyncio.run(work())
+    eventually(lambda: [path.name for path in tmp_path.glob(".responses/*/*")] == [last])
+
+
+def test_neither_an_audits_response_is_cached_nor_one_that_the_upstream_does_not_store(proved, tools, tmp_path):
+    with responses_front(proved, tmp_path, tools, audit_rate=1) as audited:
+
+        def is_cached(given, changes, lines):
+            audited.upstream.changes = changes
+            post(audited, given)
+            audited.lines(lines - 1)
+            reason = post(audited, RIDE[2:3], previous_response_id=changes["id"]).headers["x-peft-tcl-reason"]
+            audited.lines(lines)
+            return reason != "unsupported"
+
+        assert not is_cached(CALL, {"id": "resp_audit"}, 2)
+        assert not is_cached(RIDE[:1], {"id": "resp_unstored", "store": False}, 4)
+        assert is_cached(RIDE[:1], {"id": "resp_stored"}, 6)
+
+
+def test_the_upstreams_model_also_compacts_and_counts(proved, tools):
+    with responses_front(proved, None, tools, upstream_model="large") as live, http(live.url) as own:
+        for path in ("compact", "input_tokens"):
+            own.post(f"/v1/responses/{path}", json={"model": "auto", "input": "Hi"})
+            assert json.loads(live.upstream.seen[-1][1])["model"] == "large"
 
 
 def test_a_body_too_large_for_the_bank_still_gets_the_banks_turns(live):

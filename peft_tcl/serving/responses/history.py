@@ -23,8 +23,9 @@ _ADVICE = "It may have expired, or been made by another server or with store=fal
 
 
 def entries_of(request: Json, response: Json) -> dict[str, bytes]:
-    """What to keep of a response, by id. It is nothing if the client has said so, or has its turns elsewhere."""
-    if request.get("store") is False or request.get("conversation") or not text_at(response, "id"):
+    """What to keep of a response, by id. Nothing if either side has said so, or the client's turns are elsewhere."""
+    is_unstored = request.get("store") is False or response.get("store") is False
+    if is_unstored or request.get("conversation") or not text_at(response, "id"):
         return {}
     output = as_list(response.get("output"))
     entries = {text_at(item, "id"): item for item in output if text_at(item, "id")}

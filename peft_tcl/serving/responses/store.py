@@ -6,7 +6,8 @@ import asyncio
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -42,17 +43,21 @@ class _Recent:
             while self._bytes > MEMORY_BYTES:
                 self.remove(next(iter(self._entries)))
 
-    def remove(self, key: str) -> None:
+    def remove(self, key: str) -> bool:
+        """Whether it was there."""
         with self._lock:
-            if key in self._entries:
-                self._bytes -= len(key) + len(self._entries.pop(key)) + ENTRY_BYTES
+            if key not in self._entries:
+                return False
+            self._bytes -= len(key) + len(self._entries.pop(key)) + ENTRY_BYTES
+            return True
 
 
 class Store:
     """The upstream keeps its own, so those are only a cache. No one else has the bank's.
 
     Args:
-        record: The record's folder. The bank's are written there too, for other servers and for after a restart.
+        record: The record's folder. The bank's are moved there, for other servers and for after a restart. No copy
+            stays in memory, where it would outlast its expiry, or its deletion by another server.
     """
 
     def __init__(self, record: str | Path | None) -> None:
@@ -60,6 +65,8 @@ class Store:
         self._own = _Recent()
         self._upstreams = _Recent()
         self._is_failing = False
+        # In the event loop's own threads, a disk that does not answer would stop every request.
+        self._writer = ThreadPoolExecutor(1, "peft_tcl responses")
 
     def get(self, key: str) -> bytes | None:
         """It may wait for the disk."""
@@ -76,10 +83,10 @@ class Store:
             self._memory(key).put(key, content)
 
     async def keep(self, entries: Mapping[str, bytes]) -> None:
-        """On the disk too, unless that is full or does not answer, which fails no request."""
+        """On the disk, unless that is full or does not answer, which fails no request."""
         self.remember(entries)
-        if self._folder:
-            writing = asyncio.get_running_loop().run_in_executor(None, self._write, entries)
+        if self._folder and entries:
+            writing = asyncio.get_running_loop().run_in_executor(self._writer, self._write, list(entries))
             await asyncio.wait([writing], timeout=DISK_SECONDS)
 
     def remove(self, key: str) -> None:
@@ -97,16 +104,23 @@ class Store:
         day = day_in(key)
         return self._folder / day / key if self._folder and day else None
 
-    def _write(self, entries: Mapping[str, bytes]) -> None:
+    def _write(self, keys: Iterable[str]) -> None:
         try:
-            for key, content in entries.items():
-                path = self._path(key)
-                assert path is not None
-                make_private_folder(path.parent)
-                append(path, content)
+            for key in keys:
+                self._move_to_disk(key)
         except OSError as error:
             if not self._is_failing:
                 logger.error(f"Responses are kept only in memory, where a restart loses them: {error}")
             self._is_failing = True
         else:
             self._is_failing = False
+
+    def _move_to_disk(self, key: str) -> None:
+        """It may be deleted before or while it is written."""
+        path = self._path(key)
+        content = self._own.get(key)
+        if path and content:
+            make_private_folder(path.parent)
+            append(path, content)
+            if not self._own.remove(key):
+                path.unlink(missing_ok=True)

@@ -34,6 +34,7 @@ class ResponsesWire:
         self._given = parsed(body) if len(body) <= settings.max_body_bytes else None
         self.fields: Json | None = None
         self.size = len(body)
+        self._is_answered = False  # by the bank
         self._asked: ChatRequest | Refusal
         try:
             self._asked = self._read()
@@ -121,6 +122,7 @@ class ResponsesWire:
 
     async def _end(self) -> None:
         """It is kept before the client knows that it has ended, and so before that can refer to it."""
+        self._is_answered = True
         self._writer.end()
         await self._store.keep(entries_of(self._given or {}, self._writer.response))
 
@@ -128,7 +130,10 @@ class ResponsesWire:
         return "".join(event(each, each["type"]) for each in self._writer.events())
 
     def _remember(self, response: Json) -> None:
-        """The upstream's, so that the bank and the record can follow a client that refers to it."""
-        if self._given and not self._given.get("prompt") and response.get("status") in ENDED:
+        """The upstream's, so that the bank and the record can follow a client that refers to it.
+
+        Not an audit's, whose id no client gets, and which so none could delete.
+        """
+        if self._given and not (self._is_answered or self._given.get("prompt")) and response.get("status") in ENDED:
             with suppress(RecursionError):
                 self._store.remember(entries_of(self._given, response))
