@@ -6,6 +6,7 @@ A pass over a few tokens waits for its weights to come from memory, so smaller w
 from __future__ import annotations
 
 import math
+import platform
 import warnings
 from functools import cache
 from typing import Self
@@ -19,7 +20,8 @@ WEIGHT_LIMIT = 127
 
 
 def has_fbgemm() -> bool:
-    return torch.backends.quantized.engine in ("x86", "fbgemm")
+    """PyTorch 2.11 names the x86 engine on ARM too, where its kernels then fail."""
+    return platform.machine().lower() in ("x86_64", "amd64") and torch.backends.quantized.engine in ("x86", "fbgemm")
 
 
 def fits_float16(weight: torch.Tensor) -> bool:
