@@ -68,7 +68,8 @@ class PrefixStore:
                 starts = [each for each in kept if each.is_start]
                 others = [each for each in kept if not each.is_start]
                 kept.remove(starts[0] if self._load(starts) > 0.5 else others[0])
-            self._prefixes = kept
+            if new in kept:  # Else the others would have gone for nothing.
+                self._prefixes = kept
 
     def _load(self, prefixes: Sequence[_Prefix]) -> float:
         """The share of the room that they take."""

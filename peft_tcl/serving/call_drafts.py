@@ -45,6 +45,7 @@ class CallDrafter:
         self._calls = calls
         self._schemas = {name: schema for name, schema in toolset.schemas.items() if name in toolset.called}
         self._history = history[::-1]
+        self._enums: dict[int, list[str]] = {}  # as JSON, by the identity of the schema's list
 
     def following(self, text: str) -> Iterator[Piece] | None:
         """What comes after a reply's `text`, as far as it can be guessed. None outside a call's top level."""
@@ -105,7 +106,7 @@ class CallDrafter:
             value = next((each for each in own if each.startswith(begun)), None)
             return None if value is None else Piece(value[len(begun) :], KNOWN_VALUE)
         others = (value for values in self._values.values() for value in values)
-        for value in (*own, *map(_dumps, schema.get("enum", ())), *others):
+        for value in chain(own, self._listed(schema.get("enum", ())), others):
             if value.startswith(begun):
                 return Piece(value[len(begun) :], REST_OF_VALUE)
         if not begun.startswith('"'):
@@ -115,6 +116,11 @@ class CallDrafter:
             if found:
                 return Piece(f'{found[1]}"', REST_OF_VALUE)
         return Piece('"', END_OF_VALUE)
+
+    def _listed(self, enum: Sequence[object]) -> list[str]:
+        if id(enum) not in self._enums:
+            self._enums[id(enum)] = list(map(_dumps, enum))
+        return self._enums[id(enum)]
 
     @cached_property
     def _last_arguments(self) -> dict[str, dict[str, object]]:

@@ -44,6 +44,7 @@ class _Run:
     sampler: Sampler
     past: Past = field(default_factory=Past)
     speculator: Speculator | None = None
+    guesses: bool = True
 
     @property
     def tokens(self) -> list[int]:
@@ -156,7 +157,7 @@ class LocalEngine:
             new = run.tokens[run.past.length :]
             task = run.sequence.plan.task
             if len(new) <= max(room, 1):
-                guess = self._guess(run, len(runs))
+                guess = self._guess(run, len(runs)) if run.guesses else []
                 fed.append((run, Feed(run.past, new + guess, task, 1 + len(guess))))
             elif room > 0:
                 fed.append((run, Feed(run.past, new[:room], task, 0)))
@@ -177,10 +178,15 @@ class LocalEngine:
         """A guess is worth its token if it is likely enough to save this reply's share of a pass."""
         plan = run.sequence.plan
         pass_tokens = CPU_PASS_TOKENS if plan.served.router.model.device.type == "cpu" else ACCELERATOR_PASS_TOKENS
-        run.speculator = run.speculator or Speculator(plan, self._replies)
-        run.speculator.begin(run.sequence.ids, floor=replies / (replies + pass_tokens))
         risked = GUESSED_TOKENS * self.looks_up
-        return run.sequence.guess(run.speculator.following, risked, GUESSED_TOKENS * self.skips_forced)
+        try:
+            run.speculator = run.speculator or Speculator(plan, self._replies)
+            run.speculator.begin(run.sequence.ids, floor=replies / (replies + pass_tokens))
+            return run.sequence.guess(run.speculator.following, risked, GUESSED_TOKENS * self.skips_forced)
+        except Exception:  # Guesses read a client's text and schemas, and an error here would fail the whole pass.
+            logger.exception("A guess failed, so this reply goes on without any.")
+            run.guesses = False
+            return []
 
 
 def _common_preamble(run: _Run, other: _Run) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from ..chat.tokens import tokenised
 from ..formats.chat import ChatFormat
@@ -13,6 +14,7 @@ from .sequence import Owner, Plan
 MAX_OWNERS = 1024  # whose replies are kept
 REPLIES = 8  # of each
 MATCHED = {6: 0.9, 3: 0.7, 2: 0.5, 1: 0.3}  # the rough chance that what followed so many tokens before follows again
+DRAFTED_CHARACTERS = 1024  # for one pass, which is more than it can check
 START = chr(0x10FFFF)  # of a reply
 
 
@@ -42,6 +44,7 @@ class Speculator:
         self._drafter = None
         if isinstance(plan.format, ChatFormat) and (calls := plan.format.syntax.calls) and not calls.notation:
             self._syntax = plan.format.syntax
+            self._vocab_size = plan.served.router.model.config.get_text_config().vocab_size
             self._drafter = CallDrafter(calls, plan.format.offer.toolset, plan.prompt.messages)
         self.begin([], 1.0)
 
@@ -72,13 +75,16 @@ class Speculator:
         pieces = self._drafter.following(text)
         if pieces is None:
             return None
-        whole = text
+        draft = ""
         for piece in pieces:
             if not self._takes(piece.chance):
                 break
-            whole += piece.text
-        tokens, [(_, written)] = tokenised(self._syntax.template.tokenizer, whole.rstrip(" "), [(0, len(text))])
-        return tokens[written:]
+            draft += piece.text
+        # A result's JSON may spell half of a character, which no tokenizer takes, or a token that the model lacks.
+        draft = draft[:DRAFTED_CHARACTERS].encode(errors="ignore").decode()
+        whole = (text + draft).rstrip(" ")
+        tokens, [(_, written)] = tokenised(self._syntax.template.tokenizer, whole, [(0, min(len(text), len(whole)))])
+        return list(takewhile(lambda token: token < self._vocab_size, tokens[written:]))
 
     def _looked_up(self, reply: str) -> int | None:
         for size, chance in MATCHED.items():
