@@ -35,6 +35,7 @@ TEXT_MODELS = {
     "mamba": ("mamba", {"state_size": 4}),
     "mamba2": ("mamba2", {"state_size": 4, "num_heads": 4, "n_groups": 1, "chunk_size": 16}),
     "rwkv": ("rwkv", {}),
+    "recurrent_gemma": ("recurrent_gemma", {"block_types": ["recurrent", "attention"], "lru_width": 32}),
     "longrope": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 12}),
 }
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

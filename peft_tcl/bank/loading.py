@@ -183,6 +183,8 @@ def load_base(
     device = pick_device(device)
     dtype = pick_dtype(dtype, device, config.dtype)
     base = auto_class(config).from_pretrained(name, revision=revision, dtype=dtype)
+    if config.model_type == "rwkv":  # Outside training it would halve some weights in place, but no adapter or copy.
+        base.config.rescale_every = 0
     if not fsdp_is_launched():  # under which it may not fit, and is moved as it is sharded
         base.to(device)
     return base, load_tokenizer(tokenizer_folder, name, revision)

@@ -57,6 +57,13 @@ def halve_weights(base: PreTrainedModel) -> None:
             _replace(base, linear, Float16Product(linear.weight.detach(), linear.bias))
 
 
+def restore_head(base: PreTrainedModel) -> None:
+    """Before its weights are replaced, since a product has a copy of the old ones."""
+    head = base.get_output_embeddings()
+    if head is not None and isinstance(head.forward, Float16Product | Int8Product):
+        del head.forward
+
+
 def is_int8(model: nn.Module) -> bool:
     return any(isinstance(module.forward, Int8Product) for module in model.modules())
 

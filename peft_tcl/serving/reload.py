@@ -35,6 +35,7 @@ from ..evaluation.matching import own_limit
 from ..evaluation.validity import valid_and_void
 from ..generation.dense import DenseDecoder
 from ..generation.generator import Generator
+from ..generation.module_states import separate_states
 from ..generation.packing import IMPLEMENTATION, check_packing, dense_decoder, prepare
 from ..generation.rotations import guard_rotations
 from ..routing.router import RoutedOutput, Router
@@ -192,7 +193,7 @@ class Reloader:
                 self._base = self._load_base(config)
                 self._is_base_kept = keeps_base(config)
             base, tokenizer = self._base
-            shared = (*base.parameters(), *base.buffers()) if keeps_base(config) else ()
+            shared = _left_alone(base, saved) if keeps_base(config) else []
             model = copy.deepcopy(base, {id(each): each for each in shared})
             if is_local:
                 model = PeftModel.from_pretrained(model, folder, config=config, torch_device="cpu")
@@ -225,6 +226,7 @@ class Reloader:
         if settings.engine == "local":
             base, tokenizer = load_base(name, revision, self._folder, device=settings.device, dtype=settings.dtype)
             guard_rotations(base)
+            separate_states(base)
             check_quantize(settings.quantize, config)
             if settings.quantize:
                 round_to_int8(base)
@@ -239,6 +241,13 @@ class Reloader:
         with suppress(OSError):
             shell.generation_config = GenerationConfig.from_pretrained(name, revision=revision)
         return shell, load_tokenizer(self._folder, name, revision)
+
+
+def _left_alone(base: PreTrainedModel, saved: DetachedBank) -> list[torch.Tensor]:
+    """The base's tensors, less any embeddings that the bank brings, which loading it writes over."""
+    own = saved.weights()
+    weights = [weight for name, weight in base.named_parameters() if f"base_model.model.{name}" not in own]
+    return [*weights, *base.buffers()]
 
 
 def _packs(router: Router) -> bool:

@@ -91,6 +91,8 @@ class UnbatchedEngine:
                 raise Refusal(400, "This bank has replaced its base model's weights. Ask for a task.") from error
 
         def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            if sequence.response:  # On MPS, `generate` takes one more step after it is told to stop.
+                return logits
             sampler.advance(logits.float().cpu())
             only = torch.full_like(logits, -torch.inf)
             only[0, sequence.ids[-1]] = 0

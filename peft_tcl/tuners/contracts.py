@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from ..bank.config import BankConfig
 from ..bank.manifest import damaged
+from ..bank.quantizing import restore_head
 from ..bank.rows import check_memory
 from ..bank.tasks import Bank
 
@@ -68,6 +69,7 @@ def resize_embeddings(model: PreTrainedModel, rows: int) -> None:
     table = model.get_input_embeddings().weight
     if type(rows) is not int or rows < 1:
         raise damaged(f"its embeddings cannot have {rows!r} rows")
+    restore_head(model)
     if rows != len(table):
         check_memory(8 * rows * table.shape[1], f"Embeddings of {rows:,} tokens", "Is the bank's config damaged?")
         with torch.random.fork_rng(devices=[]):

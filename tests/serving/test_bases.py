@@ -22,7 +22,7 @@ from peft_tcl.serving import local
 
 PROMPTS = ["bed room", "cab fare ride driver cab", "suite night night room bed suite room night bed night bed room"]
 QUICK = ["granite4_h", "qwen3_5", "lfm2", "mamba", "bloom"]
-OTHERS = ["mamba2", "rwkv", "gptj", "openai-gpt", *families.WRAPPERS]
+OTHERS = ["mamba2", "rwkv", "recurrent_gemma", "gptj", "openai-gpt", *families.WRAPPERS]
 
 
 def save(folder, family, config=None, tokenizer=None, **sizes):
