@@ -167,6 +167,7 @@ class DenseDecoder:
         return (chosen[:, None, None] != self._owners).to(self._base.device)
 
     def _take_up(self, tasks: list[str]) -> None:
+        self._tasks = [""]  # No task has that name, so a failure on the way leaves none at hand.
         factors = [self._bank.factors_of(task) for task in tasks]
         dtype = self._base.dtype
         for each in self._projections:

@@ -21,7 +21,9 @@ WEIGHT_LIMIT = 127
 
 def has_fbgemm() -> bool:
     """PyTorch 2.11 names the x86 engine on ARM too, where its kernels then fail."""
-    return platform.machine().lower() in ("x86_64", "amd64") and torch.backends.quantized.engine in ("x86", "fbgemm")
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    has_kernels = hasattr(torch.ops.quantized, "linear_dynamic_fp16")  # which a later PyTorch may drop
+    return is_x86 and has_kernels and torch.backends.quantized.engine in ("x86", "fbgemm")
 
 
 def fits_float16(weight: torch.Tensor) -> bool:
