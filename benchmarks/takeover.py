@@ -122,7 +122,7 @@ def our_month(args, month: Month) -> dict:
 
 def peer_calls(args, lora: Path, conversations: list[list[dict]], month: Month) -> list[dict | None]:
     """For each turn on which the peer calls: its message, its confidence, and the service of its tool."""
-    model = PeftModel.from_pretrained(load_base(args), lora, autocast_adapter_dtype=False)
+    model = PeftModel.from_pretrained(load_base(args), lora, autocast_adapter_dtype=False).merge_and_unload()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     texts = [render(tokenizer, history, month.tools, True) for _, history, _ in turns_of(conversations)]
     opener = tokenizer.encode(CALL_TAG, add_special_tokens=False)[0]

@@ -15,10 +15,14 @@ from ..chat.notes import Notes
 from ..chat.prompts import Prompt
 from ..chat.records import RejectedRow, conversation_of
 from ..chat.replies import Response
+from ..generation.dense import DenseDecoder
 from ..generation.dispatch import Dispatcher, Job
 from ..generation.generator import Generator
+from ..generation.packing import dense_decoder, longest_packed
 from ..routing.router import RoutedOutput, Router
+from ..routing.tasks import without_dropout
 from ..routing.turns import user_turns
+from ..tuners.sharding import is_sharded
 from ..utils.grouping import grouped
 from .matching import match, own_limit
 
@@ -126,7 +130,7 @@ def predict(
     The model is run once for each task and prompt, and not at all for those in the `cache`, which gains the new ones.
     """
     cache = cache or Cache()
-    generator = Generator(router)
+    generator = Generator(router, _decoder(router, options))
     generation, new_tokens = generator.options(
         {"max_new_tokens": options.max_new_tokens, "num_beams": options.num_beams}
     )
@@ -180,6 +184,15 @@ def predict(
             elif routes:
                 rows[number].update(routed_prediction=None if "expected" in rows[number] else "", confidence=0.0)
     return rows
+
+
+def _decoder(router: Router, options: Options) -> DenseDecoder | None:
+    """For chat logs on a CPU. An accelerator is better served by padded batches."""
+    is_local = router.model.device.type == "cpu" and not is_sharded(router.model)
+    if not (is_local and router.toolsets and options.max_new_tokens and options.num_beams == 1):
+        return None
+    with without_dropout(router.model):
+        return None if longest_packed(router.model) else dense_decoder(router)
 
 
 class _Answers:

@@ -28,8 +28,12 @@ from ..utils.grouping import grouped
 from .confidence import Likelihoods
 from .constraints import Constraint, GrammarProcessor, ends_line, without_tokens
 from .decoding import Processor, generate, safe_batches
+from .dense import DenseDecoder
+from .greedy import GreedyReply, write_greedily
 from .options import CHAT_NEW_TOKENS, default_new_tokens, generation_options
 from .prefix_cache import PrefixCache
+
+RUN_BATCHES = 16  # whose replies join and leave the same passes, in one process
 
 
 class Request(NamedTuple):
@@ -57,10 +61,14 @@ class Continuation(NamedTuple):
 
 
 class Generator:
-    """Knows each task's format, and generates under it. It holds for as long as its router does."""
+    """Knows each task's format, and generates under it. It holds for as long as its router does.
 
-    def __init__(self, router: Router) -> None:
+    With a `decoder` it serves one thread, and decodes greedily whatever the options, as the server does by default.
+    """
+
+    def __init__(self, router: Router, decoder: DenseDecoder | None = None) -> None:
         self.router = router
+        self._decoder = decoder
         self.model = router.model
         self.tokenizer = router.tokenizer
         self._own_offers: dict[str | None, Offer | None] = {}
@@ -212,6 +220,13 @@ class Generator:
         else:  # Each prompt then follows the one that it has most in common with.
             order = sorted(range(len(rows)), key=lambda index: (rows[index].task or "", rows[index].prompt.ids))
         groups = grouped((rows[index].line_tokens, index) for index in order).values()
+        if self._decoder and prefixes is not None and not any(row.line_tokens for row in rows):
+            size = RUN_BATCHES * batch_size
+            return self.router.run_batches(
+                lambda run: self._write_greedily([rows[index] for index in run], options, batch_size),
+                [order[first : first + size] for first in range(0, len(order), size)],
+                "Generating",
+            )
         batches = [group[first : first + batch_size] for group in groups for first in range(0, len(group), batch_size)]
         return self.router.run_batches(
             lambda batch: self._generate([rows[index] for index in batch], options, prefixes),
@@ -219,15 +234,27 @@ class Generator:
             "Generating",
         )
 
+    def _processors(self, batch: Sequence[Continuation], likelihoods: Likelihoods) -> list[Processor]:
+        processors: list[Processor] = [likelihoods, GrammarProcessor(self.tokenizer, [row.constraint for row in batch])]
+        if any(row.banned for row in batch):
+            processors.append(partial(without_tokens, [row.banned for row in batch]))
+        return processors
+
+    def _write_greedily(self, rows: Sequence[Continuation], options: dict[str, Any], most: int) -> list[list[Any]]:
+        assert self._decoder is not None
+        config = options["generation_config"]
+        noted = [(row, Likelihoods(1)) for row in rows]
+        replies = [GreedyReply(row.prompt.ids, row.task, self._processors([row], notes)) for row, notes in noted]
+        write_greedily(self.router, self._decoder, replies, _ends(config), config.max_new_tokens, most)
+        return [[_read(row, own.written, config, notes, 0)] for (row, notes), own in zip(noted, replies, strict=True)]
+
     def _generate(
         self, batch: Sequence[Continuation], options: dict[str, Any], prefixes: PrefixCache | None
     ) -> list[list[Any]]:
         prompts = [row.prompt for row in batch]
         tasks = [row.task for row in batch]
         likelihoods = Likelihoods(len(batch))
-        processors: list[Processor] = [likelihoods, GrammarProcessor(self.tokenizer, [row.constraint for row in batch])]
-        if any(row.banned for row in batch):
-            processors.append(partial(without_tokens, [row.banned for row in batch]))
+        processors = self._processors(batch, likelihoods)
         config = copy.deepcopy(options["generation_config"])
         config.max_new_tokens = min(config.max_new_tokens, batch[0].line_tokens or config.max_new_tokens)
         is_enough = self._has_line if batch[0].line_tokens else None
@@ -249,8 +276,13 @@ class Generator:
         return ends_line(self.tokenizer, tokens[-1])
 
 
-def _read(row: Continuation, ids: list[int], config: GenerationConfig, likelihoods: Likelihoods, number: int) -> Any:
+def _ends(config: GenerationConfig) -> set[int]:
     ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    end = next((index for index, token in enumerate(ids) if token in (*ends, config.pad_token_id)), None)
+    return {*ends, config.pad_token_id}
+
+
+def _read(row: Continuation, ids: list[int], config: GenerationConfig, likelihoods: Likelihoods, number: int) -> Any:
+    ends = _ends(config)
+    end = next((index for index, token in enumerate(ids) if token in ends), None)
     is_cut = end is None and len(ids) >= config.max_new_tokens
     return row.read(ids[:end], is_cut, likelihoods.along(number, ids if end is None else ids[: end + 1]))
