@@ -208,6 +208,14 @@ class Generator:
         """For each row, what it reads in each of its returned sequences."""
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1; got {batch_size}.")
+        if self._decoder and not any(row.line_tokens for row in rows):
+            order = _by_prefix(rows)
+            size = RUN_BATCHES * batch_size
+            return self.router.run_batches(
+                lambda run: self._write_greedily([rows[index] for index in run], options, batch_size),
+                [order[first : first + size] for first in range(0, len(order), size)],
+                "Generating",
+            )
         if options["generation_config"].stop_strings:
             options = {"tokenizer": self.tokenizer, **options}
         if prefixes is None and any(row.prompt.preamble for row in rows):
@@ -217,16 +225,9 @@ class Generator:
 
         if prefixes is None:
             order = sorted(range(len(rows)), key=lambda index: -len(rows[index].prompt.ids))
-        else:  # Each prompt then follows the one that it has most in common with.
-            order = sorted(range(len(rows)), key=lambda index: (rows[index].task or "", rows[index].prompt.ids))
+        else:
+            order = _by_prefix(rows)
         groups = grouped((rows[index].line_tokens, index) for index in order).values()
-        if self._decoder and prefixes is not None and not any(row.line_tokens for row in rows):
-            size = RUN_BATCHES * batch_size
-            return self.router.run_batches(
-                lambda run: self._write_greedily([rows[index] for index in run], options, batch_size),
-                [order[first : first + size] for first in range(0, len(order), size)],
-                "Generating",
-            )
         batches = [group[first : first + batch_size] for group in groups for first in range(0, len(group), batch_size)]
         return self.router.run_batches(
             lambda batch: self._generate([rows[index] for index in batch], options, prefixes),
@@ -274,6 +275,11 @@ class Generator:
 
     def _has_line(self, row: int, tokens: list[int]) -> bool:
         return ends_line(self.tokenizer, tokens[-1])
+
+
+def _by_prefix(rows: Sequence[Continuation]) -> list[int]:
+    """An order in which each prompt follows the one that it has most in common with."""
+    return sorted(range(len(rows)), key=lambda index: (rows[index].task or "", rows[index].prompt.ids))
 
 
 def _ends(config: GenerationConfig) -> set[int]:
