@@ -119,7 +119,8 @@ def _with_renamings(tools: list[int], functions: Sequence[Function], use: ToolUs
 def _with_fed_ones_joined(groups: list[list[int]], log: Log, functions: Sequence[Function]) -> list[list[int]]:
     """A group that mostly works on another's results is a step of it, unless those results go to other groups too.
 
-    Less is asked if the names share a subject, as `find_events` and `buy_event_tickets` do.
+    Less is asked if the names share a subject, as `find_events` and `buy_event_tickets` do, or if the descriptions
+    share one that no other group has. The latter matters in a log of one domain, where all else is little evidence.
     """
     group_of = {tool: number for number, group in enumerate(groups) for tool in group}
     using = defaultdict(set)
@@ -131,9 +132,12 @@ def _with_fed_ones_joined(groups: list[list[int]], log: Log, functions: Sequence
             if source in group_of and group_of.get(tool, group_of[source]) != group_of[source]:
                 fed[source, group_of[tool]].add(conversation)
     subjects = [name_subjects(function) for function in functions]
+    words = {tool: set(map(stem, subject_words(described(functions[tool])))) for tool in group_of}
+    groups_with = grouped((word, group_of[tool]) for tool, own in words.items() for word in own)
 
     def is_step(source: int, target: int) -> bool:
-        if any(subjects[source] & subjects[tool] for tool in groups[target]):
+        is_named_alike = any(subjects[source] & subjects[tool] for tool in groups[target])
+        if is_named_alike or any(set(groups_with[word]) == {group_of[source], target} for word in words[source]):
             return len(fed[source, target]) > FED_ALIKE * min(len(using[target]), len(using[group_of[source]])) + 1
         return len(fed[source, target]) > FED * len(using[target]) + 1
 
