@@ -98,11 +98,13 @@ def test_tools_that_share_arguments_and_no_subject_stay_apart():
     assert tool_groups(conversations, tools) == [["find_bus"], ["find_flight"]]
 
 
-@pytest.mark.parametrize(("name", "tasks"), [("pay_hotel", 1), ("pay_bill", 2)])
-def test_results_that_are_taken_now_and_then_join_tools_whose_names_share_a_subject(name, tasks):
+@pytest.mark.parametrize(
+    ("name", "place", "tasks"), [("pay_hotel", "", 1), ("pay_bill", "", 2), ("pay_bill", " at the hotel", 1)]
+)
+def test_results_that_are_taken_now_and_then_join_tools_that_share_a_subject(name, place, tasks):
     def conversation(number):
         found = [user(f"An inn {number}"), calls(("find_hotels", {})), result({"offer": f"X{number}00"})]
         return [*found, user("A cab"), *use(name, offer=f"{'XY'[number % 2]}{number}00")]
 
-    tools = [TOOLS[0], tool(name, "Charge the card with what is owed", "offer")]
+    tools = [TOOLS[0], tool(name, f"Charge the card with what is owed{place}", "offer")]
     assert len(tool_groups([conversation(number) for number in range(12)], tools)) == tasks
