@@ -9,6 +9,7 @@ and routes. It shares its cache among clients, as llama.cpp does. BASE.gguf is f
 """
 
 import argparse
+import gc
 import json
 import re
 import tempfile
@@ -89,6 +90,7 @@ def connect(url: str) -> httpx2.Client:
 @contextmanager
 def ours(args, setting: str):
     """Gives `ask(log, turn)`, and the server's `Service`."""
+    gc.collect()  # the servers before this one
     settings = SETTINGS[setting] | {"shared_cache": True, "min_confidence": 0, "engine_timeout": 3600}
     with serving(args.bank, **settings) as (url, service), connect(url) as client:
         yield partial(ask_ours, args, client), service
