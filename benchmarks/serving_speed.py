@@ -1,7 +1,7 @@
 """The server's speed, beside stock PEFT and llama.cpp's own server in the same run, and what int8 does to its calls.
 
-python benchmarks/serving_speed.py calls one_pass clients --bank BANK --logs LOGS --gguf BASE.gguf --output serving.json
-python benchmarks/serving_speed.py exact --bank BANK --logs LOGS --output serving_exact.json
+python benchmarks/serving_speed.py calls one_pass --bank BANK --logs LOGS --gguf BASE.gguf --output serving.json
+python benchmarks/serving_speed.py clients exact --bank BANK --logs LOGS --output others.json
 
 BANK has LoRA tasks, and LOGS is one file of test conversations for each. The peers run the bank's own LoRAs, as
 exported. They are told the task, and given its schemas. Our server is asked over HTTP, with the tools of all tasks,
