@@ -178,11 +178,11 @@ class LocalEngine:
         """A guess is worth its token if it is likely enough to save this reply's share of a pass."""
         plan = run.sequence.plan
         pass_tokens = CPU_PASS_TOKENS if plan.served.router.model.device.type == "cpu" else ACCELERATOR_PASS_TOKENS
-        risked = GUESSED_TOKENS * self.looks_up
         try:
             run.speculator = run.speculator or Speculator(plan, self._replies)
             run.speculator.begin(run.sequence.ids, floor=replies / (replies + pass_tokens))
-            return run.sequence.guess(run.speculator.following, risked, GUESSED_TOKENS * self.skips_forced)
+            following = run.speculator.following if self.looks_up else None
+            return run.sequence.guess(following, GUESSED_TOKENS * self.skips_forced)
         except Exception:  # Guesses read a client's text and schemas, and an error here would fail the whole pass.
             logger.exception("A guess failed, so this reply goes on without any.")
             run.guesses = False

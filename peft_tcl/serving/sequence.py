@@ -165,16 +165,15 @@ class SequenceState:
             return []
         return list(self._due) or (self._matcher.compute_ff_tokens() if self._matcher else [])
 
-    def guess(self, following: Callable[[list[int]], int | None], risked: int, limit: int) -> list[int]:
-        """Up to `limit` tokens that may come next: the forced ones, and `risked` others from `following(so_far)`."""
+    def guess(self, following: Callable[[list[int]], int | None] | None, limit: int) -> list[int]:
+        """Up to `limit` tokens that may come next: the forced ones, and any others from `following(so_far)`."""
         tokens = list(self._due)
         limit = min(limit, self.max_tokens - len(self.ids) - 1)
         matcher = self._matcher and self._matcher.deep_copy()
         while len(tokens) < limit:
             more = matcher.compute_ff_tokens() if matcher else []
             if not more:
-                token = following(tokens) if risked else None
-                risked = risked - 1
+                token = following(tokens) if following else None
                 if token is None or token in self._ends:
                     break
                 more = [token]

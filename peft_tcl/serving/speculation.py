@@ -39,7 +39,6 @@ class Speculator:
     """For one reply. Each pass calls `begin`, and then `following` for each token that it might add."""
 
     def __init__(self, plan: Plan, earlier: EarlierReplies) -> None:
-        self._plan = plan
         self._texts = [_spelled(plan.prompt.ids), earlier.of(plan)]
         self._drafter = None
         if isinstance(plan.format, ChatFormat) and (calls := plan.format.syntax.calls) and not calls.notation:
