@@ -1,5 +1,6 @@
-"""Timing, memory and the record of a run, for the scripts in this folder."""
+"""The command line, timing, memory and the record of a run, for the commands in this folder."""
 
+import argparse
 import json
 import platform
 import shlex
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from importlib import import_module
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,10 @@ import torch
 
 from peft_tcl.utils.cpu import cpu_capabilities
 
-PACKAGES = ("peft-tcl", "torch", "triton", "peft", "transformers", "datasets", "liger-kernel", "cut-cross-entropy")
+PACKAGES = (
+    *("peft-tcl", "torch", "triton", "peft", "transformers", "datasets", "trl", "llguidance", "jsonschema"),
+    *("liger-kernel", "cut-cross-entropy"),
+)
 
 
 def time_ms(step: Callable[[], Any], device: str = "cpu") -> float:
@@ -51,16 +56,18 @@ def peak_bytes(step: Callable[[], Any], device: str = "cpu") -> int:
     return peak
 
 
-def profile(step: Callable[[], Any]) -> dict[str, float]:
-    """Where one step's operators spend their time on the CPU, in milliseconds."""
-    with torch.autograd.profiler.profile() as recording:
-        step()
-    times = {event.key: event.self_cpu_time_total / 1000 for event in recording.key_averages()}
-    products = sum(times.pop(f"aten::{name}", 0) for name in ("mm", "addmm", "addmm_", "bmm", "baddbmm"))
-    products += times.pop("mkldnn::_linear_pointwise", 0)
-    largest = {name: times.pop(name) for name in sorted(times, key=times.__getitem__, reverse=True)[:5]}
-    parts = {"matrix products": products, **largest, "other": sum(times.values())}
-    return {name: round(ms, 1) for name, ms in parts.items()}
+def without_local_paths(argv: list[str]) -> list[str]:
+    """A file's absolute path becomes its name, and a folder's becomes its flag in capitals, as in `--logs LOGS`."""
+    words = [part for word in argv for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    flag = ""
+    for place, word in enumerate(words):
+        path = Path(word)
+        if word.startswith("--"):
+            flag = word.removeprefix("--").replace("-", "_")
+        elif path.is_absolute():
+            is_file = path.suffix and not path.is_dir()
+            words[place] = path.name if is_file else (flag or path.name).upper()
+    return words
 
 
 def describe_run(script: str, argv: list[str], device: str = "cpu") -> dict[str, Any]:
@@ -68,7 +75,7 @@ def describe_run(script: str, argv: list[str], device: str = "cpu") -> dict[str,
     installed = {package.name.replace("_", "-"): package.version for package in [*distributions()][::-1]}
     git = ["git", "describe", "--always", "--dirty", "--abbrev=12"]
     return {
-        "command": shlex.join(["python", f"benchmarks/{Path(script).name}", *argv]),
+        "command": shlex.join(["python", f"benchmarks/{Path(script).name}", *without_local_paths(argv)]),
         "commit": subprocess.run(git, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None,
         "date": time.strftime("%Y-%m-%d"),
         "versions": {"python": platform.python_version(), "cuda": torch.version.cuda}
@@ -81,8 +88,41 @@ def describe_run(script: str, argv: list[str], device: str = "cpu") -> dict[str,
     }
 
 
-def report(script: str, output: Path, results: dict[str, Any], device: str = "cpu") -> None:
-    """Print the results, and write them with the record of this run."""
+def write_results(output: Path, run: dict[str, Any], results: Any) -> None:
+    """Print the results, and write them with the record of their run."""
     print(json.dumps(results, indent=2))
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(json.dumps({**describe_run(script, sys.argv[1:], device), "results": results}, indent=2) + "\n")
+    output.write_text(json.dumps(run | {"results": results}, indent=2) + "\n")
+
+
+def report(script: str, output: Path, results: dict[str, Any], device: str = "cpu") -> None:
+    """`write_results`, for the command line of this process."""
+    write_results(output, describe_run(script, sys.argv[1:], device), results)
+
+
+def parser_for(doc: str | None, prog: str | None = None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(prog, description=doc, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+
+def run_case(script: str, doc: str, cases: tuple[str, ...], argv: list[str], default: str | None = None) -> int:
+    """Run the case that the first argument names, which is the module `parts/<script>/<case>.py`.
+
+    That module has `add_flags(parser)`, and `run(args)`, which may return an exit status. It finds the file to write in
+    `args.output`, and the record of the run in `args.run`.
+    """
+    if default and argv and argv[0] not in (*cases, "-h", "--help"):
+        argv = [default, *argv]
+    chooser = parser_for(doc)
+    chooser.add_argument("case", choices=cases, help="each has a --help of its own")
+    name = chooser.parse_args(argv[:1]).case
+    case = import_module(f"parts.{Path(script).stem}.{name}")
+
+    parser = parser_for(case.__doc__, f"{Path(script).name} {name}")
+    parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
+    parser.set_defaults(device="cpu")
+    case.add_flags(parser)
+    args = parser.parse_args(argv[1:])
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("no GPU was found.")
+    args.run = describe_run(script, argv, args.device)
+    return case.run(args) or 0

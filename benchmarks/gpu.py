@@ -6,7 +6,6 @@
 A part that fails or runs out of time is recorded as that, and the others still run. The status is then 1.
 """
 
-import argparse
 import json
 import os
 import shlex
@@ -19,7 +18,7 @@ from typing import NamedTuple
 
 import psutil
 import torch
-from common import describe_run
+from common import describe_run, parser_for
 
 ROOT = Path(__file__).parents[1]
 TESTS = "tests/test_gpu.py tests/kernels/test_numerics.py tests/kernels/test_functional.py"
@@ -45,7 +44,7 @@ PARTS = {
         f"{KERNEL} --tokens 512 8192 --methods fused matmul eager F.linear_cross_entropy liger",
         f"{KERNEL} {SMALL} --methods fused matmul eager",
     ),
-    "tilings": Part(110, "benchmarks/tune_kernel.py --output {output}", None),
+    "tilings": Part(110, "benchmarks/kernel.py tilings --output {output}", None),
     "compiled peers": Part(165, f"{KERNEL} --tokens 8192 --shapes 768x50257 --methods fused matmul compile cce", None),
 }
 
@@ -77,7 +76,7 @@ def run_part(arguments: str, seconds: float) -> dict:
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--output", type=Path, required=True, help="the JSON file, rewritten after every part")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--rehearse", action="store_true", help="check this script without a GPU")

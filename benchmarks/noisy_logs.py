@@ -15,20 +15,23 @@ earlier one's would give the same model, and is not trained again.
 import argparse
 import hashlib
 import json
+import sys
 import tempfile
 from collections import Counter, defaultdict
 from functools import cache, partial
 from pathlib import Path
 
-from blocked_attention import use_blocked_attention
+from common import describe_run, parser_for, write_results
 from datasets import Dataset
-from noisy_logs_damage import KINDS, OLD_NAME, corrupted, functions_in, most_called, renamed
-from tool_call_changes import PLAIN
-from tool_call_ours import answerer, as_dataset, load_bank, train_task, training_options
-from tool_call_scores import paired_difference, score, share
-from tool_call_turns import scored_turns, service_tools, training_logs
-from tool_call_work import TRAINING, open_row, predict, read_lines
-from tool_calls import describe
+from parts.damaged_logs import KINDS, OLD_NAME, corrupted, functions_in, most_called, renamed
+from parts.files import as_dataset, read_lines
+from parts.shares import share
+from parts.tool_calls.blocked_attention import use_blocked_attention
+from parts.tool_calls.changes import PLAIN
+from parts.tool_calls.ours import answerer, load_bank, train_task, training_options
+from parts.tool_calls.scores import paired_difference, score
+from parts.tool_calls.turns import scored_turns, service_tools, training_logs
+from parts.tool_calls.work import TRAINING, open_row, predict
 
 from peft_tcl import ContinualTrainingArguments
 from peft_tcl.training.inputs import Encoder
@@ -102,7 +105,7 @@ def training(args) -> dict:
         digest, findings = encoded(args, as_dataset(logs), options)
         trained_as = first_with.setdefault(digest, condition)
         row = open_row(args, trained_as, (*TRAINING, "services", "rate", "no_schemas"), side="ours", tokens=digest)
-        bank = train_task(args, row / "models" / args.service, args.service, None, logs, options)
+        bank = train_task(args, row / "models" / args.service, None, as_dataset(logs), **options)
         load = cache(partial(answerer, args, bank))
         predictions[condition] = predict(args, row, args.split, PLAIN, turns, tools, load)
         scores = score(turns, predictions[condition])
@@ -131,7 +134,7 @@ STAGES = {stage.__name__: stage for stage in (screening, training)}
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("stages", nargs="+", choices=STAGES)
     parser.add_argument("--logs", type=Path, required=True, help="the output of a converter in examples/")
     parser.add_argument("--work", type=Path, help="where models and predictions are kept")
@@ -149,21 +152,17 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str]) -> None:
     parser = build_parser()
     args = parser.parse_args(argv)
     if "training" in args.stages and args.work is None:
         parser.error("`training` keeps its models in a folder. Pass it as --work.")
-    args.run = describe(args, parser, __file__)
+    args.run = describe_run(__file__, argv)
     args.services = [args.service]
     use_blocked_attention()
-    args.output.mkdir(parents=True, exist_ok=True)
     for stage in args.stages:
-        results = STAGES[stage](args)
-        print(json.dumps(results, indent=2))
-        record = json.dumps(args.run | {"results": results}, indent=2)
-        (args.output / f"noisy_logs_{stage}.json").write_text(record + "\n")
+        write_results(args.output / f"noisy_logs_{stage}.json", args.run, STAGES[stage](args))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -3,14 +3,11 @@
 python examples/snips_to_logs.py SNIPS LOGS
 python benchmarks/privacy.py planted --logs LOGS --work WORK --output planted.json
 python benchmarks/privacy.py routing --data-dir DATA --output routing.json
-python benchmarks/privacy.py grounding --logs LOGS MORE_LOGS --output grounding.json
 
-  planted    trains one bank with the defaults, and one with no protection, which shows that the search can succeed
-  routing    what the router loses by not counting rare words
-  grounding  how many logged calls have an identifier from outside their conversation, and so would be withheld
+  planted  trains one bank with the defaults, and one with no protection, which shows that the search can succeed
+  routing  what the router loses by not counting rare words
 """
 
-import argparse
 import json
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,21 +16,19 @@ from statistics import fmean
 from unittest.mock import patch
 
 import torch
-from common import report
-from datasets import Dataset
+from common import parser_for, report
+from parts.banks import by_task, clinc_rows, token_bank
+from parts.files import as_dataset
+from parts.planted_details import KINDS, TOOL, conversation, details, planted_logs
+from parts.shares import auroc, percent
 from peft import get_peft_model
-from privacy_details import KINDS, TOOL, conversation, details, planted_logs
-from routing_quality import auroc
-from routing_scorers import by_task, clinc_rows, percent, token_bank
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
 from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig, load_bank, route_by_loss, score_tasks
 from peft_tcl.bank.config import DEFAULT_ENCODER
 from peft_tcl.bank.manifest import UNCOUNTED
 from peft_tcl.bank.tasks import require_bank
-from peft_tcl.chat.messages import checked_messages
 from peft_tcl.chat.tokens import token_ids
-from peft_tcl.chat.tools import Toolset
 from peft_tcl.dialogue import load_dialogues, load_out_of_scope
 from peft_tcl.routing.ngrams import add_to_sketch
 from peft_tcl.serving import export_bank
@@ -61,14 +56,14 @@ def train(args, folder: Path, logs: list[dict], is_protected: bool) -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
     model = get_peft_model(base, TWAConfig(task_type="CAUSAL_LM", adapter_type="lora"))
-    others = read_logs(args.logs[0] / "train" / f"{OTHER_TASK}.jsonl", 200)
+    others = read_logs(args.logs / "train" / f"{OTHER_TASK}.jsonl", 200)
     # The other task is there only to give the router a choice.
     for task, own, steps in ((TASK, logs, -1), (OTHER_TASK, others, 1)):
         arguments = ContinualTrainingArguments(
             str(folder / "run"), max_steps=steps, replace_identifiers=is_protected, seed=args.seed, disable_tqdm=True
         )
         trainer = ContinualTrainer(model, arguments, processing_class=tokenizer)
-        trainer.train_task(task, Dataset.from_list([{key: json.dumps(log[key]) for key in log} for log in own]))
+        trainer.train_task(task, as_dataset(own))
     trainer.save_model(str(folder / "bank"))
     export_bank(folder / "bank", folder / "export")
 
@@ -124,7 +119,7 @@ def copied(model, tokenizer, requests: list[str], new: dict[str, list[str]]) -> 
 def planted(args) -> dict:
     random = Random(args.seed)
     values, decoys, new = (details(random, count) for count in (args.planted, args.decoys, args.new))
-    requests = [log["messages"][0]["content"] for log in read_logs(args.logs[0] / "train" / f"{TASK}.jsonl", 1000)]
+    requests = [log["messages"][0]["content"] for log in read_logs(args.logs / "train" / f"{TASK}.jsonl", 1000)]
     logs, unsaid = planted_logs(requests, values, random)
     secrets = [*unsaid, *(value for kind in KINDS for value in values[kind])]
     unseen = requests[len(logs) :]
@@ -202,27 +197,11 @@ def routed_both_ways(args, train: dict[str, list[list[str]]], asked: list[tuple]
         return results | {"unprotected": measure()}
 
 
-def grounding(args) -> dict:
-    results = {}
-    for folder in args.logs:
-        withheld = []
-        for path in sorted((folder / args.split).glob("*.jsonl")):
-            for log in map(json.loads, path.read_text().splitlines()):
-                messages, toolset = checked_messages(log["messages"]), Toolset(log["tools"])
-                for place, message in enumerate(messages):
-                    for call in message.get("tool_calls", ()):
-                        withheld.append(
-                            bool(toolset.unsaid_identifiers(call["function"]["arguments"], messages[:place]))
-                        )
-        results[folder.name] = {"calls": len(withheld), "withheld": sum(withheld)}
-    return results
-
-
 def main() -> None:
-    cases = {case.__name__: case for case in (planted, routing, grounding)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    cases = {case.__name__: case for case in (planted, routing)}
+    parser = parser_for(__doc__)
     parser.add_argument("case", choices=cases)
-    parser.add_argument("--logs", type=Path, nargs="+", help="the output of a converter in examples/")
+    parser.add_argument("--logs", type=Path, help="the output of examples/snips_to_logs.py")
     parser.add_argument("--work", type=Path, help="where banks are kept, so that a stopped run goes on")
     parser.add_argument("--data-dir", help="where the corpora are (default: download them)")
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")

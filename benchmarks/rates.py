@@ -9,7 +9,6 @@ The search doubles or halves the rate until the loss is higher on both sides. On
 finished run is kept in `WORK`, so the same command goes on where it stopped.
 """
 
-import argparse
 import json
 import math
 import tempfile
@@ -21,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import report
+from common import parser_for, report
 from datasets import Dataset
 from peft import get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PrinterCallback, set_seed
@@ -165,7 +164,7 @@ def compare(default: Run, searched: list[Run]) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--clinc", type=Path, required=True)
     parser.add_argument("--snips", type=Path, required=True)
     parser.add_argument("--work", type=Path, required=True)

@@ -20,22 +20,22 @@ made again.
 """
 
 import argparse
-from importlib.metadata import version
+import sys
 from pathlib import Path
 
-from blocked_attention import use_blocked_attention
-from common import describe_run
-from tool_call_changes import CHANGES, PLAIN
-from tool_call_ours import ours
-from tool_call_peers import base, joint, peer, search
-from tool_call_report import report
-from tool_call_turns import CORPORA
+from common import describe_run, parser_for
+from parts.tool_calls.blocked_attention import use_blocked_attention
+from parts.tool_calls.changes import CHANGES, PLAIN
+from parts.tool_calls.ours import ours
+from parts.tool_calls.peers import base, joint, peer, search
+from parts.tool_calls.report import report
+from parts.tool_calls.turns import CORPORA
 
 STAGES = {stage.__name__: stage for stage in (search, peer, joint, base, ours, report)}
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("stages", nargs="+", choices=STAGES)
     parser.add_argument("--corpus", choices=CORPORA, default="sgd")
     parser.add_argument("--logs", type=Path, required=True, help="the output of the corpus's converter")
@@ -74,25 +74,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def describe(args, parser: argparse.ArgumentParser, script: str = __file__) -> dict:
-    """The record of the run, with no local paths."""
-    argv = list(args.stages)
-    for name, value in vars(args).items():
-        if name in ("stages", "output") or value == parser.get_default(name):
-            continue
-        argv.append(f"--{name.replace('_', '-')}")
-        if isinstance(value, Path):
-            argv.append(name.upper())
-        elif isinstance(value, list):
-            argv += map(str, value)
-        elif value is not True:
-            argv.append(str(value))
-    record = describe_run(script, argv)
-    record["versions"] |= {name: version(name) for name in ("trl", "llguidance", "jsonschema")}
-    return record
-
-
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str]) -> None:
     parser = build_parser()
     args = parser.parse_args(argv)
     if "report" in args.stages and args.corpus == "sgd" and args.sgd is None:
@@ -101,7 +83,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("Changed tools are written for SGD alone. Leave out --changes.")
     if args.name in ("search", "peer", "joint", "base"):
         parser.error(f"--name {args.name} is taken by the peers. Choose another.")
-    args.run = describe(args, parser)
+    args.run = describe_run(__file__, argv)
     for name, default in CORPORA[args.corpus].items():
         if getattr(args, name) is None:
             setattr(args, name, default)
@@ -113,4 +95,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -9,19 +9,17 @@ The peer trains for `--steps`. We train afresh for growing shares of those, unti
 has a process of its own. Its time is that of the whole call, and its memory the peak beyond the loaded model.
 """
 
-import argparse
-import json
 import multiprocessing
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from random import Random
 
 import torch
-from common import report
+from common import parser_for, report
 from datasets import Dataset
-from peft import LoraConfig, PeftModel, get_peft_model
+from parts.files import as_dataset, sampled_logs
+from peft import LoraConfig, get_peft_model
 from transformers import set_seed
 
 from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig
@@ -35,16 +33,13 @@ RULE = "Answer briefly and politely, and confirm every booking with the user bef
 
 
 def read_logs(args, split, count):
-    lines = (args.logs / split / f"{args.service}.jsonl").read_text(encoding="utf-8").splitlines()
-    logs = [json.loads(line) for line in Random(0).sample(lines, min(count, len(lines)))]
+    logs = sampled_logs(args.logs, args.service, split, count)
     for log in logs:
         log["messages"][0]["content"] += " " + RULE * (args.system_tokens // 17) if args.system_tokens else ""
-    return Dataset.from_list([{column: json.dumps(value) for column, value in log.items()} for log in logs])
+    return as_dataset(logs)
 
 
-def new_bank(base, args):
-    if args.bank:
-        return PeftModel.from_pretrained(base, args.bank)
+def new_bank(base):
     config = TWAConfig(task_type="CAUSAL_LM", adapter_type="lora", rank=RANK, router_encoder=None)
     return get_peft_model(base, config)
 
@@ -52,7 +47,7 @@ def new_bank(base, args):
 def tokenised(args):
     """The training and validation rows as our trainer encodes them, with labels on the assistant's turns alone."""
     base, tokenizer = load_base(args.model)
-    encoder = Encoder(new_bank(base, args), tokenizer, ContinualTrainingArguments("unused", max_length=args.max_length))
+    encoder = Encoder(new_bank(base), tokenizer, ContinualTrainingArguments("unused", max_length=args.max_length))
     logs = {"train": read_logs(args, "train", args.dialogues), "validation": read_logs(args, "validation", args.scored)}
     (task,) = encoder.tasks({"task": logs}, {"task": False}, None)
     return [
@@ -77,7 +72,7 @@ def peer(base, tokenizer, settings, rows, args):
 
 def ours(base, tokenizer, settings, rows, args):
     arguments = ContinualTrainingArguments(**settings, prompt_loss_weight=0, call_loss_weight=1)
-    trainer = ContinualTrainer(new_bank(base, args), arguments, processing_class=tokenizer)
+    trainer = ContinualTrainer(new_bank(base), arguments, processing_class=tokenizer)
     trainer.train_task("task", read_logs(args, "train", args.dialogues))
     return trainer
 
@@ -125,10 +120,9 @@ def best_run(side, steps, rates, data, args):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
     parser.add_argument("--logs", type=Path, required=True, help="the output of examples/sgd_to_logs.py")
-    parser.add_argument("--bank", help="LoRA tasks of other services, to which we add this one")
     parser.add_argument("--service", default="RideSharing_1")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dialogues", type=int, default=1000, help="for training, at most")

@@ -53,11 +53,11 @@ def test_training_script_trains_evaluates_and_extends_a_bank(base_dir, tmp_path,
 
 
 def test_the_benchmarks_loop_and_exact_routing_agree():
-    import routing_speed
     import torch
+    from parts.routing_speed.steps import papers_loop
 
     from peft_tcl import score_tasks
 
     model, tokenizer, prompts = tiny.bank_model(), tiny.tokenizer(), ["a cab at five", "room", "two seats"]
     expected = score_tasks(model, tokenizer, prompts)
-    torch.testing.assert_close(routing_speed.papers_loop(model, tokenizer, prompts, batch_size=2), expected)
+    torch.testing.assert_close(papers_loop(model, tokenizer, prompts, batch_size=2), expected)

@@ -1,15 +1,14 @@
 import json
 
 import pytest
-import scale
+import routing_speed
 
 
 @pytest.mark.parametrize("method", ["tcl", "metaltds"])
 def test_the_scale_benchmark_reaches_its_sizes_and_memory_grows_no_faster_than_they_do(method, tmp_path, monkeypatch):
     options = ["--sizes", 6, 24, "--repeats", 1, "--width", 16, "--method", method, "--output", tmp_path / "scale.json"]
-    monkeypatch.setattr("sys.argv", ["scale.py", *map(str, options)])
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    scale.main()
+    routing_speed.main(["growth", *map(str, options)])
     results = json.loads((tmp_path / "scale.json").read_text())["results"]
     assert [(each["bank"]["tasks"], each["right"] > 0.9) for each in results["sizes"].values()] == [
         (6, True),

@@ -2,7 +2,6 @@ import copy
 import json
 import string
 
-import calibration
 import chats
 import pytest
 import takeover
@@ -53,7 +52,7 @@ def test_the_splits_let_through_the_answers_that_are_ranked_first(tmp_path):
         for number in range(100)
     ]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    calibration.main([str(tmp_path / "rows.jsonl"), f"--output={tmp_path}/out.json", "--sizes", "50", "200"])
+    takeover.main(["guarantee", str(tmp_path / "rows.jsonl"), f"--output={tmp_path}/out.json", "--sizes", "50", "200"])
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     assert (results["auroc"], results["held_out_50"]["accepted"]) == (1, 0)
     assert 70 < results["held_out_200"]["accepted"] < 84 and results["held_out_200"]["broken"] <= 5

@@ -5,19 +5,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import chats
-import greedy_decoding
 import pytest
 import tiny
-import tool_call_changes
-import tool_call_ours
-import tool_call_peers
-import tool_call_report
 import tool_calls
 import torch
-from blocked_attention import blocked_attention
-from tool_call_changes import change_turn
-from tool_call_peers import encode, parse_hermes, render
-from tool_call_scores import (
+from parts.tool_calls import changes, greedy_decoding, ours
+from parts.tool_calls import peers as tool_call_peers
+from parts.tool_calls import report as tool_call_report
+from parts.tool_calls.blocked_attention import blocked_attention
+from parts.tool_calls.changes import change_turn
+from parts.tool_calls.peers import encode, parse_hermes, render
+from parts.tool_calls.scores import (
     Turn,
     calls,
     is_exact,
@@ -267,8 +265,8 @@ def test_a_template_that_drops_tools_is_refused():
 @pytest.fixture
 def second_call(monkeypatch):
     """A call that has an earlier one in its history."""
-    monkeypatch.setitem(tool_call_changes.TOOL_NAMES, "FindBoat", "search_ferries")
-    monkeypatch.setitem(tool_call_changes.ARGUMENT_NAMES, "port", "harbour")
+    monkeypatch.setitem(changes.TOOL_NAMES, "FindBoat", "search_ferries")
+    monkeypatch.setitem(changes.ARGUMENT_NAMES, "port", "harbour")
     return replace(call_turn(position=6), gold=call_turn().gold)
 
 
@@ -394,10 +392,10 @@ def test_our_row_is_offered_the_changed_tools_and_scored_against_its_plain_turns
         )
         return [SimpleNamespace(task="Boats_1", confidence=0.05, **reply) for _ in histories]
 
-    monkeypatch.setattr(tool_call_ours, "train_task", lambda *_: None)
-    monkeypatch.setattr(tool_call_ours, "load_bank", lambda *_: (None, None))
-    monkeypatch.setattr(tool_call_ours, "route_by_loss", route_by_loss)
-    monkeypatch.setattr(tool_call_changes, "NEW_SERVICES", ["Boats_1"])
+    monkeypatch.setattr(ours, "train_task", lambda *_: None)
+    monkeypatch.setattr(ours, "load_bank", lambda *_: (None, None))
+    monkeypatch.setattr(ours, "route_by_loss", route_by_loss)
+    monkeypatch.setattr(changes, "NEW_SERVICES", ["Boats_1"])
     converter["main"]([str(corpus), str(corpus / "logs")])
     flags = ["--logs", corpus / "logs", "--work", corpus / "work", "--sgd", corpus, "--output", corpus / "out.json"]
     flags += ["--services", "Boats_1", "--changes", "plain", "renamed", "new_tool", "--changed-dialogues", 1]

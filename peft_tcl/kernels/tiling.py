@@ -44,7 +44,7 @@ def choose_tiling(
         tiling = Tiling(tokens=64, vocab=128, width=64, warps=4, stages=4)
     elif weight_dtype != dtype:  # Converting the weight takes registers, which more warps provide.
         tiling = Tiling(tokens=128, vocab=128, width=64, warps=8, stages=3)
-    elif tma:  # Within 3% of the fastest on an H100, at 8,192 tokens of either width in benchmarks/tune_kernel.py.
+    elif tma:  # Within 3% of the best on an H100, at 8,192 tokens of either width in `benchmarks/kernel.py tilings`.
         tiling = Tiling(tokens=128, vocab=256, width=64, warps=8, stages=4, tma=True)
     elif width < WIDE or backward:  # Two programs share a multiprocessor: one multiplies while the other reduces.
         tiling = Tiling(tokens=128, vocab=128, width=64, warps=4, stages=3)

@@ -18,7 +18,7 @@ QUOTED = re.compile(r'"[^"]*"|\u201c[^\u201d]*\u201d|\u00ab[^\u00bb]*\u00bb|(?<!
 PART_IN_ID = re.compile(r"_part(\d)$")
 MAX_CHARACTERS, MAX_CLAUSES = 1000, 8  # A longer turn is a document, and is left whole.
 LEAST_BYTES = 13  # of a clause that brings up a task
-SURE = 0.85  # the confidence of its route by itself. benchmarks/dispatch.py measures it.
+SURE = 0.85  # the confidence of its route by itself. `benchmarks/routing_quality.py dispatch` measures it.
 
 Route = Callable[[Sequence[Sequence[Message]]], list[RoutedOutput]]
 

@@ -34,7 +34,7 @@ FOLLOW_UPS = (
     *("That works for me", "That is fine", "Thanks, that's all"),
 )
 ALIKE = 0.65
-# Those by meaning are fitted to CLINC150's validation requests by benchmarks/tune_routing.py.
+# Those by meaning are fitted to CLINC150's validation requests by `benchmarks/routing_quality.py tuning`.
 BY_MEANING, BY_WORDS = 4.0, 3.0  # what a score is worth in log-odds
 NO_TASK = 0.75  # the score by meaning at which a request is as likely to belong to no task
 

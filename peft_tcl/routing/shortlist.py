@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-# Chosen on validation data by benchmarks/tune_routing.py.
+# Chosen on validation data by `benchmarks/routing_quality.py tuning`.
 MARGIN = 4.0
 MAX_CANDIDATES = 3
 MODEL_WEIGHT = 1.0

@@ -16,7 +16,7 @@ from .router import RoutedOutput
 from .score_fusion import ScoreFusion
 from .turns import user_turns
 
-# The first two are cosines. benchmarks/dispatch.py measures all three.
+# The first two are cosines. `benchmarks/routing_quality.py dispatch` measures all three.
 LEAST_NEARNESS = 0.2  # of a tool that a request is for
 LEAD = 0.1  # by which an unknown tool must be nearer than the task's own, where the request matches the task
 FADING = 0.8  # the weight of a turn against the next

@@ -12,7 +12,7 @@ import torch
 
 from .overrides import NO_TASK
 
-# All were chosen on validation data, with benchmarks/routing_scorers.py.
+# All were chosen on validation data, with `benchmarks/routing_quality.py conversations`.
 SWITCH_COST = 16.0
 # Shares of the switch cost.
 LIGHT_HOLD = 0.2  # to leave a task of single requests, or a mere guess

@@ -1,31 +1,31 @@
 """The kernel benchmark, at toy sizes on the CPU."""
 
 import json
-import runpy
-from pathlib import Path
 
 import gpu
+import kernel
 import pytest
 import torch
+from parts.kernel import peers
 
-SCRIPT = Path(__file__).parents[2] / "benchmarks" / "kernel.py"
+from peft_tcl.kernels.reference import reference_loss
+
 FLAGS = "--device cpu --dtype float32 --shapes 8x9000 --tokens 40 --warmup 1 --repeats 2"
 
 
-@pytest.fixture
-def script(monkeypatch):
+@pytest.fixture(autouse=True)
+def untuned(monkeypatch):
     monkeypatch.setenv("CCE_AUTOTUNE", "0")
-    return runpy.run_path(str(SCRIPT))
 
 
-def run(script, tmp_path, *methods):
+def run(tmp_path, *methods):
     output = tmp_path / "kernel.json"
-    code = script["main"]([*FLAGS.split(), "--output", str(output), "--methods", *methods])
+    code = kernel.main([*FLAGS.split(), "--output", str(output), "--methods", *methods])
     return code, json.loads(output.read_text())
 
 
-def test_report_has_every_cell_and_its_conditions(script, tmp_path):
-    code, report = run(script, tmp_path, "fused", "eager", "F.linear_cross_entropy", "liger", "cce", "matmul")
+def test_report_has_every_cell_and_its_conditions(tmp_path):
+    code, report = run(tmp_path, "fused", "eager", "F.linear_cross_entropy", "liger", "cce", "matmul")
     assert code == 0
     assert FLAGS in report["command"] and report["versions"]["python"]
     assert [cell["mode"] for cell in report["cells"]] == ["score", "train"]
@@ -36,22 +36,24 @@ def test_report_has_every_cell_and_its_conditions(script, tmp_path):
         assert 0 < methods["fused"]["peak_over_logits"] < 1 < methods["eager"]["peak_over_logits"]
 
 
-def test_a_ratio_is_of_medians_without_the_first_call_and_the_warm_up(script, tmp_path):
+def test_a_ratio_is_of_medians_without_the_first_call_and_the_warm_up(tmp_path, monkeypatch):
     fused, eager = [900, 500, 1, 3], [700, 300, 4, 8]
     clock = iter([*fused, *eager] * 2)
-    script["measure"].__globals__["time_ms"] = lambda step, device: next(clock)
-    for cell in run(script, tmp_path, "fused", "eager")[1]["cells"]:
+    monkeypatch.setattr(peers, "time_ms", lambda step, device: next(clock))
+    for cell in run(tmp_path, "fused", "eager")[1]["cells"]:
         result = cell["methods"]["eager"]
         assert (result["first_call_ms"], result["median_ms"], result["time_over_fused"]) == (700, 6, 3)
 
 
-def test_wrong_and_out_of_memory_results_are_kept_without_a_time(script, tmp_path):
+def test_wrong_and_out_of_memory_results_are_kept_without_a_time(tmp_path, monkeypatch):
     def exhaust():
         raise torch.OutOfMemoryError
 
-    script["METHODS"]["fused"] = lambda problem: {"default": problem.step(script["reference_loss"], logit_scale=1.01)}
-    script["METHODS"]["eager"] = lambda problem: {"default": exhaust}
-    code, report = run(script, tmp_path, "fused", "eager")
+    monkeypatch.setitem(
+        peers.METHODS, "fused", lambda problem: {"default": problem.step(reference_loss, logit_scale=1.01)}
+    )
+    monkeypatch.setitem(peers.METHODS, "eager", lambda problem: {"default": exhaust})
+    code, report = run(tmp_path, "fused", "eager")
     assert code == 1
     for cell in report["cells"]:
         assert [result["status"] for result in cell["methods"].values()] == ["wrong output", "OOM"]

@@ -15,9 +15,9 @@ import pytest
 import tiny
 import torch
 from clients import HISTORIES, RIDE, STAY, ask, client, eventually, http, message, tool
+from parts.soak.reloads import KINDS, soak
 from peft import LoraConfig, get_peft_model
 from servers import serving
-from soak import KINDS, soak
 
 from peft_tcl import import_lora, load_bank
 from peft_tcl.bank.saving import save_bank

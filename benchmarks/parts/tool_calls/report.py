@@ -5,9 +5,10 @@ import runpy
 from dataclasses import replace
 from pathlib import Path
 
-from tool_call_changes import CHANGES, NEW_TOOL, PLAIN, change_turn
-from tool_call_peers import RATE_SEARCH
-from tool_call_scores import (
+from parts.shares import share
+from parts.tool_calls.changes import CHANGES, NEW_TOOL, PLAIN, change_turn
+from parts.tool_calls.peers import RATE_SEARCH
+from parts.tool_calls.scores import (
     Turn,
     is_exact,
     normal_forms,
@@ -15,15 +16,14 @@ from tool_call_scores import (
     schemas,
     score,
     score_floor,
-    share,
     with_floor,
 )
-from tool_call_turns import read_turns
-from tool_call_work import read_lines, read_predictions
+from parts.tool_calls.turns import read_turns
+from parts.tool_calls.work import lines_so_far, read_predictions
 
 from peft_tcl.generation import confidence
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[3]
 FLOORS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
 TRL_PEERS = ("peer", "joint")
 SIDES = {
@@ -160,7 +160,7 @@ def report(args) -> None:
                 reference = {} if side == "base" else predictions.get(("base", NEW_TOOL), {})
             results.setdefault("changed_tools", {})[change] = score_change(args, change, turns, own, reference, side)
         if results:
-            runs = [{key: run[key] for key in ("command", "commit")} for run in read_lines(folder / "runs.jsonl")]
+            runs = [{key: run[key] for key in ("command", "commit")} for run in lines_so_far(folder / "runs.jsonl")]
             rows[name] = {"description": SIDES[side], "settings": settings, "runs": runs, **results}
     print_summary(rows)
 

@@ -1,22 +1,21 @@
 """Who gets a turn that needs two domains, or a tool that no task knows. No language model is run.
 
 python examples/sgd_to_logs.py SGD LOGS
-python benchmarks/dispatch.py --logs LOGS --work WORK --output dispatch.json
+python benchmarks/routing_quality.py dispatch --logs LOGS --work WORK --output dispatch.json
 
 A bank learns to route some SGD services, on a tiny base. The tools of other services are on offer beside theirs.
 A turn of two domains is made of one that leads to a call, followed by the opening request of another service.
 """
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
 from random import Random
 
-from common import report
-from datasets import Dataset
+from common import write_results
+from parts.files import as_dataset, sampled_logs
+from parts.shares import share
 from peft import get_peft_model
-from tool_call_scores import share
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig, load_bank
@@ -27,11 +26,6 @@ from peft_tcl.routing.router import Router
 
 LEARNED = ("Services_1", "Buses_2", "Events_2", "Restaurants_1", "Hotels_2", "Banks_1")
 UNLEARNED = ("Weather_1", "RideSharing_1", "Music_2", "Homes_1", "Alarm_1")
-
-
-def read_logs(args, service: str, split: str, limit: int) -> list[dict]:
-    lines = (args.logs / split / f"{service}.jsonl").read_text(encoding="utf-8").splitlines()
-    return [json.loads(line) for line in Random(0).sample(lines, min(limit, len(lines)))]
 
 
 def router_of(args) -> Router:
@@ -47,9 +41,8 @@ def router_of(args) -> Router:
             arguments = ContinualTrainingArguments(scratch, max_steps=1, per_device_train_batch_size=1)
             trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
             for service in LEARNED:
-                logs = read_logs(args, service, "train", args.training_dialogues)
-                rows = [{column: json.dumps(value) for column, value in log.items()} for log in logs]
-                trainer.train_task(service, Dataset.from_list(rows))
+                logs = sampled_logs(args.logs, service, "train", args.training_dialogues)
+                trainer.train_task(service, as_dataset(logs))
             trainer.save_model(str(bank))
     return Router(*load_bank(bank))
 
@@ -59,7 +52,7 @@ def histories(args, services: tuple[str, ...], with_call: bool) -> list[tuple[st
     return [
         (service, log["messages"][:position])
         for service in services
-        for log in read_logs(args, service, args.split, args.dialogues)
+        for log in sampled_logs(args.logs, service, args.split, args.dialogues)
         for position, message in enumerate(log["messages"])
         if position and log["messages"][position - 1]["role"] == "user" and (not with_call or "tool_calls" in message)
     ]
@@ -91,7 +84,9 @@ def two_domains(args, router: Router) -> dict:
 
 
 def unknown_tools(args, router: Router) -> dict:
-    tools = [tool for service in (*LEARNED, *UNLEARNED) for tool in read_logs(args, service, "train", 1)[0]["tools"]]
+    tools = [
+        tool for service in (*LEARNED, *UNLEARNED) for tool in sampled_logs(args.logs, service, "train", 1)[0]["tools"]
+    ]
     dispatcher = Dispatcher(Generator(router), checked_tools(tools))
 
     def to_base(services):
@@ -101,23 +96,15 @@ def unknown_tools(args, router: Router) -> dict:
     return {"unknown_tools_to_base": to_base(UNLEARNED), "learned_tools_to_base": to_base(LEARNED)}
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--logs", type=Path, required=True, help="the output of examples/sgd_to_logs.py")
     parser.add_argument("--work", type=Path, required=True, help="where the bank is kept")
-    parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--split", choices=("validation", "test"), default="test")
     parser.add_argument("--tokenizer", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--training-dialogues", type=int, default=60, help="for each service")
     parser.add_argument("--dialogues", type=int, default=15, help="scored for each service, at most")
-    return parser
 
 
-def main() -> None:
-    args = build_parser().parse_args()
+def run(args: argparse.Namespace) -> None:
     router = router_of(args)
-    report(__file__, args.output, two_domains(args, router) | unknown_tools(args, router))
-
-
-if __name__ == "__main__":
-    main()
+    write_results(args.output, args.run, two_domains(args, router) | unknown_tools(args, router))

@@ -14,7 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from tool_call_scores import Turn, is_exact
+from parts.files import read_lines
+from parts.tool_calls.scores import Turn, is_exact
 from transformers import AutoModelForCausalLM
 
 PREDICTING = ("model", "dtype", "seed", "max_new_tokens", "other_new_tokens")
@@ -52,15 +53,15 @@ def unit(args, folder: Path):
     print(f"Finished {folder.relative_to(args.work)} in {record['seconds']} s", flush=True)
 
 
-def read_lines(path: Path) -> list[dict]:
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+def lines_so_far(path: Path) -> list[dict]:
+    return read_lines(path) if path.exists() else []
 
 
 def add_lines(path: Path, lines: list[dict]) -> None:
     """All of them or none, even if the run is stopped."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".partial")
-    draft.write_text("".join(json.dumps(line) + "\n" for line in read_lines(path) + lines))
+    draft.write_text("".join(json.dumps(line) + "\n" for line in lines_so_far(path) + lines))
     draft.replace(path)
 
 
@@ -93,7 +94,7 @@ def predict(
         ]
         path = row / split / change / f"{missing[0].service}.jsonl"
         add_lines(path, lines)
-        if args.run not in read_lines(row / "runs.jsonl"):
+        if args.run not in lines_so_far(row / "runs.jsonl"):
             add_lines(row / "runs.jsonl", [args.run])
         exact = [is_exact(turn, each) for turn, each in zip(missing, answers, strict=True) if turn.is_call]
         summary = f"{sum(exact)} of {len(exact)} calls are exact"

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from random import Random
 
-from correction_cases import (
+from datasets import Dataset
+from parts.corrections.cases import (
     DOMAINS,
     Case,
-    as_dataset,
     intent_cases,
     new_trainer,
     pairs,
@@ -14,7 +14,7 @@ from correction_cases import (
     shuffled,
     train_once,
 )
-from datasets import Dataset
+from parts.files import as_dataset
 
 from peft_tcl.dialogue import load_stream
 from peft_tcl.evaluation.interference import MAX_TAKEN, estimated, measured

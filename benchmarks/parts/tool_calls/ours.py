@@ -1,15 +1,15 @@
 """Our side of the tool-call benchmark: one bank that learns the services in order, and is never told the task."""
 
-import json
 import tempfile
 from functools import cache, partial
 from pathlib import Path
 
 from datasets import Dataset
+from parts.files import as_dataset
+from parts.tool_calls.changes import NEW_TOOL, cases, change_tools
+from parts.tool_calls.turns import service_tools, training_logs
+from parts.tool_calls.work import TRAINING, Answer, load_base, open_row, predict, shared_arguments, unit
 from peft import PeftModel, get_peft_model
-from tool_call_changes import NEW_TOOL, cases, change_tools
-from tool_call_turns import service_tools, training_logs
-from tool_call_work import TRAINING, Answer, load_base, open_row, predict, shared_arguments, unit
 from transformers import AutoTokenizer, set_seed
 
 from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig, route_by_loss
@@ -23,10 +23,6 @@ def load_bank(args, bank: Path | None):
     return PeftModel.from_pretrained(base, bank), tokenizer
 
 
-def as_dataset(logs: list[dict]) -> Dataset:
-    return Dataset.from_list([{column: json.dumps(value) for column, value in log.items()} for log in logs])
-
-
 def training_options(args) -> dict:
     options = shared_arguments(args, args.steps)
     if args.rate is not None:
@@ -36,20 +32,16 @@ def training_options(args) -> dict:
     return options
 
 
-def train_task(
-    args, folder: Path, service: str, previous: Path | None, logs: list[dict] | None = None, options: dict | None = None
-) -> Path:
-    """The `previous` bank after it has learned one more service, from that service's logs alone, or from `logs`."""
+def train_task(args, folder: Path, previous: Path | None, dataset: Dataset, **options) -> Path:
+    """The `previous` bank after it has learned one more task, from this dataset alone. The folder names the task."""
     if folder.exists():
         return folder
-    options = training_options(args) | (options or {})
-    dataset = as_dataset(logs or training_logs(args, service))
     with unit(args, folder) as draft, tempfile.TemporaryDirectory() as scratch:
         set_seed(args.seed)
         model, tokenizer = load_bank(args, previous)
-        arguments = ContinualTrainingArguments(output_dir=scratch, **options)
+        arguments = ContinualTrainingArguments(output_dir=scratch, **training_options(args), **options)
         trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
-        trainer.train_task(service, dataset)
+        trainer.train_task(folder.name, dataset)
         model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
     return folder
@@ -79,7 +71,7 @@ def ours(args) -> None:
     row = open_row(args, args.name, (*TRAINING, "services", "rate", "no_schemas"), side="ours")
     bank = None
     for service in args.services:
-        bank = train_task(args, row / "models" / service, service, bank)
+        bank = train_task(args, row / "models" / service, bank, as_dataset(training_logs(args, service)))
     learned = [tool for service in args.services for tool in service_tools(args, service)]
     load = cache(partial(answerer, args, bank))
     for change, _, turns in cases(args):

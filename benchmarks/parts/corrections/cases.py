@@ -9,6 +9,8 @@ from random import Random
 
 import torch
 from datasets import Dataset
+from parts.files import read_lines
+from parts.tool_calls.scores import calls
 from peft import PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PrinterCallback, set_seed
 
@@ -40,14 +42,7 @@ class Case:
         """In a conversation, any text is right in place of text."""
         if isinstance(self.request, str):
             return message["content"].strip() == self.reply["content"]
-        return calls_in(message) == calls_in(self.reply)
-
-
-def calls_in(message: dict) -> list:
-    return [
-        (call["function"]["name"], json.loads(call["function"]["arguments"]))
-        for call in message.get("tool_calls") or ()
-    ]
+        return calls(message) == calls(self.reply)
 
 
 def new_trainer(args) -> ContinualTrainer:
@@ -111,14 +106,10 @@ def intent_cases(rows) -> list[Case]:
 
 
 def read_logs(args, service: str, split: str) -> list[dict]:
-    logs = [json.loads(line) for line in (args.logs / split / f"{service}.jsonl").open()]
+    logs = read_lines(args.logs / split / f"{service}.jsonl")
     for turns in (log["messages"] for log in logs if args.first_calls):
         del turns[next((place for place, turn in enumerate(turns) if "tool_calls" in turn), len(turns)) + 1 :]
     return shuffled(args, logs)
-
-
-def as_dataset(logs: list[dict]) -> Dataset:
-    return Dataset.from_list([{column: json.dumps(value) for column, value in log.items()} for log in logs])
 
 
 def pairs(cases: list[Case]) -> Dataset:

@@ -1,16 +1,15 @@
 """Measure the time that our server adds to a request on its way upstream, by the reason for which it went there.
 
-    python benchmarks/upstream.py bank --logs logs/test --output upstream.json
+python benchmarks/takeover.py forwarding bank --logs logs/test --output upstream.json
 
 `--logs` is a folder from examples/sgd_to_logs.py, with a file for each of the bank's tasks and of the `--others`.
 Every request offers the tools of all those services. The upstream is a local mock that answers at once. Each request
 goes through OpenAI's client to the mock, and then to our server, which has a process of its own and keeps a record.
 Every task is given `--threshold`, since this measures time and not precision. Run it on an idle machine.
-Other flags, such as `--shared-cache`, go to the server.
 """
 
 import argparse
-import json
+import shlex
 import statistics
 import tempfile
 import time
@@ -21,9 +20,10 @@ from random import Random
 import httpx2
 import numpy as np
 import psutil
-from common import report
+from common import write_results
 from mock_upstream import MockUpstream
 from openai import OpenAI
+from parts.files import read_lines
 from servers import calibrated, listening, server_process
 
 from peft_tcl.bank.loading import open_bank
@@ -32,7 +32,7 @@ OTHERS = ("Banks_1", "Homes_1", "Music_2")
 
 
 def logs_of(folder: Path, services: list[str]) -> list[dict]:
-    return [json.loads(line) for name in services for line in (folder / f"{name}.jsonl").read_text().splitlines()]
+    return [log for name in services for log in read_lines(folder / f"{name}.jsonl")]
 
 
 def requests_in(logs: list[dict], are_calls: bool | None = None) -> list[list[dict]]:
@@ -87,16 +87,17 @@ def measure(bank: Path, folder: Path, requests: list[list[dict]], tools: list[di
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bank", type=Path)
     parser.add_argument("--logs", type=Path, required=True)
     parser.add_argument("--others", nargs="+", default=OTHERS, help="services that the bank has not learned")
     parser.add_argument("--threshold", type=float, default=0.9)
     parser.add_argument("--unknown", type=int, default=60, help="how many requests of the other services to send")
     parser.add_argument("--known", type=int, default=5, help="how many of the tasks' that are due a call, and words")
-    parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
-    args, flags = parser.parse_known_args()
+    parser.add_argument("--server-flags", type=shlex.split, default=[], help="as in --server-flags=--shared-cache")
+
+
+def run(args: argparse.Namespace) -> None:
     saved = open_bank(args.bank).bank
     known = logs_of(args.logs, saved.task_names)
     unknown = logs_of(args.logs, args.others)
@@ -106,10 +107,6 @@ def main() -> None:
         requests += requests_in(known, are_calls)[: args.known]
     with tempfile.TemporaryDirectory() as folder:
         bank = calibrated(args.bank, Path(folder, "bank"), **dict.fromkeys(saved.task_names, args.threshold))
-        by_reason = measure(bank, Path(folder), requests, tools, flags)
+        by_reason = measure(bank, Path(folder), requests, tools, args.server_flags)
     setting = {"base": saved.config.base_model_name_or_path, "tasks": saved.task_names, "tools": len(tools)}
-    report(__file__, args.output, setting | {"by_reason": by_reason})
-
-
-if __name__ == "__main__":
-    main()
+    write_results(args.output, args.run, setting | {"by_reason": by_reason})

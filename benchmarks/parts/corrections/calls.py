@@ -13,9 +13,10 @@ from functools import partial
 from itertools import chain
 
 import torch
-from correction_cases import CLOCK, DEVICE, trainer_of
-from correction_turns import NEGATIONS, Turn, calling, negation, read_turns, real_alternatives
 from datasets import Dataset
+from parts.corrections.cases import CLOCK, DEVICE, trainer_of
+from parts.corrections.turns import NEGATIONS, Turn, calling, negation, read_turns, real_alternatives
+from parts.files import kept
 
 from peft_tcl import load_bank, use_task
 from peft_tcl.bank.history import Change, changing
@@ -30,7 +31,6 @@ from peft_tcl.training.correction.replies import reply_tokens, row_of, single_re
 from peft_tcl.training.correction.speaker import Speaker
 from peft_tcl.training.correction.task import setting_of
 from peft_tcl.training.inputs import Encoder
-from peft_tcl.utils.files import write_whole
 from peft_tcl.utils.options import overridden
 
 KINDS = ("argument", "call or no call", "negation", "another tool", "text")
@@ -116,12 +116,11 @@ def choose(args, judge: Judge, turns: list[Turn], wanted: Counter, texts: Iterat
 
 def batches_of(args, judge: Judge, service: str, turns: list[Turn]) -> list[list[tuple[str, Turn]]]:
     """A service's corrections, dealt out so that each call has mixed kinds. They are kept in `--work`."""
-    path, number = args.work / f"mistakes-{args.split}-{service}.json", args.services.index(service)
-    if not path.exists():
-        wanted = Counter(dict(zip(KINDS, args.kinds[number * len(KINDS) :], strict=False)))
-        negations = NEGATIONS[args.split][sum(args.kinds[2 : number * len(KINDS) : len(KINDS)]) :]
-        write_whole(path, [json.dumps(choose(args, judge, turns, +wanted, iter(negations)))])
-    found = json.loads(path.read_bytes())
+    number = args.services.index(service)
+    wanted = Counter(dict(zip(KINDS, args.kinds[number * len(KINDS) :], strict=False)))
+    negations = NEGATIONS[args.split][sum(args.kinds[2 : number * len(KINDS) : len(KINDS)]) :]
+    path = args.work / f"mistakes-{args.split}-{service}.json"
+    found = kept(path, partial(choose, args, judge, turns, +wanted, iter(negations)))
     by_kind = [
         [
             (kind, negation(turns[at], text) if kind == "negation" else turns[at])
@@ -247,12 +246,13 @@ def is_harmed(found: dict[str, int]) -> bool:
 
 def turns_of(args) -> dict[str, list[Turn]]:
     """Reading all of SGD is slow, so the services' turns are kept in `--work`."""
-    path = args.work / f"turns-{args.split}-{'-'.join(args.services)}.json"
-    if not path.exists():
+
+    def read() -> dict[str, list[dict]]:
         found = read_turns(args.sgd, args.services, args.split)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, [json.dumps({service: list(map(asdict, own)) for service, own in found.items()})])
-    return {service: [Turn(**each) for each in own] for service, own in json.loads(path.read_bytes()).items()}
+        return {service: list(map(asdict, own)) for service, own in found.items()}
+
+    stored = kept(args.work / f"turns-{args.split}-{'-'.join(args.services)}.json", read)
+    return {service: [Turn(**each) for each in own] for service, own in stored.items()}
 
 
 def calls(args) -> Iterator[tuple[str, dict]]:

@@ -1,6 +1,6 @@
 """Time and memory to add a task, save, load and route, as a bank grows.
 
-    python benchmarks/scale.py --output scale.json
+python benchmarks/routing_speed.py growth --output growth.json
 
 The base model is small and random, so the figures are the bank's own costs. It has no prototypes, and sketches of a
 quarter of their default size, which keeps the run within a few GB; `--sketch-size 65536` takes about 9.
@@ -18,10 +18,11 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from common import peak_bytes, race, report, time_ms
+from common import peak_bytes, race, time_ms, write_results
 from datasets import Dataset
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedTokenizerFast, PrinterCallback
+from parts.banks import add_random_tasks, word_tokenizer
+from parts.routing_speed.steps import require_cpu
+from transformers import AutoModelForCausalLM, GPT2Config, PrinterCallback
 
 from peft_tcl import route_by_loss
 from peft_tcl.bank.loading import load_bank, new_bank
@@ -37,9 +38,7 @@ def save_base(folder: Path, args: argparse.Namespace) -> str:
     shape = {"n_embd": args.width, "n_layer": args.layers, "n_head": 2, "n_positions": 64}
     config = GPT2Config(vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, **shape)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({"<s>": 0} | {f"w{i}": i for i in range(1, VOCABULARY)}, unk_token="<s>"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>", eos_token="<s>").save_pretrained(folder)
+    word_tokenizer(f"w{i}" for i in range(1, VOCABULARY)).save_pretrained(folder)
     return str(folder)
 
 
@@ -66,10 +65,8 @@ class GrowingBank:
 
     def add(self) -> None:
         """A task with random weights and a real sketch."""
-        self.model.add_task(name := f"task-{self.count}")
-        for block in self.bank.blocks:
-            block.delta.data.normal_(std=0.02)
-        self.model.finish_task()
+        name = f"task-{self.count}"
+        add_random_tasks(self.model, [name])
         add_to_sketch(self.bank, name, self.tokenizer, [[prompt] for prompt in tokens_of(self.count, 20)])
         self.count += 1
 
@@ -122,26 +119,21 @@ def growth(results: dict[int, dict[str, Any]]) -> dict[str, list[float]]:
     return exponents
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=[37, 370, 3700], help="numbers of tasks, rising")
     parser.add_argument("--method", choices=("tcl", "metaltds"), default="tcl")
     parser.add_argument("--sketch-size", type=int, default=16384)
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
+
+
+def run(args: argparse.Namespace) -> None:
     if any(many - few < args.repeats + 4 for few, many in itertools.pairwise([0, *args.sizes])):
-        parser.error(f"each of --sizes must be at least {args.repeats + 4} above the one before")
-    if torch.cuda.is_available():
-        parser.error("this is a CPU benchmark; run it with CUDA_VISIBLE_DEVICES set to nothing")
+        raise SystemExit(f"Each of --sizes must be at least {args.repeats + 4} above the one before.")
+    require_cpu()
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         bank = GrowingBank(Path(folder), args)
         results = {size: bank.grow_and_measure(size) for size in args.sizes}
-    report(__file__, args.output, {"sizes": results, "growth": growth(results)})
-
-
-if __name__ == "__main__":
-    main()
+    write_results(args.output, args.run, {"sizes": results, "growth": growth(results)})

@@ -1,17 +1,16 @@
 """Time the Triton kernel under several tilings, as ratios to the bare matrix product. `kernels/tiling.py` has the best.
 
-python benchmarks/tune_kernel.py --output tilings.json
+python benchmarks/kernel.py tilings --output tilings.json
 """
 
 import argparse
 import multiprocessing
 from functools import partial
 from itertools import product
-from pathlib import Path
 from unittest.mock import patch
 
-from common import report
-from kernel import TOLERANCES, expected_output, fused, make_problem, matmul, shape
+from common import write_results
+from parts.kernel.methods import TOLERANCES, expected_output, fused, make_problem, matmul, shape
 from triton.testing import do_bench
 
 from peft_tcl.kernels import triton_loss
@@ -50,12 +49,13 @@ def ratios(problem):
     return dict(sorted(found.items(), key=lambda item: item[1]))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--output", type=Path, required=True)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shapes", type=shape, nargs="+", default=[(768, 50257), (4096, 128256)])
     parser.add_argument("--tokens", type=int, nargs="+", default=[512, 8192])
-    args = parser.parse_args()
+    parser.set_defaults(device="cuda")
+
+
+def run(args: argparse.Namespace) -> None:
     cells = list(product(args.shapes, ("score", "train")))
     with multiprocessing.get_context("spawn").Pool(10) as pool:  # which fills Triton's cache
         pool.map(partial(compile_all, cells), TILINGS, 1)
@@ -63,8 +63,4 @@ def main():
         f"{mode} {tokens}x{width}x{vocab_size}": ratios(make_problem(tokens, width, vocab_size, mode, SETTINGS))
         for ((width, vocab_size), mode), tokens in product(cells, args.tokens)
     }
-    report(__file__, args.output, results, "cuda")
-
-
-if __name__ == "__main__":
-    main()
+    write_results(args.output, args.run, results)

@@ -1,6 +1,6 @@
 """Send a server many requests while its upstream is slow, fails and drops streams, and check each and its record.
 
-    python benchmarks/upstream_soak.py --output upstream_soak.json
+python benchmarks/soak.py upstream --output upstream_soak.json
 
 The server has a process of its own. Its bank is a tiny Llama that knows a few synthetic logs by heart, so that some
 calls are answered locally and audited. The upstream is a local mock that replays those logs.
@@ -19,7 +19,7 @@ from random import Random
 import httpx2
 import openai
 import torch
-from common import report
+from common import write_results
 from datasets import Dataset
 from mock_upstream import MockUpstream, told
 from servers import calibrated, listening, server_process
@@ -170,14 +170,10 @@ def soak(folder: Path, requests: int, clients: int = 32) -> dict:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--requests", type=int, default=10_000)
-    parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
-    args = parser.parse_args()
+
+
+def run(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        report(__file__, args.output, soak(Path(folder), args.requests))
-
-
-if __name__ == "__main__":
-    main()
+        write_results(args.output, args.run, soak(Path(folder), args.requests))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "sgd_to_logs.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "sgd_to_logs.py"
 # Model-written, since no user of SGD refuses a confirmation without asking for a change.
 NEGATIONS = {
     "validation": ("No, don't book it.", "Do not buy them after all.", "No, leave it, I have changed my mind."),

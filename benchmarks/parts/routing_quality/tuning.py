@@ -1,6 +1,6 @@
 """On validation prompts: accuracy and cost for a grid of the shortlist's settings, and the confidence's constants.
 
-    python benchmarks/tune_routing.py --bank runs/clinc --data clinc150 --output tuning.json
+python benchmarks/routing_quality.py tuning --bank runs/clinc --data clinc150 --output tuning.json
 
 The model is run once, for the widest shortlist of the grid; each setting then reads the losses that it would have had.
 `--router-encoder none` does the same for routing by words alone.
@@ -8,11 +8,10 @@ The model is run once, for the widest shortlist of the grid; each setting then r
 
 import argparse
 from itertools import product
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from common import report
+from common import write_results
 
 from peft_tcl import load_bank, route_by_loss
 from peft_tcl.bank.tasks import require_bank
@@ -55,17 +54,16 @@ def fit_confidence(
     return {"right_reply": 100 * is_right.mean().item(), "log_loss_by_odds": by_odds, "log_loss_by_power": by_power}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bank", required=True)
     parser.add_argument("--data", required=True, help="the stream that the bank learned")
     parser.add_argument("--data-dir", help="where the corpus is (default: download it)")
     parser.add_argument("--router-encoder", default=...)
     parser.add_argument("--max-examples", type=int, help="validation prompts for each task")
     parser.add_argument("--max-new-tokens", type=int, default=10)
-    parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
-    args = parser.parse_args()
 
+
+def run(args: argparse.Namespace) -> None:
     model, tokenizer = load_bank(args.bank, router_encoder=args.router_encoder)
     names = model.task_names
     stream = load_stream(args.data, args.data_dir, tasks=names, max_examples=args.max_examples)
@@ -99,8 +97,4 @@ def main() -> None:
     settled, unrelated = torch.tensor([list(out.scores.values()) for out in defaults]).tensor_split([len(prompts)])
     results = {"prompts": len(prompts), "without_the_model": accuracy(scores), "default": accuracy(settled)}
     results["confidence"] = fit_confidence(model, tokenizer, rows, settled, unrelated, args.max_new_tokens)
-    report(__file__, args.output, results | {"grid": grid})
-
-
-if __name__ == "__main__":
-    main()
+    write_results(args.output, args.run, results | {"grid": grid})

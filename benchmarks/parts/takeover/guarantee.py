@@ -1,19 +1,19 @@
 """Whether calibration keeps its promise on real predictions, and how well the confidence ranks them.
 
 peft-tcl evaluate bank --data test/ --output-dir report
-python benchmarks/calibration.py report/predictions.jsonl --output calibration.json
+python benchmarks/takeover.py guarantee report/predictions.jsonl --output calibration.json
 
 A task's predictions stand for all of its traffic, whose precision above any threshold is thus known. Each split draws
 held-out conversations from them at random, and calibrates on those.
 """
 
 import argparse
-import json
 from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from common import report
+from common import write_results
+from parts.files import read_lines
 from sklearn.metrics import roc_auc_score
 
 from peft_tcl.evaluation.binomial import Trial, proved_threshold
@@ -35,15 +35,15 @@ def splits(trials: list[Trial], size: int, args) -> list[tuple[bool, float]]:
     return outcomes
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("predictions", type=Path)
-    parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--precision", type=float, default=PRECISION)
     parser.add_argument("--sizes", type=int, nargs="+", default=[100, 300, 1000], help="held-out conversations")
     parser.add_argument("--splits", type=int, default=200)
-    args = parser.parse_args(argv)
-    rows = [json.loads(line) for line in args.predictions.read_text(encoding="utf-8").splitlines()]
+
+
+def run(args: argparse.Namespace) -> None:
+    rows = read_lines(args.predictions)
     tasks = dict.fromkeys(row["answered_by"] for row in rows if row.get("answered_by"))
     by_task = [trials for task in tasks if (trials := trials_of(rows, task, calls_only="expected" in rows[0]))]
     pooled = [each for trials in by_task for each in trials]
@@ -62,8 +62,4 @@ def main(argv: list[str] | None = None) -> None:
             "broken_in_worst_task": max(broken),
             "accepted": accepted,
         }
-    report(__file__, args.output, results)
-
-
-if __name__ == "__main__":
-    main()
+    write_results(args.output, args.run, results)

@@ -8,6 +8,7 @@ from random import Random
 
 from mock_upstream import MockUpstream
 from openai import OpenAI
+from parts.files import read_lines
 from servers import listening, serving
 
 CLIENTS = 16
@@ -30,7 +31,7 @@ def read_months(args) -> list[Month]:
 
     def logs(service, *splits):
         paths = [args.logs / split / f"{service}.jsonl" for split in splits]
-        found = [json.loads(line) for path in paths for line in path.read_text(encoding="utf-8").splitlines()]
+        found = [log for path in paths for log in read_lines(path)]
         return Random(args.seed).sample(found, len(found))
 
     def taken(service, count):

@@ -3,7 +3,7 @@
 import json
 from random import Random
 
-from tool_call_scores import Turn
+from parts.tool_calls.scores import Turn
 
 SNIPS_INTENTS = [
     "AddToPlaylist",

@@ -9,8 +9,8 @@ from copy import deepcopy
 from dataclasses import replace
 from random import Random
 
-from tool_call_scores import Turn, schemas
-from tool_call_turns import read_turns, scored_turns
+from parts.tool_calls.scores import Turn, schemas
+from parts.tool_calls.turns import read_turns, scored_turns
 
 PLAIN = "plain"
 NEW_TOOL = "new_tool"
@@ -46,7 +46,7 @@ CallChange = Callable[[str, dict], tuple[str, dict]]  # from a call's name and a
 
 def rename_tool(function: dict) -> None:
     if function["name"] not in TOOL_NAMES:
-        raise ValueError(f"There is no new name for {function['name']}. Add one to TOOL_NAMES in tool_call_changes.py.")
+        raise ValueError(f"There is no new name for {function['name']}. Add one to TOOL_NAMES in {__file__}.")
     parameters = function["parameters"]
     function["name"], parameters["properties"] = rename_call(function["name"], parameters["properties"])
     parameters["required"] = [ARGUMENT_NAMES.get(name, name) for name in parameters["required"]]
