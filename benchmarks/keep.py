@@ -1,61 +1,70 @@
 """Keep a benchmark's results in this folder, without the corpus's text, and print them as a table.
 
-python benchmarks/keep.py runs/transfer    # writes benchmarks/results/transfer.json
+python benchmarks/keep.py runs/tcl-sgd19    # writes benchmarks/results/tcl-sgd19.json
+
+Run it in the checkout that ran the benchmark, whose commit it records for each method. Methods that were kept earlier
+stay, if they had the same settings and data.
 """
 
 import argparse
 import json
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
+from common import describe_run
 from tabulate import tabulate
 
-from peft_tcl.benchmark.summary import spread
-
-RESULTS = Path(__file__).parent / "results"
 TRAINING = (
     *("num_train_epochs", "max_steps", "learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps"),
     *("lr_scheduler_type", "bf16", "orthogonal_updates", "prompt_loss_weight", "penalty_weight", "memory_size"),
 )
 
 
-def kept(results: dict[str, Any]) -> dict[str, Any]:
+def kept_method(results: dict[str, Any], label: str, commit: str) -> dict[str, Any]:
     """Times and memory are left out too: they compare only on a machine that does nothing else."""
-    keys = ("method", "order", "seed", "config", "environments", "optimizer_steps", "scores")
-    runs = [
-        {**{key: run[key] for key in keys}, "training": {key: run["training"].get(key) for key in TRAINING}}
-        for run in results["runs"]
-    ]
-    methods = {}
-    for label, method in results["methods"].items():
-        finals = [run["scores"]["known"]["completion_loss"][-1] for run in runs if run["method"] == label]
-        later = spread(fmean(row[1:]) for row in finals if len(row) > 1)
-        methods[label] = {key: method[key] for key in ("orders", "routed", "known", "parameters")}
-        methods[label]["later_tasks_loss"] = later
-    return {"settings": results["settings"], "data": results["data"], "methods": methods, "runs": runs}
+    summary = {key: results["methods"][label][key] for key in ("routed", "known", "parameters")}
+    runs = [kept_run(run) for run in results["runs"] if run["method"] == label]
+    return {"commit": commit, **summary, "runs": runs}
 
 
-def row(method: dict[str, Any]) -> dict[str, Any]:
-    cells = {
+def kept_run(run: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: run[key] for key in ("order", "seed", "config", "environments", "optimizer_steps")}
+    kept["training"] = {key: run["training"].get(key) for key in TRAINING}
+    kept["final_scores"] = {
+        setting: {metric: matrix[-1] for metric, matrix in metrics.items()}
+        for setting, metrics in run["scores"].items()
+    }
+    return kept
+
+
+def earlier_methods(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    earlier = json.loads(path.read_text()) if path.exists() else {}
+    return earlier["methods"] if earlier.get("settings") == settings else {}
+
+
+def averages(method: dict[str, Any]) -> dict[str, float]:
+    return {
         f"{setting} {metric}": summary["average"]["mean"]
         for setting in ("routed", "known")
         for metric, summary in method[setting].items()
         if metric != "exact_match"
     }
-    cells["its backward transfer"] = method["known"]["completion_loss"]["backward_transfer"]["mean"]
-    cells["on later tasks"], cells["±"] = method["later_tasks_loss"].values()
-    return cells | {"parameters": method["parameters"]["added"]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folders", nargs="+", type=Path, help="the --output-dir of finished benchmarks")
-    for folder in parser.parse_args().folders:
-        results = kept(json.loads((folder / "results.json").read_text()))
-        (RESULTS / f"{folder.name}.json").write_text(json.dumps(results, separators=(",", ":")) + "\n")
-        rows = [{folder.name: label, **row(method)} for label, method in results["methods"].items()]
-        print(tabulate(rows, "keys", "github", floatfmt=".3f"), end="\n\n")
+    parser.add_argument("folder", type=Path, help="the --output-dir of a finished benchmark")
+    parser.add_argument("--output", type=Path, help="in place of the file in benchmarks/results/")
+    args = parser.parse_args()
+    path = args.output or Path(__file__).parent / "results" / f"{args.folder.name}.json"
+    commit = describe_run(__file__, [])["commit"]
+    results = json.loads((args.folder / "results.json").read_text())
+    methods = earlier_methods(path, results["settings"])
+    methods |= {label: kept_method(results, label, commit) for label in results["methods"]}
+    kept = {"settings": results["settings"], "data": results["data"], "methods": methods}
+    path.write_text(json.dumps(kept, separators=(",", ":")) + "\n")
+    rows = [{"method": label, **averages(method)} for label, method in methods.items()]
+    print(tabulate(rows, "keys", "github", floatfmt=".3f"))
 
 
 if __name__ == "__main__":
