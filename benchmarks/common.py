@@ -3,6 +3,7 @@
 import argparse
 import json
 import platform
+import re
 import shlex
 import statistics
 import subprocess
@@ -58,7 +59,7 @@ def peak_bytes(step: Callable[[], Any], device: str = "cpu") -> int:
 
 def without_local_paths(argv: list[str]) -> list[str]:
     """A file's absolute path becomes its name, and a folder's becomes its flag in capitals, as in `--logs LOGS`."""
-    words = [part for word in argv for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    words = [part for word in argv for part in (word.split("=", 1) if re.match(r"--[\w-]+=/", word) else [word])]
     flag = ""
     for place, word in enumerate(words):
         path = Path(word)

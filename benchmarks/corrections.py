@@ -4,7 +4,7 @@ python examples/sgd_to_logs.py SGD LOGS
 python benchmarks/corrections.py intents check-intents check-calls bad-task --data-dir DATA --logs LOGS --output F
 python benchmarks/corrections.py calls --bank BANK --sgd SGD --services Buses_2 Events_2 Services_1 --output G
 
-`calls` corrects a bank that `tool_calls.py ours` has made, and goes on where its `--output` ends. The other parts train
+`calls` corrects a bank that has learned those services, and goes on where its `--output` ends. The other parts train
 their own banks. The file is written after every step, so parts can run apart, and `--merge` then joins their files.
 """
 

@@ -38,6 +38,6 @@ def test_flags_alone_go_to_the_default_case(capsys):
 
 
 def test_a_recorded_command_has_no_local_path(tmp_path):
-    argv = [tmp_path / "bank", "--data-dir", tmp_path, f"--output={tmp_path}/out.json", "--model", "org/name"]
-    expected = ["BANK", "--data-dir", "DATA_DIR", "--output", "out.json", "--model", "org/name"]
+    argv = [tmp_path / "bank", "--data-dir", tmp_path, f"--output={tmp_path}/out.json", "--model=org/name"]
+    expected = ["BANK", "--data-dir", "DATA_DIR", "--output", "out.json", "--model=org/name"]
     assert without_local_paths(list(map(str, argv))) == expected

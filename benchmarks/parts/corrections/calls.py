@@ -257,8 +257,8 @@ def turns_of(args) -> dict[str, list[Turn]]:
 
 def calls(args) -> Iterator[tuple[str, dict]]:
     """Each batch starts from the bank as it was trained. Those that `--output` has already are passed over."""
-    model, _ = load_bank(args.bank, dtype=torch.bfloat16)
-    trainer = trainer_of(args, model.to(DEVICE), args.bank)
+    model, tokenizer = load_bank(args.bank, dtype=torch.bfloat16)
+    trainer = trainer_of(args, model.to(DEVICE), tokenizer)
     for service, turns in turns_of(args).items():
         speaker = Speaker(Encoder(model, trainer.processing_class, trainer.args), service, upper_only=True)
         for number, batch in enumerate(batches_of(args, Judge(speaker), service, turns), 1):

@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from random import Random
 
 import torch
@@ -55,8 +54,8 @@ def base_model(args) -> PreTrainedModel:
     return AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(DEVICE)
 
 
-def trainer_of(args, model, bank: Path | None = None) -> ContinualTrainer:
-    tokenizer = AutoTokenizer.from_pretrained(bank or args.model)
+def trainer_of(args, model, tokenizer=None) -> ContinualTrainer:
+    tokenizer = tokenizer or AutoTokenizer.from_pretrained(args.model)
     sizes = {"max_steps": args.max_steps, "per_device_train_batch_size": args.batch_size}
     arguments = ContinualTrainingArguments(args.scratch, seed=args.seed, disable_tqdm=True, **sizes)
     trainer = ContinualTrainer(model=model, args=arguments, processing_class=tokenizer)
