@@ -18,6 +18,11 @@ def confidence(task_chance: float, likelihood: float) -> float:
     return task_chance * likelihood
 
 
+def likeliest(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each row, the chances of its likeliest tokens, and those tokens."""
+    return logits.float().softmax(1).topk(min(TOP_TOKENS, logits.shape[1]))
+
+
 class Likelihoods(LogitsProcessor):
     """Notes what the model thought of its likeliest next tokens, and changes nothing.
 
@@ -30,7 +35,7 @@ class Likelihoods(LogitsProcessor):
         self._notes: dict[tuple[int, ...], dict[int, float]] = {}
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        chances, tokens = scores.float().softmax(1).topk(min(TOP_TOKENS, scores.shape[1]))
+        chances, tokens = likeliest(scores)
         rows = zip(input_ids.tolist(), tokens.tolist(), chances.tolist(), strict=True)
         for row, (written, *top) in enumerate(rows):
             self._notes[row * self._prompts // len(scores), *written] = dict(zip(*top, strict=True))

@@ -6,7 +6,8 @@ computes the same from the same layers, without them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,10 +18,12 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMS
 from ..bank.quantizing import is_llama_like
 from ..kernels.losses import causal_lm
 from ..routing.router import Router
-from ..tuners.twa.lora import LoraTasks
+from ..tuners.twa.lora import Factors, LoraTasks
 from .feeds import Feed, attend, ids_and_positions, wanted_rows, window_of
+from .transfers import to_device
 
 Function = Callable[[torch.Tensor], torch.Tensor]
+Rotation = tuple[torch.Tensor, torch.Tensor]  # cosines, and sines whose first half is negated
 
 
 @dataclass(eq=False)
@@ -29,27 +32,57 @@ class _Projections:
 
     Attributes:
         products: Each layer's own, which runs no hook.
+        widths: Of their outputs.
         adapted: For each place among those that has an adapter, the layer's name.
-        down: `(inputs, layers * ranks)`, for all adapted layers and all tasks.
-        ups: `(ranks, outputs)` for each adapted layer.
+        factors: `(inputs, layers * ranks)` and `(layers * ranks, outputs)`, for all adapted layers and all tasks.
     """
 
     products: list[Function]
+    widths: list[int]
     adapted: dict[int, str]
-    down: torch.Tensor | None = None
-    ups: Sequence[torch.Tensor] = ()
+    factors: tuple[torch.Tensor, torch.Tensor] | None = None
 
-    def __call__(self, x: torch.Tensor, foreign: torch.Tensor | None) -> list[torch.Tensor]:
-        """`foreign` says for each token which ranks are another task's."""
+    def __call__(self, x: torch.Tensor, foreign: torch.Tensor | None, out: torch.Tensor | None = None) -> torch.Tensor:
+        """The outputs side by side. `foreign` says for each token which ranks are another task's."""
         outputs = [product(x) for product in self.products]
-        if self.down is None:
-            return outputs
-        inner = torch.mm(x.float(), self.down).to(x.dtype).view(len(x), len(self.ups), -1)
+        joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1, out=out)
+        if self.factors is None:
+            return joined
+        down, up = self.factors
+        inner = torch.mm(x, down) if x.dtype == down.dtype else torch.mm(x.to(down.dtype), down).to(x.dtype)
         if foreign is not None:
-            inner.masked_fill_(foreign, 0)
-        for place, own, up in zip(self.adapted, inner.unbind(1), self.ups, strict=True):
-            outputs[place].addmm_(own, up)
-        return outputs
+            inner.view(len(x), len(self.adapted), -1).masked_fill_(foreign, 0)
+        return joined.addmm_(inner, up)
+
+    def take_up(self, tasks: Sequence[Mapping[str, Factors]], dtype: torch.dtype) -> None:
+        if not (tasks and self.adapted):
+            self.factors = None
+            return
+        down = torch.cat([own[name][0] for name in self.adapted.values() for own in tasks])
+        ups = [down.new_empty(0, width) for width in self.widths]
+        for place, name in self.adapted.items():
+            ups[place] = torch.cat([own[name][1] for own in tasks])
+        self.factors = down.T, torch.block_diag(*ups).to(dtype)
+
+
+class _Heads:
+    """One pass's room for a layer's queries, keys and values. Each view of it is made once, and serves all layers."""
+
+    def __init__(self, hidden: torch.Tensor, widths: list[int], width: int, rotation: Rotation | None) -> None:
+        self.joined = hidden.new_empty(len(hidden), sum(widths))
+        heads = self.joined.view(1, len(hidden), -1, width).transpose(1, 2)
+        counts = [each // width for each in widths]
+        self.states = heads.split(counts, dim=1)
+        self._turning = heads[:, : counts[0] + counts[1]]
+        self._swapped_halves = self._turning.chunk(2, dim=3)[::-1]
+        self._rotation = rotation
+
+    def rotate(self) -> None:
+        """RoPE, which turns each half of a query or key towards the other."""
+        if self._rotation:
+            cos, sin = self._rotation
+            swapped = torch.cat(self._swapped_halves, dim=3)
+            self._turning.mul_(cos).addcmul_(swapped, sin)
 
 
 class _Layer:
@@ -75,31 +108,30 @@ class _Layer:
             self.mlp_in = projections(layer.mlp.gate_proj, layer.mlp.up_proj)
             self.mlp_out = projections(layer.mlp.down_proj)
 
-    def add_to(
-        self, hidden: torch.Tensor, feeds: Sequence[Feed], rotate: Function | None, foreign: torch.Tensor | None
-    ) -> None:
-        tokens = len(hidden)
-        states = self.attention_in(self.attention_norm(hidden), foreign)
-        states = [each.view(1, tokens, -1, self.width).transpose(1, 2) for each in states]
-        for place, norm in enumerate(self.head_norms):
-            states[place] = norm(states[place])
-        if rotate and self.rotates:
-            states[:2] = map(rotate, states[:2])
-        attended = attend(feeds, self.number, states, self.window, self.scale)
-        (added,) = self.attention_out(attended.transpose(1, 2).reshape(tokens, -1), foreign)
-        hidden.add_(added, alpha=self.residual_scale)
+    def add_to(self, hidden: torch.Tensor, feeds: Sequence[Feed], heads: _Heads, foreign: torch.Tensor | None) -> None:
+        self.attention_in(self.attention_norm(hidden), foreign, heads.joined)
+        for norm, state in zip(self.head_norms, heads.states, strict=False):
+            state.copy_(norm(state))
+        if self.rotates:
+            heads.rotate()
+        attended = attend(feeds, self.number, heads.states, self.window, self.scale)
+        attended = attended.transpose(1, 2).reshape(hidden.shape[0], -1)
+        hidden.add_(self.attention_out(attended, foreign), alpha=self.residual_scale)
 
-        widened = self.mlp_in(self.mlp_norm(hidden), foreign)
-        gate, up = widened if len(widened) == 2 else widened[0].chunk(2, dim=1)
-        (added,) = self.mlp_out(self.activation(gate).mul_(up), foreign)
-        hidden.add_(added, alpha=self.residual_scale)
+        gate, up = self.mlp_in(self.mlp_norm(hidden), foreign).chunk(2, dim=1)
+        hidden.add_(self.mlp_out(self.activation(gate).mul_(up), foreign), alpha=self.residual_scale)
 
 
 def _rms_norm(norm: LlamaRMSNorm) -> Function:
-    weight = norm.weight
+    weight = norm.weight.detach()
     shape = weight.shape
     epsilon = norm.variance_epsilon
-    return lambda x: torch.rms_norm(x, shape, weight, epsilon)
+    if not (weight.is_cpu and weight.dtype == torch.float32):
+        return lambda x: torch.rms_norm(x, shape, weight, epsilon)
+    # On a CPU `rms_norm` is a dozen operations. The same from four: x w sqrt(n) / sqrt(|x|^2 + n epsilon).
+    scale = weight * math.sqrt(len(weight))
+    least = weight.new_tensor([math.sqrt(len(weight) * epsilon)])
+    return lambda x: x.div(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(least)).mul_(scale)
 
 
 class DenseDecoder:
@@ -125,9 +157,10 @@ class DenseDecoder:
         reached = sum(len(each.adapted) for each in decoder._projections)
         return decoder if reached == len(bank.base.blocks) else None
 
-    def _projections_of(self, *linears: nn.Module) -> _Projections:
+    def _projections_of(self, *linears: nn.Linear) -> _Projections:
         adapted = {place: self._names[each] for place, each in enumerate(linears) if each in self._names}
-        self._projections.append(_Projections([each.forward for each in linears], adapted))
+        widths = [each.out_features for each in linears]
+        self._projections.append(_Projections([each.forward for each in linears], widths, adapted))
         return self._projections[-1]
 
     def logits(self, feeds: Sequence[Feed]) -> torch.Tensor:
@@ -136,23 +169,21 @@ class DenseDecoder:
         ids, positions = ids_and_positions(feeds, base.device)
         foreign = self._select([feed.task for feed in feeds for _ in feed.tokens])
         hidden = base.model.embed_tokens(ids[None])[0].mul_(getattr(base.model, "embedding_multiplier", 1))
-        rotate = self._rotation(hidden, positions)
+        first = self._layers[0]
+        heads = _Heads(hidden, first.attention_in.widths, first.width, self._rotation(hidden, positions))
         for layer in self._layers:
-            layer.add_to(hidden, feeds, rotate, foreign)
-        rows = wanted_rows(feeds)
-        if not rows:
+            layer.add_to(hidden, feeds, heads, foreign)
+        if not any(feed.wanted for feed in feeds):
             return hidden[:0]
-        last = base.model.norm(hidden[rows]).div_(getattr(base.config, "logits_scaling", 1))
+        last = base.model.norm(wanted_rows(feeds, hidden)).div_(getattr(base.config, "logits_scaling", 1))
         return base.lm_head.forward(last)
 
-    def _rotation(self, hidden: torch.Tensor, positions: torch.Tensor) -> Function | None:
-        """RoPE, which turns each half of a head towards the other."""
+    def _rotation(self, hidden: torch.Tensor, positions: torch.Tensor) -> Rotation | None:
         if self._base.model.rotary_emb is None:
             return None
         cos, sin = self._base.model.rotary_emb(hidden, positions[None])
-        half = sin.shape[-1] // 2
-        sin = torch.cat([-sin[..., :half], sin[..., half:]], dim=-1)
-        return lambda x: x.mul(cos).addcmul_(x.roll(half, -1), sin)
+        first, second = sin.chunk(2, dim=-1)
+        return cos, torch.cat([-first, second], dim=-1)
 
     def _select(self, tasks: Sequence[str | None]) -> torch.Tensor | None:
         """Have the tokens' tasks at hand. Returns the ranks that each token must leave out, if there are any."""
@@ -164,17 +195,14 @@ class DenseDecoder:
             return None
         places = {task: place for place, task in enumerate(self._tasks)}
         chosen = torch.tensor([places.get(task or "", -1) for task in tasks])
-        return (chosen[:, None, None] != self._owners).to(self._base.device)
+        return to_device(chosen[:, None, None] != self._owners, self._base.device)
 
     def _take_up(self, tasks: list[str]) -> None:
         self._tasks = [""]  # No task has that name, so a failure on the way leaves none at hand.
         factors = [self._bank.factors_of(task) for task in tasks]
         dtype = self._base.dtype
         for each in self._projections:
-            names = list(each.adapted.values()) if tasks else []
-            downs = [own[name][0] for name in names for own in factors]
-            each.down = torch.cat(downs).T if downs else None
-            each.ups = [torch.cat([own[name][1] for own in factors]).to(dtype) for name in names]
+            each.take_up(factors, dtype)
         ranks = [len(next(iter(own.values()))[0]) for own in factors]
         self._owners = torch.tensor([place for place, rank in enumerate(ranks) for _ in range(rank)])
         self._tasks = tasks

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from .transfers import to_device
+
 SPARE_TOKENS = 64
 
 
@@ -20,12 +22,10 @@ class Past:
     layers: dict[int, list[torch.Tensor]] = field(default_factory=dict)
     length: int = 0
 
-    def head(self, length: int) -> Past:
-        """A copy of the first tokens."""
-        return Past(
-            {n: [_resized(each, length, length + SPARE_TOKENS) for each in pair] for n, pair in self.layers.items()},
-            length,
-        )
+    def head(self, length: int, coming: int = 0) -> Past:
+        """A copy of the first tokens, with room for so many that are `coming`, and some more."""
+        room = length + coming + SPARE_TOKENS
+        return Past({n: [_resized(each, length, room) for each in pair] for n, pair in self.layers.items()}, length)
 
     @property
     def bytes(self) -> int:
@@ -60,6 +60,11 @@ class Feed:
     wanted: int
     _masks: dict[tuple[int | None, int], torch.Tensor | None] = field(default_factory=dict)
 
+    @property
+    def guess(self) -> list[int]:
+        """The tokens that wanted logits are to confirm."""
+        return self.tokens[len(self.tokens) - self.wanted + 1 :]
+
     def mask(self, window: int | None, repeats: int, like: torch.Tensor) -> torch.Tensor | None:
         if (window, repeats) not in self._masks:
             seen = torch.arange(self.past.length + len(self.tokens), device=like.device)
@@ -73,12 +78,13 @@ class Feed:
 
 def ids_and_positions(feeds: Sequence[Feed], device: torch.device) -> torch.Tensor:
     rows = [(token, place) for feed in feeds for place, token in enumerate(feed.tokens, feed.past.length)]
-    return torch.tensor(rows, device=device).T.contiguous()
+    return to_device(torch.tensor(rows).T.contiguous(), device)
 
 
-def wanted_rows(feeds: Sequence[Feed]) -> list[int]:
+def wanted_rows(feeds: Sequence[Feed], hidden: torch.Tensor) -> torch.Tensor:
     ends = accumulate(len(feed.tokens) for feed in feeds)
-    return [row for feed, end in zip(feeds, ends, strict=True) for row in range(end - feed.wanted, end)]
+    rows = [row for feed, end in zip(feeds, ends, strict=True) for row in range(end - feed.wanted, end)]
+    return hidden.index_select(0, to_device(torch.tensor(rows, dtype=torch.long), hidden.device))
 
 
 def attend(

@@ -59,7 +59,7 @@ def longest_packed(model: PreTrainedModel) -> int | None:
 
 def _wanted_rows(head: nn.Module, args: tuple[torch.Tensor]) -> tuple[torch.Tensor] | None:
     feeds = _feeds.get()
-    return None if feeds is None else (args[0][wanted_rows(feeds)],)
+    return None if feeds is None else (wanted_rows(feeds, args[0]),)
 
 
 def prepare(base: PreTrainedModel) -> PreTrainedModel:
@@ -101,11 +101,11 @@ def _prepare(base: PreTrainedModel) -> RemovableHandle:
 
 @torch.inference_mode()
 def forward(router: Router, feeds: Sequence[Feed], decoder: DenseDecoder | None = None) -> list[torch.Tensor]:
-    """Each feed's wanted logits, in fp32 on the CPU. Its past then has its tokens."""
+    """Each feed's wanted logits, in fp32 on the model's device, which is not waited for. Its past gains its tokens."""
     logits = decoder.logits(feeds) if decoder else _logits(router, feeds)
     for feed in feeds:
         feed.past.length += len(feed.tokens)
-    return list(logits.float().cpu().split([feed.wanted for feed in feeds]))
+    return list(logits.float().split([feed.wanted for feed in feeds]))
 
 
 def _logits(router: Router, feeds: Sequence[Feed]) -> torch.Tensor:
@@ -144,7 +144,7 @@ def _gives_the_models_logits(router: Router, decoder: DenseDecoder | None) -> bo
         return False
     precision = torch.bfloat16 if is_int8(router.model) else expected.dtype  # Both keep about 7 bits of an input.
     tolerance = max(1e-3, 16 * torch.finfo(precision).eps)
-    return bool((found - expected.float().cpu()).norm() <= tolerance * expected.float().norm().cpu())
+    return bool((found - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
 def _unsupported(model: PreTrainedModel) -> ValueError:

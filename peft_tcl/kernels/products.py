@@ -18,6 +18,9 @@ ROTATED = 64  # inputs, which are mixed with each other
 INPUT_LIMIT = 63  # Without VNNI a processor adds pairs of products in 16 bits, which 8-bit inputs would overflow.
 WEIGHT_LIMIT = 127
 
+# Without it each call asks the packed weights for a `__torch_function__`, which takes as long as a small product.
+_plain_arguments = torch._C.DisableTorchFunction
+
 
 def has_fbgemm() -> bool:
     """PyTorch 2.11 names the x86 engine on ARM too, where its kernels then fail."""
@@ -39,7 +42,8 @@ class Float16Product:
         self._kernel = torch.ops.quantized.linear_dynamic_fp16.default
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._kernel(x, self._packed)
+        with _plain_arguments():
+            return self._kernel(x, self._packed)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -72,7 +76,9 @@ class Int8Product:
             raise RuntimeError("No gradient passes through a base in int8. To train, load it without `quantize`.")
         rotated = self._rotated(x)
         largest = _largest(rotated)
-        product = self._kernel(rotated.div_(largest), 1 / INPUT_LIMIT, INPUT_LIMIT + 1, self._packed).mul_(largest)
+        with _plain_arguments():
+            product = self._kernel(rotated.div_(largest), 1 / INPUT_LIMIT, INPUT_LIMIT + 1, self._packed)
+        product.mul_(largest)
         return product if self._bias is None else product.add_(self._bias)
 
     def __deepcopy__(self, memo: object) -> Self:

@@ -8,8 +8,9 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -19,6 +20,7 @@ from ..chat.tokens import shared_length
 from ..generation.feeds import Feed, Past
 from ..generation.packing import forward
 from ..generation.prefix_cache import PrefixStore
+from ..generation.transfers import to_host
 from .errors import Refusal
 from .reload import ServedBank
 from .sampling import Sampler
@@ -50,6 +52,14 @@ class _Run:
     def tokens(self) -> list[int]:
         return [*self.sequence.plan.prompt.ids, *self.sequence.ids]
 
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        """An error ends this reply, and not the others of its pass."""
+        try:
+            yield
+        except Exception as error:
+            self.done.set_exception(error)
+
 
 class LocalEngine:
     """`skips_forced` and `looks_up` change how many passes a reply takes, and never the reply."""
@@ -77,15 +87,15 @@ class LocalEngine:
         self.check(sequence.plan.served)
         if not can_be_packed(sequence.plan):
             return self._unbatched.submit(sequence)
-        self._waiting.append(run := _Run(sequence, Future(), Sampler(sequence)))
+        run = _Run(sequence, Future(), Sampler(sequence))
+        self._waiting.append(run)
         self._wake.set()
         return run.done
 
     def check(self, served: ServedBank) -> None:
-        self._unbatched.check()
         if not self._thread.is_alive():
             raise Refusal(503, "The engine has stopped.", "engine_unreachable")
-        if time.monotonic() - self._pass_began > self._timeout:
+        if time.monotonic() - min(self._pass_began, self._unbatched.pass_began) > self._timeout:
             raise Refusal(503, f"The engine has been on one pass for over {self._timeout:g} s.", "engine_timeout")
 
     def close(self) -> None:
@@ -126,7 +136,7 @@ class LocalEngine:
                 self._replies = EarlierReplies()
             # The prompt's last token is left, since that gives the first logits.
             known = self._prefixes.longest([plan.owner, (plan.task, EVERYONE)], plan.prompt.ids[:-1])
-            run.past = known.head(known.length)
+            run.past = known.head(known.length, len(plan.prompt.ids) - known.length)
             run.sequence.reused_tokens = run.past.length
 
     def _release(self) -> None:
@@ -166,13 +176,17 @@ class LocalEngine:
             return
         self.passes += 1
         found = forward(served.router, [feed for _, feed in fed], served.decoder)
+        answered = []
+        coming = []
         for (run, feed), logits in zip(fed, found, strict=True):
-            try:
-                if feed.wanted:
-                    run.sampler.advance(logits, feed.tokens[len(feed.tokens) - feed.wanted + 1 :])
-                    run.past.length = len(run.tokens) - 1
-            except Exception as error:
-                run.done.set_exception(error)
+            if feed.wanted:
+                with run.failing_alone():
+                    coming.append(run.sampler.for_host(logits, feed.guess))
+                    answered.append((run, feed))
+        for (run, feed), rows in zip(answered, to_host(coming), strict=True):  # the one wait for the device
+            with run.failing_alone():
+                run.sampler.advance(rows, feed.guess)
+                run.past.length = len(run.tokens) - 1
 
     def _guess(self, run: _Run, replies: int) -> list[int]:
         """A guess is worth its token if it is likely enough to save this reply's share of a pass."""
@@ -204,5 +218,5 @@ def _take_preamble(run: _Run, runs: list[_Run]) -> None:
     for other in runs:
         length = _common_preamble(run, other)
         if run.past.length < length <= other.past.length:
-            run.past = other.past.head(length)
+            run.past = other.past.head(length, len(run.tokens) - length)
             run.sequence.reused_tokens = length

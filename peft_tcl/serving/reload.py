@@ -206,8 +206,7 @@ class Reloader:
         threshold = router.threshold_for(settings.fallback, given)  # type: ignore[arg-type]
         export = self._folder if self._is_export else None
         served = ServedBank(Generator(router), router.tasks.bank, threshold, is_local, export)
-        served = replace(served, packs=_packs(router)) if is_local else _in_front(served)
-        served = replace(served, decoder=dense_decoder(router) if served.packs else None)
+        served = _with_passes(served) if is_local else _in_front(served)
         served.route(router.encode(["Hello"])[0])  # so that no request waits for the encoder, or fails for lack of it
         if settings.constrained and (router.stateful or any(each.called for each in router.toolsets.values())):
             vocabulary(tokenizer)
@@ -250,13 +249,17 @@ def _left_alone(base: PreTrainedModel, saved: DetachedBank) -> list[torch.Tensor
     return [*weights, *base.buffers()]
 
 
-def _packs(router: Router) -> bool:
+def _with_passes(served: ServedBank) -> ServedBank:
+    """It takes the quickest kind of pass that computes what the model does."""
+    router = served.router
     if router.model.config._attn_implementation == IMPLEMENTATION and not router.tasks.single_model:
         with suppress(ValueError):
-            check_packing(router)
-            return True
+            decoder = dense_decoder(router)
+            if decoder is None:
+                check_packing(router)
+            return replace(served, packs=True, decoder=decoder)
     logger.info("The replies of this model cannot share passes, so they take turns, which is slower.")
-    return False
+    return served
 
 
 def _check_servable(saved: DetachedBank, settings: ServeSettings) -> None:

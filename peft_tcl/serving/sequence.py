@@ -5,6 +5,7 @@ Every engine drives the same `SequenceState`, which is why they give the same re
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -143,6 +144,21 @@ class SequenceState:
             mask[list(self.plan.other_opening[:1])] = True
         return mask
 
+    def allowed_along(self, guess: Sequence[int], size: int) -> list[np.ndarray | None]:
+        """`allowed` now, and after each guessed token, for as far as the reply could follow the guess."""
+        masks = [self.allowed(size)]
+        ahead = copy.copy(self)
+        ahead.ids = list(self.ids)
+        ahead._due = list(self._due)
+        ahead._matcher = self._matcher and self._matcher.deep_copy()
+        with suppress(Exception):  # A reply that does get so far meets the error itself.
+            for token in guess:
+                is_barred = masks[-1] is not None and not masks[-1][token]
+                if is_barred or not ahead._follow(token):
+                    break
+                masks.append(ahead.allowed(size))
+        return masks
+
     def _allowed_by(self, matcher: LLMatcher, size: int) -> np.ndarray:
         if len(matcher.compute_ff_tokens()) > MAX_FORCED_TOKENS:
             raise Refusal(400, f"The schema forces more than {MAX_FORCED_TOKENS} tokens in a row. Let it take less.")
@@ -184,21 +200,10 @@ class SequenceState:
 
     def add(self, token: int, top: dict[int, float]) -> None:
         """`top` has the chances that the model gave to its likeliest tokens. Without them, this one counts as sure."""
-        self.ids.append(token)
         is_demanded = self.plan.must_call and bool(self._due)  # which is the caller's choice, and not the model's
         self._steps.append((token, {} if is_demanded else top))
-        if self.plan.form is not None and len(self.ids) == 1 and not self._is_in_form:
-            self._due = list(self.plan.other_opening)
-            self._matcher = None
-        if self._due:
-            self._due.pop(0)
-        elif token in self._ends:
+        if not self._follow(token):
             return self._finish(self.ids[:-1], is_cut=False)
-        elif self._matcher is not None:
-            self._matcher.consume_token(token)
-        if self._matcher is None and self.plan.holds_calls and not self._due:
-            matcher = self.plan.format.constrain(self.plan.prompt, self.ids)
-            self._matcher = None if matcher is None or matcher.is_error() else matcher
         if self._on_text or self.plan.stop:
             text = self._text()
             end = self._stop_in(text)
@@ -210,6 +215,23 @@ class SequenceState:
             self._finish(self.ids, is_cut=False)
         elif len(self.ids) >= self.max_tokens:
             self._finish(self.ids, is_cut=True)
+
+    def _follow(self, token: int) -> bool:
+        """Move on all that `allowed` rests on. False if the token ends the reply."""
+        self.ids.append(token)
+        if self.plan.form is not None and len(self.ids) == 1 and not self._is_in_form:
+            self._due = list(self.plan.other_opening)
+            self._matcher = None
+        if self._due:
+            self._due.pop(0)
+        elif token in self._ends:
+            return False
+        elif self._matcher is not None:
+            self._matcher.consume_token(token)
+        if self._matcher is None and self.plan.holds_calls and not self._due:
+            matcher = self.plan.format.constrain(self.plan.prompt, self.ids)
+            self._matcher = None if matcher is None or matcher.is_error() else matcher
+        return True
 
     def _text(self) -> str:
         router = self._router

@@ -66,16 +66,16 @@ class Turns:
 
 class UnbatchedEngine:
     def __init__(self, settings: ServeSettings) -> None:
-        self._timeout = settings.engine_timeout
         self._turns = Turns()
         self._pool = ThreadPoolExecutor(settings.max_batch, "peft_tcl unbatched")
 
     def submit(self, sequence: SequenceState) -> Future[None]:
         return self._pool.submit(self._write, sequence)
 
-    def check(self) -> None:
-        if time.monotonic() - self._turns.began > self._timeout:
-            raise Refusal(503, f"The engine has been on one pass for over {self._timeout:g} s.", "engine_timeout")
+    @property
+    def pass_began(self) -> float:
+        """By `time.monotonic`. Infinite while none is under way."""
+        return self._turns.began
 
     def close(self) -> None:
         self._pool.shutdown()
@@ -93,7 +93,7 @@ class UnbatchedEngine:
         def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
             if sequence.response:  # On MPS, `generate` takes one more step after it is told to stop.
                 return logits
-            sampler.advance(logits.float().cpu())
+            sampler.advance(sampler.for_host(logits.float()).cpu())
             only = torch.full_like(logits, -torch.inf)
             only[0, sequence.ids[-1]] = 0
             return only
