@@ -1,4 +1,4 @@
-"""The server's speed, beside stock PEFT and llama.cpp's own server in the same run, and what int8 does to its calls.
+"""The server's speed, beside stock PEFT and llama.cpp's own server in the same run, and its calls in fewer bits.
 
 python benchmarks/serving_speed.py calls one_pass --bank BANK --logs LOGS --gguf BASE.gguf --output serving.json
 python benchmarks/serving_speed.py clients exact --bank BANK --logs LOGS --output others.json
@@ -6,6 +6,7 @@ python benchmarks/serving_speed.py clients exact --bank BANK --logs LOGS --outpu
 BANK has LoRA tasks, and LOGS is one file of test conversations for each. The peers run the bank's own LoRAs, as
 exported. They are told the task, and given its schemas. Our server is asked over HTTP, with the tools of all tasks,
 and routes. It shares its cache among clients, as llama.cpp does. BASE.gguf is from llama.cpp's converter, at q8_0.
+Our server runs by default and in int8, and also in bfloat16 if the CPU has instructions for that.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import json
 import re
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -40,10 +42,11 @@ from peft_tcl.generation.packing import forward
 from peft_tcl.routing.prototypes import encoder_of
 from peft_tcl.serving import export_bank
 from peft_tcl.serving.export import file_stem
+from peft_tcl.training.arguments import has_native_bf16
 
 MAX_TOKENS = 160
-SETTINGS = {"default": {}, "int8": {"quantize": "int8"}}
-WEIGHT_BYTES = {"default": 2, "int8": 1}  # of a base that was saved in 16 bits
+SETTINGS = {"default": {}, "int8": {"quantize": "int8"}, "bfloat16": {"dtype": "bfloat16"}}
+WEIGHT_BYTES = {"default": 2, "int8": 1, "bfloat16": 2}  # of a base that was saved in 16 bits
 CONTEXT = 512  # the tokens before the one pass
 
 
@@ -90,10 +93,31 @@ def connect(url: str) -> httpx2.Client:
 @contextmanager
 def ours(args, setting: str):
     """Gives `ask(log, turn)`, and the server's `Service`."""
-    gc.collect()  # the servers before this one
-    settings = SETTINGS[setting] | {"shared_cache": True, "min_confidence": 0, "engine_timeout": 3600}
+    settings = SETTINGS[setting] | {"device": "cpu", "shared_cache": True, "min_confidence": 0, "engine_timeout": 3600}
     with serving(args.bank, **settings) as (url, service), connect(url) as client:
         yield partial(ask_ours, args, client), service
+    vars(service).clear()  # FastAPI's caches keep every app, which would keep its model and its prompt cache.
+    gc.collect()
+
+
+def with_output_layer(ask, service):
+    """Its answers also say how long the output layer took, and for how many tokens it was computed."""
+    head = service.reloader.current.router.model.get_output_embeddings()
+    product = head.forward
+    spent = Counter()
+
+    def timed_product(hidden: torch.Tensor) -> torch.Tensor:
+        start = time.perf_counter()
+        logits = product(hidden)
+        spent.update(output_layer_seconds=time.perf_counter() - start, output_layer_tokens=len(hidden))
+        return logits
+
+    def asked(*request, **options) -> dict:
+        spent.clear()
+        return ask(*request, **options) | dict(spent)
+
+    head.forward = timed_product
+    return asked
 
 
 def peer_prompt(tokenizer, log: Log, turn: int) -> list[int]:
@@ -163,8 +187,9 @@ def calls(args, files: list[list[Log]]) -> dict:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         sides = {"stock_peft": stock_peft(args, tokenizer, folder / "peft")}
-        for setting in SETTINGS:
-            sides[setting], service = stack.enter_context(ours(args, setting))
+        for setting in args.settings:
+            ask, service = stack.enter_context(ours(args, setting))
+            sides[setting] = with_output_layer(ask, service)
         if args.gguf:
             engine = llama_cpp(args, tokenizer, folder / "gguf")
             sides["llama.cpp"], results["llama.cpp_features"] = stack.enter_context(engine)
@@ -184,7 +209,7 @@ def compared(rows: list[dict]) -> dict:
     called = [row for row in rows if all(each["message"].get("tool_calls") for each in row.values())]
     results = {"turns": len(rows), "turns_where_all_called": len(called)}
     for name in rows[0] if called else ():
-        means = {key: fmean(row[name][key] for row in called) for key in ("seconds", "read", "written")}
+        means = {key: fmean(row[name][key] for row in called) for key in called[0][name] if key != "message"}
         means["of_stock_peft"] = means["seconds"] / fmean(row["stock_peft"]["seconds"] for row in called)
         results[name] = {key: round(value, 3) for key, value in means.items()}
     return results
@@ -192,21 +217,25 @@ def compared(rows: list[dict]) -> dict:
 
 def one_pass(args, files: list[list[Log]]) -> dict:
     """One token, against a sum over as many bytes as the linear layers' weights take in that setting."""
+
+    def measured(setting: str, service) -> dict:
+        served = service.reloader.current
+        count = sum(each.weight.numel() for each in served.router.model.modules() if isinstance(each, nn.Linear))
+        weights = torch.rand(count * WEIGHT_BYTES[setting] // 4)
+        past = Past()
+        task = files[0][0].task
+        forward(served.router, [Feed(past, [100] * CONTEXT, task, 0)], served.decoder)
+
+        def step() -> None:
+            forward(served.router, [Feed(past, [100], task, 1)], served.decoder)
+
+        times = race({"pass": step, "reading": weights.sum}, repeats=30)
+        return times | {"ratio": round(times["pass"]["median_ms"] / times["reading"]["median_ms"], 2)}
+
     results = {}
-    for setting in SETTINGS:
+    for setting in args.settings:
         with ours(args, setting) as (_, service):
-            served = service.reloader.current
-            count = sum(each.weight.numel() for each in served.router.model.modules() if isinstance(each, nn.Linear))
-            weights = torch.rand(count * WEIGHT_BYTES[setting] // 4)
-            past = Past()
-            task = files[0][0].task
-            forward(served.router, [Feed(past, list(range(CONTEXT)), task, 0)], served.decoder)
-
-            def step(served=served, past=past, task=task):
-                forward(served.router, [Feed(past, [100], task, 1)], served.decoder)
-
-            times = race({"pass": step, "reading": weights.sum}, repeats=30)
-        results[setting] = times | {"ratio": round(times["pass"]["median_ms"] / times["reading"]["median_ms"], 2)}
+            results[setting] = measured(setting, service)
     return results
 
 
@@ -246,7 +275,7 @@ def exact(args, files: list[list[Log]]) -> dict:
     logs = [log for own in files for log in own[: args.dialogues]]
     due = [calls_in(log.messages[turn]) for log in logs for turn in log.calls]
     made = {}
-    for setting in SETTINGS:
+    for setting in args.settings:
         with ours(args, setting) as (ask, _):
             made[setting] = [calls_in(ask(log, turn)["message"]) for log in logs for turn in log.calls]
 
@@ -256,7 +285,7 @@ def exact(args, files: list[list[Log]]) -> dict:
     return {
         "calls": len(due),
         "exact": {name: same(own, due) for name, own in made.items()},
-        "same": same(*made.values()),
+        "same_as_default": {name: same(own, made["default"]) for name, own in made.items() if name != "default"},
     }
 
 
@@ -274,6 +303,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--output", type=Path, required=True, help="the JSON file to write")
     args = parser.parse_args(argv)
     args.base = open_bank(args.bank).bank.config.base_model_name_or_path
+    args.settings = [name for name in SETTINGS if name != "bfloat16" or has_native_bf16(on_cpu=True)]
     files = read_logs(args)
     args.tools = [tool for logs in files for tool in logs[0].tools]
     results = {}

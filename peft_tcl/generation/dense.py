@@ -19,8 +19,8 @@ from ..bank.quantizing import is_llama_like
 from ..kernels.losses import causal_lm
 from ..routing.router import Router
 from ..tuners.twa.lora import Factors, LoraTasks
+from ..utils.transfers import to_device
 from .feeds import Feed, attend, ids_and_positions, wanted_rows, window_of
-from .transfers import to_device
 
 Function = Callable[[torch.Tensor], torch.Tensor]
 Rotation = tuple[torch.Tensor, torch.Tensor]  # cosines, and sines whose first half is negated

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .transfers import to_device
+from ..utils.transfers import to_device
 
 SPARE_TOKENS = 64
 

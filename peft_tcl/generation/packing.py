@@ -110,10 +110,14 @@ def forward(router: Router, feeds: Sequence[Feed], decoder: DenseDecoder | None 
 
 def _logits(router: Router, feeds: Sequence[Feed]) -> torch.Tensor:
     ids, positions = ids_and_positions(feeds, router.model.device)[..., None]
+    # Our attention reads no mask. Without a finished one, Transformers would wait for the device to make its own.
+    mask = ids.new_ones(len(ids), 1, 1, 1, dtype=torch.bool)
     mark = _feeds.set(feeds)
     try:
         with router.tasks.run_as([feed.task for feed in feeds for _ in feed.tokens]):
-            return router.model(input_ids=ids, position_ids=positions, use_cache=False).logits[:, 0]
+            return router.model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False).logits[
+                :, 0
+            ]
     finally:
         _feeds.reset(mark)
 

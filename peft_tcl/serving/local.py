@@ -20,7 +20,7 @@ from ..chat.tokens import shared_length
 from ..generation.feeds import Feed, Past
 from ..generation.packing import forward
 from ..generation.prefix_cache import PrefixStore
-from ..generation.transfers import to_host
+from ..utils.transfers import to_host
 from .errors import Refusal
 from .reload import ServedBank
 from .sampling import Sampler
@@ -189,12 +189,12 @@ class LocalEngine:
                 run.past.length = len(run.tokens) - 1
 
     def _guess(self, run: _Run, replies: int) -> list[int]:
-        """A guess is worth its token if it is likely enough to save this reply's share of a pass."""
+        """A guess is worth its tokens if it is likely enough to save this reply's share of a pass."""
         plan = run.sequence.plan
         pass_tokens = CPU_PASS_TOKENS if plan.served.router.model.device.type == "cpu" else ACCELERATOR_PASS_TOKENS
         try:
             run.speculator = run.speculator or Speculator(plan, self._replies)
-            run.speculator.begin(run.sequence.ids, floor=replies / (replies + pass_tokens))
+            run.speculator.begin(run.sequence.ids, pass_tokens / replies)
             following = run.speculator.following if self.looks_up else None
             return run.sequence.guess(following, GUESSED_TOKENS * self.skips_forced)
         except Exception:  # Guesses read a client's text and schemas, and an error here would fail the whole pass.

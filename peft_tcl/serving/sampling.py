@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..generation.confidence import likeliest
-from ..generation.transfers import to_device
+from ..utils.transfers import to_device
 from .sequence import SequenceState
 
 Choice = tuple[int, list[int], list[float]]  # a token, and the likeliest ones in its place with their chances

@@ -2,6 +2,8 @@
 
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import chats
 import pytest
@@ -22,8 +24,9 @@ from peft_tcl.bank.loading import new_bank
 from peft_tcl.cli import main
 from peft_tcl.kernels import linear_cross_entropy
 from peft_tcl.methods import METHODS
-from peft_tcl.serving import ServeSettings
+from peft_tcl.serving import ServeSettings, local, reload
 from peft_tcl.serving.app import create_app
+from peft_tcl.serving.sequence import SequenceState
 from peft_tcl.training.correction import task as task_module
 
 TASKS = ("hotel", "taxi")
@@ -52,6 +55,13 @@ def test_the_watch_sees_what_it_is_there_for():
         call()
     assert {name for name, _ in device.lacking} == {"float64", "_linalg_eigh"}
     assert {name for name, _ in device.waits} >= {"nonzero", "_to_copy", "_local_scalar_dense"}
+    device.uploads.clear()
+    torch.ones(2).to(device.NAME, non_blocking=True)
+    assert not device.uploads
+    for call in (lambda: torch.ones(2).to(device.NAME), lambda: torch.tensor([1], device=device.NAME)):
+        call()
+    matrix[[1, 0]]
+    assert len(device.uploads) >= 2 and device.uploads.total() >= 3
     with pytest.raises(RuntimeError, match="two devices"):
         matrix + torch.eye(2)
     device.lacking.clear()
@@ -178,6 +188,78 @@ def test_and_the_server(place, bank):
         request = {"model": "auto", "messages": [chats.user("I need a cab")], "max_tokens": 3}
         assert client.post("/v1/chat/completions", json=request).status_code == 200
     assert bool(device.operations) == (place is None)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """For each step of the engine: its wanted rows, its waits, and the waits before each reply's masks."""
+    seen = []
+    step = local.LocalEngine._step
+    forward = local.forward
+    allowed_along = SequenceState.allowed_along
+
+    def launched(router, feeds, decoder):
+        seen[-1].wanted = [feed.wanted for feed in feeds]
+        return forward(router, feeds, decoder)
+
+    def masked(sequence, guess, size):
+        seen[-1].masks.append((bool(seen[-1].wanted), device.waits.total()))
+        return allowed_along(sequence, guess, size)
+
+    def watched(engine, served, runs):
+        for record in (device.waits, device.uploads, device.fetched):
+            record.clear()
+        seen.append(SimpleNamespace(wanted=[], masks=[]))
+        step(engine, served, runs)
+        # In the general pass, mixed LoRA tasks upload a mask before the first layer, while the device has little to do.
+        uploads = [each for each in device.uploads.elements() if not each[1].startswith("peft_tcl.tuners.twa.lora")]
+        seen[-1].waits = [*device.waits.elements(), *uploads]
+        seen[-1].bytes = sum(device.fetched)
+
+    monkeypatch.setattr(local, "forward", launched)
+    monkeypatch.setattr(SequenceState, "allowed_along", masked)
+    monkeypatch.setattr(local.LocalEngine, "_step", watched)
+    return seen
+
+
+def replies(bank, place, **options):
+    """Of both tasks and the base, at the same time. A schema forces some tokens, so the passes check drafts."""
+    schema = {
+        "type": "object",
+        "properties": {"passengers": {"enum": ["one adult", "two"]}},
+        "required": ["passengers"],
+    }
+    form = {"type": "json_schema", "json_schema": {"name": "trip", "schema": schema}}
+    request = {"messages": [chats.user("I need a cab")], "max_tokens": 24, "response_format": form, **options}
+    app = create_app(ServeSettings(bank, device=place))
+    with TestClient(app, base_url="http://127.0.0.1", client=("127.0.0.1", 1)) as client, ThreadPoolExecutor() as pool:
+
+        def ask(model):
+            return client.post("/v1/chat/completions", json=request | {"model": model}).raise_for_status().json()
+
+        return [answer["choices"][0]["message"] for answer in pool.map(ask, [*TASKS, "base"])]
+
+
+@pytest.mark.parametrize("is_dense", [True, False], ids=["dense", "general"])
+def test_a_pass_waits_once_after_its_masks_are_made_and_fetches_no_logits(is_dense, bank, passes, monkeypatch):
+    if not is_dense:
+        monkeypatch.setattr(reload, "dense_decoder", lambda _: None)
+    expected = replies(bank, "cpu")
+    passes.clear()
+    assert replies(bank, None) == expected
+    answering = [each for each in passes if any(each.wanted)]
+    assert max(len(each.wanted) for each in answering) > 1 and max(max(each.wanted) for each in answering) > 1
+    for each in answering:
+        assert len(each.waits) == 1, each.waits
+        assert each.masks == [(True, 0)] * sum(map(bool, each.wanted))
+        assert 0 < each.bytes <= 68 * sum(each.wanted)  # a token, and the 8 likeliest with their chances
+
+
+def test_sampled_replies_fetch_their_logits_in_one_wait_too(bank, passes):
+    expected = replies(bank, "cpu", temperature=1, seed=0)
+    passes.clear()
+    assert replies(bank, None, temperature=1, seed=0) == expected
+    assert {len(each.waits) for each in passes if any(each.wanted)} == {1}
 
 
 def test_a_base_that_is_to_be_sharded_is_never_on_the_device_whole(bank, monkeypatch):

@@ -20,6 +20,10 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 aten = torch.ops.aten
 NAME = "strict"
 lacking, waits, operations = Counter(), Counter(), Counter()  # the first two by operation and calling line
+uploads = (
+    Counter()
+)  # likewise, the copies from the host that first wait for the device, as all but non-blocking ones do
+fetched = []  # the bytes of each copy to the host
 
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")  # which take indexes from the CPU
 # Their result, or its shape, has to come back before the host can go on.
@@ -123,6 +127,10 @@ def run(operation, *args, **kwargs):
     comes_back = (name == "_to_copy" and leaves) or (name == "copy_" and not isinstance(args[0], Strict))
     if name in READS or by_mask or comes_back or (name == "repeat_interleave" and not kwargs.get("output_size")):
         waits[name, caller()] += 1
+    if comes_back:
+        fetched.append(tensors[-1].nbytes)
+    elif others and not (name == "copy_" and args[2:] == (True,)) and not kwargs.get("non_blocking"):
+        uploads[name, caller()] += 1
 
     plain_args, plain_kwargs = tree_map(lambda each: each.held if isinstance(each, Strict) else each, (args, kwargs))
     result = operation(*plain_args, **plain_kwargs | ({"device": "cpu"} if "device" in kwargs and not leaves else {}))
@@ -135,6 +143,8 @@ def run(operation, *args, **kwargs):
 
 
 def copy_from(source, target, non_blocking=False):
+    if not non_blocking:
+        uploads["copy_from", caller()] += 1
     return target.held.copy_(source)
 
 
