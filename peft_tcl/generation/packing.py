@@ -115,9 +115,8 @@ def _logits(router: Router, feeds: Sequence[Feed]) -> torch.Tensor:
     mark = _feeds.set(feeds)
     try:
         with router.tasks.run_as([feed.task for feed in feeds for _ in feed.tokens]):
-            return router.model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False).logits[
-                :, 0
-            ]
+            output = router.model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False)
+            return output.logits[:, 0]
     finally:
         _feeds.reset(mark)
 
