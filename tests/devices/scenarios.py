@@ -211,9 +211,7 @@ def passes(monkeypatch):
             record.clear()
         seen.append(SimpleNamespace(wanted=[], masks=[]))
         step(engine, served, runs)
-        # In the general pass, mixed LoRA tasks upload a mask before the first layer, while the device has little to do.
-        uploads = [each for each in device.uploads.elements() if not each[1].startswith("peft_tcl.tuners.twa.lora")]
-        seen[-1].waits = [*device.waits.elements(), *uploads]
+        seen[-1].waits = [*device.waits.elements(), *device.uploads.elements()]
         seen[-1].bytes = sum(device.fetched)
 
     monkeypatch.setattr(local, "forward", launched)

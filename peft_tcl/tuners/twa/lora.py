@@ -18,6 +18,7 @@ from torch import nn
 
 from ...bank.base_model import BaseModelInfo
 from ...bank.manifest import EXPORTED, STOCK_LORA, Manifest, damaged
+from ...utils.transfers import to_device
 from ..layer import Output
 from ..selection import Selection, current_selection
 from .config import TWAConfig
@@ -216,7 +217,7 @@ class LoraLayer(TWALayer):
         if len(rows) > 1 and (foreign := selection.kept.get(device) if may_keep else None) is None:
             owners = torch.tensor(tasks).repeat_interleave(torch.tensor([len(down) for down, _ in factors]))
             chosen = torch.tensor([-1 if row is None else row for row in rows])
-            foreign = (chosen[:, None, None] != owners).to(device)
+            foreign = to_device(chosen[:, None, None] != owners, device)
         found = torch.cat([down for down, _ in factors]), torch.cat([up for _, up in factors]), foreign
         if may_keep:
             selection.kept[self.index, device], selection.kept[device] = found, foreign
