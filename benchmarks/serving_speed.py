@@ -28,10 +28,10 @@ from statistics import fmean
 import httpx2
 import torch
 from common import race, report
+from parts.tool_calls.peers import parse_hermes, render
+from parts.tool_calls.scores import calls as calls_in
 from peft import PeftModel
 from servers import llama_server, serving
-from tool_call_peers import parse_hermes, render
-from tool_call_scores import calls as calls_in
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
