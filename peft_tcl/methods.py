@@ -70,7 +70,7 @@ class Method:
         if any(name in method.strategy_class.options for method in methods):
             return name in self.strategy_class.options and (name != "sparsity_weight" or config.get("masks", True))
         if name in ("hypernetwork_learning_rate", "task_embedding_dim"):
-            return self.tuner is TWAConfig and config.get("hypernetwork") != "none"
+            return self.tuner is TWAConfig and config.get("hypernetwork") == "linear"
         if self.tuner is TWAConfig and name in ("rank", "bottleneck_size", "norm", "activation"):
             return (name == "rank") == (config.get("adapter_type") == "lora")
         if name == "orthogonal_updates":
@@ -150,7 +150,7 @@ def _one_model(
 
 # `tcl-paper` and `adaptercl` keep no sketches, so they route by the model's loss alone.
 METHODS = {
-    "tcl": Method("an affine hypernetwork, pre-norm adapters, and routing by meaning and words"),
+    "tcl": Method("adapters that start from earlier tasks, and routing by meaning and words"),
     "tcl-lora": Method("tcl with a LoRA on all linear layers, which engines can serve", {"adapter_type": "lora"}),
     "tcl-paper": Method(
         "TCL as published",

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from .base_model import BaseModelInfo
 from .config import ARCHIVE, BankConfig
 from .manifest import Manifest, damaged
+from .migrations.generator import without_generator
 from .rows import State, check_tensors
 from .tasks import Bank
 
@@ -40,6 +41,7 @@ class DetachedBank:
         config.check_structure(manifest.structure)
         if len(manifest.base.blocks) > len(weights):
             raise damaged(f"it lists {len(manifest.base.blocks):,} blocks, and has {len(weights)} tensors")
+        weights = without_generator(weights, manifest)
         with torch.device("meta"), _WithoutData():
             detached = cls(config, manifest.base)
         check_tensors(detached._modules(), weights, manifest)

@@ -8,7 +8,7 @@ Every tuner has `bank._extra_state` (the manifest) and `shared.sketch` (T, sketc
 no sketch. If the base's embeddings were resized, the file has them too, and the config their `embedding_rows`.
 
     twa      weights.rows (T, P) of the finished tasks; .start and .delta (P,) of the open one, or zeros
-             weights.hyper_bias (P,) and .hyper_weight (P, d), or for the linear hypernetwork shared.hyper_weight
+             weights.hyper_bias (P,) for the affine hypernetwork, or shared.hyper_weight (P, d) for the linear one
              shared.embedding (d,) and .task_embeddings (T, d)
              A LoRA's vector is A (r, in) and then B transposed (r, out). In place of `rows`, weights.down_rows and
              .up_rows hold each finished task's r rows in turn.

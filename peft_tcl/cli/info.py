@@ -25,6 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     config, manifest, weights = read_bank(args.bank)
     saved = DetachedBank.of(config, weights)
+    weights = saved.weights()
     valid, void = valid_and_void(saved)
 
     def size(*names: str) -> int:

@@ -37,7 +37,7 @@ class ContinualTrainingArguments(TrainingArguments):
         logging_steps: Steps between logs.
         min_steps: A small task gets more epochs, to reach this many steps. By default 100, unless num_train_epochs is
             set.
-        hypernetwork_learning_rate: The rate of the hypernetwork and the task embedding. By default, learning_rate.
+        hypernetwork_learning_rate: The rate of the linear hypernetwork and its embedding. By default, learning_rate.
         orthogonal_updates: Under AdamW, a TWA adapter's two projections take orthogonalised steps, as in Muon.
         prompt_loss_weight: The weight of a prompt token in the training loss, against 1 for a completion token.
         call_loss_weight: The weight of a tool call's tokens, and of the choice between a call and text, against 1 for
@@ -89,7 +89,7 @@ class ContinualTrainingArguments(TrainingArguments):
         None, "A small task gets more epochs, to reach this many steps. By default 100, unless num_train_epochs is set."
     )
     hypernetwork_learning_rate: float | None = option(
-        None, "The rate of the hypernetwork and the task embedding. By default, learning_rate."
+        None, "The rate of the linear hypernetwork and its embedding. By default, learning_rate."
     )
     orthogonal_updates: bool = option(
         True, "Under AdamW, a TWA adapter's two projections take orthogonalised steps, as in Muon."

@@ -19,11 +19,10 @@ def with_orthogonal_steps(optimizer: Optimizer, model: nn.Module) -> Optimizer:
 
 
 def set_hypernetwork_rate(optimizer: Optimizer, model: nn.Module, rate: float) -> None:
-    """Move the hypernetwork and the task embedding to groups of their own."""
+    """Move the hypernetwork and the task embedding to a group of their own."""
     named = model.named_parameters()
     shared = {id(weight) for name, weight in named if name.rpartition(".")[2] in HYPERNETWORK_PARAMETERS}
-    for group in list(optimizer.param_groups):
-        moved = [weight for weight in group["params"] if id(weight) in shared]
-        if moved:
-            group["params"] = [weight for weight in group["params"] if id(weight) not in shared]
-            optimizer.add_param_group({**group, "params": moved, "lr": rate})
+    moved = [weight for group in optimizer.param_groups for weight in group["params"] if id(weight) in shared]
+    for group in optimizer.param_groups:
+        group["params"] = [weight for weight in group["params"] if id(weight) not in shared]
+    optimizer.add_param_group({**optimizer.param_groups[0], "params": moved, "lr": rate})

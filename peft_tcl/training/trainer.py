@@ -23,6 +23,7 @@ from .._compat import LossCounters, forget_eval_dataloaders, release_model
 from ..bank.card import merge_into_card
 from ..bank.history import Change, changing
 from ..bank.manifest import RATE
+from ..bank.migrations.generator import drop_generator_state
 from ..bank.saving import save_bank
 from ..bank.tasks import Bank, require_bank
 from ..bank.uploading import upload_bank
@@ -362,6 +363,8 @@ class ContinualTrainer(Trainer):
             optimizer = self.optimizer = with_orthogonal_steps(optimizer, self.model)
         if is_new and self.args.hypernetwork_learning_rate is not None:
             set_hypernetwork_rate(optimizer, self.model, self.args.hypernetwork_learning_rate)
+        if is_new and isinstance(self._bank, HyperBank):
+            optimizer.register_load_state_dict_pre_hook(drop_generator_state)
         return optimizer
 
     def _losses(self, model: nn.Module, batch: Batch, with_outputs: bool, one_task: bool = False) -> BatchLosses:

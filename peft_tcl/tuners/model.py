@@ -23,6 +23,7 @@ from ..bank.displaced import learned_tasks, make_way
 from ..bank.files import holds_adapter
 from ..bank.loading import open_bank
 from ..bank.manifest import Manifest
+from ..bank.migrations.generator import without_generator
 from ..bank.moving import copy_tasks, exported
 from ..bank.rows import check_tensors
 from ..bank.save_guard import guard_new_models, guard_saves, unguard_saves
@@ -273,6 +274,7 @@ class BankModel(BaseTuner):
         bank = require_bank(model)
         manifest = Manifest.in_weights(state_dict)
         bank.check_fits(manifest)
+        state_dict = without_generator(state_dict, manifest)
         remapped = super()._remap_adapter_state_dict_for_load(model, config, adapter_name, state_dict)
         check_tensors(model.named_modules(), remapped, manifest)
         make_way(bank, manifest, state_dict)

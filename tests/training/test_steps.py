@@ -37,7 +37,7 @@ def test_accumulation_does_not_change_gradients_or_penalties(tmp_path):
     )
     # The penalty's gradient on each entry of delta, which starts at zero, is -2e-3.
     differences = [(a - b).mean().item() for a, b in zip(whole, first_gradients(tmp_path), strict=True)]
-    assert sorted(differences)[:3] == pytest.approx([-2e-3, -2e-3, 0], abs=1e-6)
+    assert differences == pytest.approx([-2e-3, -2e-3], abs=1e-6)
 
 
 def test_gradients_equal_those_of_the_stock_loss(tmp_path):

@@ -120,7 +120,7 @@ def test_the_best_step_is_restored_and_early_stopping_restarts_with_each_task(tm
         folder = tmp_path / f"task-00{index}-{task}" / f"checkpoint-{best_step}"
         saved = load_file(folder / "adapter_model.safetensors")
         block, prefix = require_bank(model).blocks[1], "base_model.model.transformer.h.1.twa.twa_weights"
-        assert saved[f"{prefix}.hyper_weight"].any() and not block.hyper_weight.any()  # it is now in the task's row
+        assert saved[f"{prefix}.delta"].any() and not block.delta.any()  # it is now in the task's row
         at_best = tiny.fresh_model()
         at_best.load_adapter(folder, "default")
         assert torch.equal(tiny.logits(model, task), tiny.logits(at_best, task))
@@ -137,7 +137,7 @@ def test_awkward_names_coexist_and_stay_inside_the_output_folder(tmp_path):
 
 
 def test_separate_rates_survive_a_change_of_task(tmp_path):
-    model = tiny.fresh_model()
+    model = tiny.fresh_model(hypernetwork="linear")
     trainer = tiny.trainer(model, tmp_path, hypernetwork_learning_rate=0.05)
     names = {weight: name.rpartition(".")[2] for name, weight in model.named_parameters()}
     for task, data in TASKS.items():

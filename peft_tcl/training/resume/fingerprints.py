@@ -5,11 +5,16 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from datasets import Dataset
 from peft import PeftModel, get_peft_model_state_dict
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
 
+from ...bank.files import read_weights
+from ...bank.loading import open_bank
+from ...bank.migrations.generator import has_generator
 from ...bank.tasks import Bank, require_bank
 from ..examples import FEATURES, ROWS_AT_A_TIME
 from ..strategy import Learner
@@ -76,8 +81,21 @@ def records_fingerprint(bank: Bank) -> str:
 
 def bank_fingerprint(model: PeftModel) -> str:
     """Of the tasks' names and all weights."""
-    digest = hashlib.sha256(json.dumps(require_bank(model).task_names).encode())
-    for key, tensor in sorted(bank_weights(model).items()):
+    return _fingerprint(require_bank(model).task_names, bank_weights(model))
+
+
+def migrated_fingerprint(folder: Path) -> str | None:
+    """That of a saved bank once it is loaded, if loading changes its tensors."""
+    if not has_generator(read_weights(folder / SAFETENSORS_WEIGHTS_NAME)):
+        return None
+    saved = open_bank(folder)
+    own = {key: tensor for key, tensor in saved.weights().items() if ".twa_" in key}
+    return _fingerprint(saved.bank.task_names, own)
+
+
+def _fingerprint(tasks: list[str], weights: Mapping[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(tasks).encode())
+    for key, tensor in sorted(weights.items()):
         if not key.endswith("_extra_state"):
             digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:32]

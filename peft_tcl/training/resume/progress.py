@@ -35,7 +35,14 @@ from ...bank.tasks import Bank, require_bank
 from ...utils.files import write_whole
 from ...utils.options import overridden
 from .checkpoints import last_whole_checkpoint
-from .fingerprints import bank_fingerprint, bank_weights, differences, records_fingerprint, shape_of
+from .fingerprints import (
+    bank_fingerprint,
+    bank_weights,
+    differences,
+    migrated_fingerprint,
+    records_fingerprint,
+    shape_of,
+)
 from .merging import Lesson, count_learned, is_unrelated, take_new_tasks
 
 logger = logging.getLogger(__name__)
@@ -138,6 +145,10 @@ class Progress:
         if changes:
             raise self._refusal(f"has a bank with {changes}")
         bank = require_bank(model)
+        state = migrated_fingerprint(self.folder / self.bank)
+        if state is not None:
+            self.state = state
+            self.states.append(state)
         with self._merging(model) if self._has_changed(model) else self._loading(model):
             self.removed = {each.task for each in self.done} - set(bank.manifest.tasks)
             yield

@@ -29,7 +29,7 @@ class TWAConfig(BankConfig):
 
     Args:
         bottleneck_size: The adapter's inner width (the paper's b).
-        task_embedding_dim: The size of the embedding that the hypernetwork reads (the paper's d).
+        task_embedding_dim: The size of the embedding that the linear hypernetwork reads (the paper's d).
         norm: Where the adapter's layer norm stands: pre or post.
         activation: gelu, relu, silu or tanh.
         hypernetwork: What starts a new task's adapter: affine, linear or none.
@@ -51,7 +51,7 @@ class TWAConfig(BankConfig):
     """
 
     bottleneck_size: int = option(24, "The adapter's inner width (the paper's b).")
-    task_embedding_dim: int = option(1, "The size of the embedding that the hypernetwork reads (the paper's d).")
+    task_embedding_dim: int = option(1, "The size of the embedding that the linear hypernetwork reads (the paper's d).")
     norm: str = option("pre", "Where the adapter's layer norm stands: pre or post.")
     activation: str = option("gelu", "gelu, relu, silu or tanh.")
     hypernetwork: str = option("affine", "What starts a new task's adapter: affine, linear or none.")

@@ -2,17 +2,19 @@
 
 While a task is open, a block's weights are the flat vector
 
-    theta = start + H(E) + delta
+    theta = start + H + delta
 
-`H`, `E` and `delta` (zero at first) train together. A pure initialiser, as the paper words it, would get no
-gradient, and a generator that old tasks still read would overwrite them. So `finish_task` stores `theta`, and only
-the next task reads `H`. `start` is a random adapter when there is no hypernetwork, the stored row when a task is
-updated (`H` is then left out), and zero under the paper's linear `H`.
+`delta` is zero at first, and trains. `finish_task` stores `theta`, since a generator that old tasks still read would
+overwrite them. `start` is a random adapter when there is no hypernetwork, and the stored row when a task is updated.
+`H` is then left out.
 
-The affine hypernetwork reads the task. `hyper_bias` is a blank adapter, and `start` is a weighted sum of the finished
-tasks' differences from it. The trainer finds those shares from the new task's data (`training/starts.py`); without
-data they are equal. Its `W` starts at zero for each task, so all that passes from one task to the next is in the
-stored rows, and a poor or deleted task can be left out.
+The affine hypernetwork has the finished tasks as its weights. `H` is `hyper_bias`, a blank adapter, and `start` is a
+weighted sum of their differences from it. The trainer finds those shares from the new task's data
+(`training/starts.py`); without data they are equal. All that passes from one task to the next is in the stored rows,
+so a poor or deleted task can be left out.
+
+The paper's linear hypernetwork has `H = W·E` and no `start`. `W` and the task's embedding `E` train along with
+`delta`, because a pure initialiser, as the paper words it, would get no gradient.
 """
 
 from __future__ import annotations
@@ -26,13 +28,13 @@ import torch
 from torch import nn
 
 from ...bank.base_model import BaseModelInfo
+from ...bank.migrations.generator import check_migrated
 from ...bank.rows import SharedState, State
 from ...bank.tasks import Bank
 from ...utils.seeds import seeded
 from ..bottleneck import identity_adapter, part_sizes
 from .config import TWAConfig
 
-AFFINE_EMBEDDING_STD = 0.1
 AVERAGED_TASKS = 32  # the latest, so that opening a task costs the same in any bank
 # A root mean square distance from the blank adapter, which training at a sound rate stays far below on any base. Less
 # can spoil a task on a base with small weights, and the trainer tells that by the task's loss on the new examples.
@@ -51,7 +53,7 @@ def _linear_start(config: TWAConfig, width: int) -> torch.Tensor:
 
 
 class TWAShared(SharedState):
-    """The task embeddings and, for the paper's hypernetwork, the one `W` that all blocks share."""
+    """The task embeddings and the one `W` that all blocks share. Only the paper's hypernetwork reads them."""
 
     per_task = (*SharedState.per_task, "task_embeddings")
 
@@ -60,12 +62,11 @@ class TWAShared(SharedState):
         dim = config.task_embedding_dim
         embedding = torch.zeros(dim, dtype=torch.float32)
         self.register_buffer("task_embeddings", embedding.new_zeros(0, dim))
-        if config.hypernetwork == "none":
-            self.register_buffer("embedding", embedding)
-        else:
-            self.embedding = nn.Parameter(embedding)
         if config.hypernetwork == "linear":
+            self.embedding = nn.Parameter(embedding)
             self.hyper_weight = nn.Parameter(_linear_start(config, width))
+        else:
+            self.register_buffer("embedding", embedding)
 
 
 class HyperWeights(State):
@@ -82,7 +83,6 @@ class HyperWeights(State):
         self.delta = nn.Parameter(zeros.clone())
         if config.hypernetwork == "affine":
             self.register_buffer("hyper_bias", blank())
-            self.hyper_weight = nn.Parameter(zeros.new_zeros(size, config.task_embedding_dim))
 
 
 Block = TypeVar("Block", bound=HyperWeights)
@@ -138,11 +138,11 @@ class HyperBank(Bank, Generic[Block]):
         theta = block.start + block.delta
         if self.config.hypernetwork == "none" or self.manifest.open_task in self.manifest.tasks:
             return theta
+        if self.config.hypernetwork == "affine":
+            return theta + block.hyper_bias
         embedding = self.shared.embedding.to(theta.device)
         # Not a matrix product, which autocast would round.
-        if self.config.hypernetwork == "linear":
-            return theta + (self.shared.hyper_weight.to(theta.device) * embedding).sum(-1)
-        return theta + block.hyper_bias + (block.hyper_weight * embedding).sum(-1)
+        return theta + (self.shared.hyper_weight.to(theta.device) * embedding).sum(-1)
 
     @torch.no_grad()
     def start_weights(self, row: int | None) -> None:
@@ -155,16 +155,13 @@ class HyperBank(Bank, Generic[Block]):
                 block.start.copy_(self.stored(block, row))
             elif hypernetwork == "none":
                 block.start.copy_(block.blank())
-            elif hypernetwork == "affine":
-                block.hyper_weight.zero_()
             else:
                 block.start.zero_()
         if row is None and hypernetwork == "affine":
             sources = self.sources()
             self.start_from(dict.fromkeys(sources, 1 / (len(sources) + 1)))
-        if row is None and hypernetwork != "none":
-            std = AFFINE_EMBEDDING_STD if hypernetwork == "affine" else 1.0
-            self.shared.embedding.copy_(torch.randn(self.config.task_embedding_dim, device="cpu") * std)
+        if row is None and hypernetwork == "linear":
+            self.shared.embedding.copy_(torch.randn(self.config.task_embedding_dim, device="cpu"))
 
     @torch.no_grad()
     def store_weights(self, row: int) -> None:
@@ -178,8 +175,6 @@ class HyperBank(Bank, Generic[Block]):
         for block in self.blocks:
             block.start.zero_()
             block.delta.zero_()
-            if self.config.hypernetwork == "affine":
-                block.hyper_weight.zero_()
         self.shared.embedding.zero_()
 
     @torch.no_grad()
@@ -191,6 +186,13 @@ class HyperBank(Bank, Generic[Block]):
             if self.config.hypernetwork == "linear":
                 with seeded(0):
                     self.shared.hyper_weight.copy_(_linear_start(self.config, self.base.hidden_size))
+
+    def check_loaded(self) -> None:
+        was_loading = bool(self._awaited)
+        super().check_loaded()
+        is_new = self.manifest.open_task not in (None, *self.manifest.tasks)
+        if was_loading and is_new and self.config.hypernetwork == "affine" and self.open_task_is_trained():
+            check_migrated(self.shared.embedding)
 
     def open_task_is_trained(self) -> bool:
         return any(bool(block.delta.any()) for block in self.blocks)
