@@ -310,7 +310,8 @@ def _model(args: Namespace, source: str | None, tasks: Tasks) -> tuple[PeftModel
         plain = DEFAULT_BASE_MODEL if args.data in STREAMS else OWN_DATA_MODEL
         base = args.model or (CHAT_MODEL if has_logs else DIALOGUE_MODEL if args.mode == STATEFUL else plain)
         # Flags that only a bottleneck has ask for one.
-        suits_lora = all(METHODS[CHAT_METHOD].reads(name) for name in shape) and "adapter_type" not in shape
+        needs_bottleneck = any(METHODS["tcl"].reads(name) and not METHODS[CHAT_METHOD].reads(name) for name in shape)
+        suits_lora = not needs_bottleneck and "adapter_type" not in shape
         method = args.method or (CHAT_METHOD if has_logs and suits_lora and args.hypernetwork != "linear" else "tcl")
         return *new_bank(base, METHODS[method].make_config(**shape), method, **devices.placement(args)), method
 
