@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import nn
 from torch.optim import Optimizer
 
-from ..bank.tasks import find_bank
+from ..bank.tasks import Bank, find_bank
 from ..tuners.twa.weights import HyperBank
 from .orthogonal import OrthogonalAdamW
 
@@ -25,4 +25,11 @@ def set_hypernetwork_rate(optimizer: Optimizer, model: nn.Module, rate: float) -
     moved = [weight for group in optimizer.param_groups for weight in group["params"] if id(weight) in shared]
     for group in optimizer.param_groups:
         group["params"] = [weight for weight in group["params"] if id(weight) not in shared]
-    optimizer.add_param_group({**optimizer.param_groups[0], "params": moved, "lr": rate})
+    if moved or _had_generator(find_bank(model)):
+        optimizer.add_param_group({**optimizer.param_groups[0], "params": moved, "lr": rate})
+
+
+def _had_generator(bank: Bank | None) -> bool:
+    """Whether the open task had such a group in format version 1. A stored schedule has a rate for each group."""
+    is_affine = isinstance(bank, HyperBank) and bank.config.hypernetwork == "affine"
+    return bank is not None and is_affine and bank.manifest.open_task not in bank.manifest.tasks

@@ -1,4 +1,4 @@
-"""Read a new task's embedding from its data: the shares of the finished tasks in the adapter that it starts from.
+"""Read a new task's start from its data: the shares of the finished tasks in the adapter that it starts from.
 
 The task whose adapter has the least loss on the new examples knows the subject, and the last one has the most
 general skill, since each task builds on those before it. Their average also cancels what is peculiar to either.

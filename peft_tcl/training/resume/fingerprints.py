@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -13,8 +13,8 @@ from peft import PeftModel, get_peft_model_state_dict
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 
 from ...bank.files import read_weights
-from ...bank.loading import open_bank
-from ...bank.migrations.generator import has_generator
+from ...bank.manifest import Manifest
+from ...bank.migrations.generator import has_generator, without_generator
 from ...bank.tasks import Bank, require_bank
 from ..examples import FEATURES, ROWS_AT_A_TIME
 from ..strategy import Learner
@@ -84,13 +84,17 @@ def bank_fingerprint(model: PeftModel) -> str:
     return _fingerprint(require_bank(model).task_names, bank_weights(model))
 
 
-def migrated_fingerprint(folder: Path) -> str | None:
-    """That of a saved bank once it is loaded, if loading changes its tensors."""
-    if not has_generator(read_weights(folder / SAFETENSORS_WEIGHTS_NAME)):
-        return None
-    saved = open_bank(folder)
-    own = {key: tensor for key, tensor in saved.weights().items() if ".twa_" in key}
-    return _fingerprint(saved.bank.task_names, own)
+def migrated_fingerprints(folders: Iterable[Path]) -> dict[str, str]:
+    """For each saved bank whose tensors change as it loads: its fingerprint, by the one that it had."""
+    migrated = {}
+    for path in filter(Path.is_file, (folder / SAFETENSORS_WEIGHTS_NAME for folder in folders)):
+        weights = read_weights(path)
+        if has_generator(weights):
+            manifest = Manifest.in_weights(weights)
+            own = {key: tensor for key, tensor in weights.items() if ".twa_" in key}
+            had = _fingerprint(manifest.task_names, own)
+            migrated[had] = _fingerprint(manifest.task_names, without_generator(own, manifest))
+    return migrated
 
 
 def _fingerprint(tasks: list[str], weights: Mapping[str, torch.Tensor]) -> str:

@@ -39,7 +39,7 @@ from .fingerprints import (
     bank_fingerprint,
     bank_weights,
     differences,
-    migrated_fingerprint,
+    migrated_fingerprints,
     records_fingerprint,
     shape_of,
 )
@@ -145,10 +145,9 @@ class Progress:
         if changes:
             raise self._refusal(f"has a bank with {changes}")
         bank = require_bank(model)
-        state = migrated_fingerprint(self.folder / self.bank)
-        if state is not None:
-            self.state = state
-            self.states.append(state)
+        migrated = migrated_fingerprints([self.folder / self.bank, *bank.archive.stamps])
+        self.state = migrated.get(self.state, self.state)
+        self.states = [migrated.get(state, state) for state in self.states]
         with self._merging(model) if self._has_changed(model) else self._loading(model):
             self.removed = {each.task for each in self.done} - set(bank.manifest.tasks)
             yield

@@ -190,9 +190,11 @@ class HyperBank(Bank, Generic[Block]):
     def check_loaded(self) -> None:
         was_loading = bool(self._awaited)
         super().check_loaded()
-        is_new = self.manifest.open_task not in (None, *self.manifest.tasks)
-        if was_loading and is_new and self.config.hypernetwork == "affine" and self.open_task_is_trained():
+        if not (was_loading and self.config.hypernetwork == "affine"):
+            return
+        if self.manifest.open_task not in (None, *self.manifest.tasks) and self.open_task_is_trained():
             check_migrated(self.shared.embedding)
+        self.shared.embedding = torch.zeros_like(self.shared.embedding)  # or a later checkpoint would look unmigrated
 
     def open_task_is_trained(self) -> bool:
         return any(bool(block.delta.any()) for block in self.blocks)
