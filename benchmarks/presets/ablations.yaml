@@ -4,8 +4,6 @@
 data: clinc150
 tasks: [banking, home, work]
 method:
-  - tcl:task-embedding-dim=4
-  - tcl:task-embedding-dim=8
   - tcl:bottleneck-size=32
   - tcl:bottleneck-size=48
   - tcl:norm=post

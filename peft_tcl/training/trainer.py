@@ -23,7 +23,7 @@ from .._compat import LossCounters, forget_eval_dataloaders, release_model
 from ..bank.card import merge_into_card
 from ..bank.history import Change, changing
 from ..bank.manifest import RATE
-from ..bank.migrations.generator import drop_generator_state
+from ..bank.migrations.generator import dropping_generator_state
 from ..bank.saving import save_bank
 from ..bank.tasks import Bank, require_bank
 from ..bank.uploading import upload_bank
@@ -363,8 +363,6 @@ class ContinualTrainer(Trainer):
             optimizer = self.optimizer = with_orthogonal_steps(optimizer, self.model)
         if is_new and self.args.hypernetwork_learning_rate is not None:
             set_hypernetwork_rate(optimizer, self.model, self.args.hypernetwork_learning_rate)
-        if is_new and isinstance(self._bank, HyperBank):
-            optimizer.register_load_state_dict_pre_hook(drop_generator_state)
         return optimizer
 
     def _losses(self, model: nn.Module, batch: Batch, with_outputs: bool, one_task: bool = False) -> BatchLosses:
@@ -563,6 +561,12 @@ class ContinualTrainer(Trainer):
             self._watch.check(self.model)
         with self._checkpoints.step_end(self.args, self.state, self.control, self._seeds.epoch):
             super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Reason: no event comes between reading an optimiser's state and loading it, where it has to be migrated."""
+        assert self.optimizer is not None
+        with dropping_generator_state(self.optimizer) if isinstance(self._bank, HyperBank) else nullcontext():
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         """Reason: `Trainer` would remove older checkpoints before this one is sealed, and upload half a task."""

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from peft_tcl import load_bank
-from peft_tcl.bank.migrations.generator import drop_generator_state
+from peft_tcl.bank.migrations.generator import dropping_generator_state
 
 LOADERS = {
     "commands": lambda base, bank: load_bank(bank)[0],
@@ -65,19 +65,22 @@ def test_a_generator_of_another_shape_is_refused(base_dir, tmp_path):
         load_bank(tmp_path)
 
 
+@pytest.mark.parametrize("library", ["torch", "bitsandbytes"])
 @pytest.mark.parametrize("own_rate", [False, True])
-def test_each_delta_keeps_its_own_moments(own_rate):
+def test_each_delta_keeps_its_own_moments(own_rate, library):
+    adamw = pytest.importorskip(library).optim.AdamW
+    moment = {"torch": "exp_avg", "bitsandbytes": "state1"}[library]
     embedding, first, first_weight, second, second_weight = (torch.zeros(3, requires_grad=True) for _ in range(5))
     together = [[embedding, first, first_weight, second, second_weight], []]
     apart = [[first, second], [], [embedding, first_weight, second_weight]]
-    old = torch.optim.AdamW([{"params": group} for group in (apart if own_rate else together)])
+    old = adamw([{"params": group} for group in (apart if own_rate else together)])
     for weight in together[0]:
         weight.grad = torch.randn(3)
     old.step()
 
-    new = torch.optim.AdamW([{"params": group} for group in [[first, second], [], []][: 2 + own_rate]])
-    new.register_load_state_dict_pre_hook(drop_generator_state)
-    new.load_state_dict(old.state_dict())
+    new = adamw([{"params": group} for group in [[first, second], [], []][: 2 + own_rate]])
+    with dropping_generator_state(new):
+        new.load_state_dict(old.state_dict())
     assert len(new.state) == 2
     for weight in (first, second):
-        torch.testing.assert_close(new.state[weight]["exp_avg"], 0.1 * weight.grad)
+        torch.testing.assert_close(new.state[weight][moment], 0.1 * weight.grad)

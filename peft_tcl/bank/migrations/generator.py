@@ -5,7 +5,8 @@ Only a new task in training read it, so for any bank but a checkpoint it is just
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -49,8 +50,19 @@ def check_migrated(embedding: torch.Tensor) -> None:
         )
 
 
-def drop_generator_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """A hook for `load_state_dict`. The first group had `E`, and then each block's `delta` and `W` in turn.
+@contextmanager
+def dropping_generator_state(optimizer: Optimizer) -> Iterator[None]:
+    """Around the loading of a checkpoint's optimiser. It is no hook, because those of bitsandbytes run none."""
+    load = optimizer.load_state_dict
+    vars(optimizer)["load_state_dict"] = lambda saved: load(_without_generator_state(optimizer, saved))
+    try:
+        yield
+    finally:
+        del vars(optimizer)["load_state_dict"]
+
+
+def _without_generator_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """The first group had `E`, and then each block's `delta` and `W` in turn.
 
     With a rate of their own, `E` and `W` were the last group.
     """
