@@ -1,123 +1,146 @@
-"""Recipes for state tracking, and their errors by kind, on SGD services that `sgd15` does not have.
+"""State tracking on `sgd15`, and what separates a bank of adapters from one model that is trained on all services.
 
-python benchmarks/state_tracking.py --recipes default lora swapped --output state_tracking.json
+python benchmarks/state_tracking.py --split-ids IDS --work WORK --output sgd15.json
+python benchmarks/state_tracking.py --split-ids IDS --work WORK2 --output gap.json --steps 60 \
+    --services services_4 hotels_4 services_3 hotels_3 --arms ours one-adapter full-each multi
 
-Each recipe learns the services in turn, and is scored on all their other dialogues with the task known.
+IDS is a JSON file that lists each service's dialogue ids under `train`, `dev` and `test`, as TaSL and RoS split them.
+Of the two middle arms, one shares the data and keeps an adapter's size, and the other does the opposite. Only ours is
+also scored routed. Run it again to resume.
 """
 
 import argparse
-import re
-import tempfile
-from collections import Counter, defaultdict
-from dataclasses import replace
+import json
+import math
+from collections.abc import Mapping
 from pathlib import Path
-from random import Random
 from statistics import fmean
+from typing import NamedTuple
 
-from common import report
+from common import parser_for, report
+from datasets import Dataset, concatenate_datasets
 from transformers import set_seed
 
-from peft_tcl import ContinualTrainer, ContinualTrainingArguments, TWAConfig
-from peft_tcl.assistant import predict_dialogues, score_dialogues, train_dialogues
-from peft_tcl.assistant.evaluation import state_losses
+from peft_tcl import ContinualTrainer, Strategy
 from peft_tcl.bank.loading import new_bank
+from peft_tcl.bank.tasks import require_bank
 from peft_tcl.dialogue import load_dialogues
-from peft_tcl.formats.state_tracking.calls import Call
+from peft_tcl.dialogue.scoring import TaskScores
+from peft_tcl.evaluation.evaluator import evaluate
+from peft_tcl.evaluation.prediction import Options
+from peft_tcl.formats.state_tracking.dialogues import Dialogue, DialogueSet
+from peft_tcl.methods import METHODS
+from peft_tcl.routing.router import Router
+from peft_tcl.training.strategy import Learner
 
-# The tuner's settings, the training arguments, and the swapped copies of each dialogue.
-RECIPES = {
-    "default": ({}, {}, 0),
-    "lora": ({"adapter_type": "lora"}, {}, 0),
-    "two-places": ({"target_modules": ["self_attn", "mlp"]}, {}, 0),
-    "slower": ({}, {"learning_rate": 1.2e-3}, 0),
-    "swapped": ({}, {}, 7),
-    "lora-swapped": ({"adapter_type": "lora"}, {}, 7),
+MAX_NEW_TOKENS = 80
+
+Services = dict[str, dict[str, list[Dialogue]]]
+
+
+class OneAdapter(Strategy):
+    """The first task learns all services with all their steps, and the others are copies of it."""
+
+    def preview(self, trainer: Learner, datasets: Mapping[str, Dataset]) -> None:
+        self.datasets = list(datasets.values())
+
+    def read_task(self, trainer: Learner, name: str, dataset: Dataset) -> None:
+        bank = require_bank(trainer.model)
+        bank.start_from({0: 1.0} if bank.manifest.tasks else {})
+
+    def training_data(self, trainer: Learner, name: str, dataset: Dataset) -> Dataset:
+        is_first = not require_bank(trainer.model).manifest.tasks
+        return concatenate_datasets(self.datasets) if is_first else dataset.select([])
+
+
+class Arm(NamedTuple):
+    method: str
+    strategy: type[Strategy] | None = None
+    model_for_each: bool = False
+
+
+ARMS = {
+    "ours": Arm("tcl"),
+    "one-adapter": Arm("tcl", OneAdapter),
+    "full-each": Arm("finetune", model_for_each=True),
+    "multi": Arm("multi"),
 }
 
 
-def spellings(dialogue):
-    """For each slot whose values were all said: those, in the order of saying, and the pattern that they make."""
-    text, forms = "\n".join(turn.text for turn in dialogue.turns), defaultdict(set)
-    for turn in dialogue.turns:
-        for slot, values in turn.listed or ():
-            forms[slot].update(values)
-    for slot, values in forms.items():
-        if all(len(value) > 2 and value in text and value != "dontcare" for value in values):
-            said = sorted(values, key=lambda value: (text.index(value), value))
-            yield slot, said, tuple(sorted(said).index(value) for value in said)
+def published_split(args: argparse.Namespace) -> Services:
+    """A partial corpus gives the dialogues that it has, and the results count them."""
+    ids = json.loads(args.split_ids.read_text())
+    services = {}
+    for name, splits in load_dialogues("sgd15", args.data_dir, tasks=args.services).items():
+        by_id = {dialogue.id: dialogue for split in splits.values() for dialogue in split}
+        found = {split: [by_id[each] for each in ids[name][split] if each in by_id] for split in ("train", args.split)}
+        services[name] = {"train": found["train"][: args.max_examples], "scored": found[args.split]}
+    return services
 
 
-def swapped(dialogues, copies):
-    """The dialogues, and copies in which each slot has the values of another dialogue with the same pattern."""
-    donors, random = defaultdict(list), Random(0)
-    for slot, said, pattern in (each for dialogue in dialogues for each in spellings(dialogue)):
-        donors[slot, pattern].append(said)
+def scores_of(args: argparse.Namespace, name: str, services: Services, folder: Path) -> dict[str, TaskScores]:
+    arm = ARMS[name]
+    method = METHODS[arm.method]
+    recipe = {"per_device_train_batch_size": args.batch_size, "save_steps": 50, "save_total_limit": 1}
+    if args.epochs:
+        recipe["num_train_epochs"] = args.epochs
+    if args.steps:
+        recipe["max_steps"] = args.steps * (len(services) if arm.strategy is OneAdapter else 1)
+    if not method.routes:
+        recipe["learning_rate"] = args.full_rate
 
-    def copy(dialogue):
-        pairs = (zip(said, random.choice(donors[slot, key]), strict=True) for slot, said, key in spellings(dialogue))
-        new = {old: value for each in pairs for old, value in each}
-        found = re.compile(rf"(?<!\w)({'|'.join(map(re.escape, sorted(new, key=len, reverse=True)))})(?!\w)")
-        turns = [
-            replace(
-                turn,
-                text=found.sub(lambda match: new.get(match[0], ""), turn.text),
-                calls=tuple(Call(call.name, tuple((k, new.get(v, v)) for k, v in call.slots)) for call in turn.calls),
-            )
-            for turn in dialogue.turns
-        ]
-        return replace(dialogue, turns=tuple(turns))
-
-    return [*dialogues, *(copy(dialogue) for dialogue in dialogues for _ in range(copies))]
-
-
-def errors(rows):
-    """The wrong slots of the `state` rows, by kind. A slot counts in every turn in which it is wrong."""
-    kinds = Counter()
-    for row in (row for row in rows if row["kind"] == "state"):
-        for slot in {*row["completion"], *row["prediction"]}:
-            gold, found = [each.lower() for each in row["completion"].get(slot, ())], row["prediction"].get(slot, "")
-            if not gold or not found:
-                kinds["missing" if gold else "extra"] += 1
-            elif found.lower() != gold[0]:
-                kinds["another listed spelling" if found.lower() in gold else "wrong value"] += 1
-    return dict(kinds.most_common())
-
-
-def measure(recipe, data, args):
-    config, training, copies = RECIPES[recipe]
     set_seed(0)
-    model, tokenizer = new_bank(args.model, TWAConfig(task_type="CAUSAL_LM", router_encoder=None, **config))
-    with tempfile.TemporaryDirectory() as folder:
-        budget = {"max_steps": args.steps, "per_device_train_batch_size": args.batch_size}
-        arguments = ContinualTrainingArguments(folder, disable_tqdm=True, **budget, **training)
-        tasks = {name: swapped(data[name]["train"][: args.max_examples], copies) for name in args.services}
-        train_dialogues(ContinualTrainer(model, arguments, processing_class=tokenizer), tasks, replies=False)
-    held = [each for name in args.services for split in ("validation", "test") for each in data[name][split]]
-    held = held[:: -(-len(held) // args.dialogues)]
-    rows = predict_dialogues(model, tokenizer, held, routed=False, batch_size=64, max_new_tokens=80)
-    scores, losses = score_dialogues(rows), state_losses(model, tokenizer, held)
-    services = {name: {"loss": losses[name], **scores[name]["known"]} for name in scores}
-    means = {key: fmean(each[key] for each in services.values()) for key in ("jga", "jga_any_value", "loss")}
-    return {**means, "errors": errors(rows), "services": services}, rows, model.device.type
+    model, tokenizer = new_bank(args.model, method.make_config(), arm.method)
+    arguments = method.make_arguments(str(folder), False, **recipe)
+    strategy = (arm.strategy or method.strategy_class)()
+    trainer = ContinualTrainer(model, arguments, processing_class=tokenizer, strategy=strategy)
+    tasks = {task: {"train": DialogueSet(splits["train"], replies=False)} for task, splits in services.items()}
+    trainer.train_tasks(tasks, resume_from_checkpoint=True)
+
+    scored = [dialogue for splits in services.values() for dialogue in splits["scored"]]
+    options = Options(MAX_NEW_TOKENS, routed=name == "ours", routing={"threshold": math.inf})
+    return evaluate(Router(model, tokenizer, progress=True), scored, options).scores
 
 
-def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def measure(args: argparse.Namespace, name: str, services: Services) -> dict[str, object]:
+    groups = [{task: splits} for task, splits in services.items()] if ARMS[name].model_for_each else [services]
+    scores: dict[str, TaskScores] = {}
+    for number, group in enumerate(groups):
+        scores |= scores_of(args, name, group, args.work / f"{name}-{number}")
+    first = next(iter(scores.values()))
+    means = {
+        setting: {metric: fmean(each[setting][metric] for each in scores.values()) for metric in first[setting]}
+        for setting in ("known", "routed")
+    }
+    return {**means, "services": scores}
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--split-ids", type=Path, required=True)
+    parser.add_argument("--work", type=Path, required=True, help="keeps the checkpoints and the finished arms")
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
-    parser.add_argument("--services", nargs="+", default=["restaurants_2", "flights_2"])
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=["ours"])
+    parser.add_argument("--services", nargs="+", help="by default all 15, in the first published order")
+    parser.add_argument("--split", choices=("dev", "test"), default="test", help="the one to score")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=100, help="for each service")
-    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--data-dir", help="where SGD is (default: download it)")
     parser.add_argument("--max-examples", type=int, help="training dialogues of each service")
-    parser.add_argument("--dialogues", type=int, default=200, help="scored, at most")
-    parser.add_argument("--data-dir")
-    args = parser.parse_args(argv)
-    data, results = load_dialogues("sgd15", args.data_dir, tasks=args.services), {}
-    for recipe in args.recipes:
-        results[recipe], rows, device = measure(recipe, data, args)
-        report(__file__, args.output, results, device)
-    return rows
+    parser.add_argument("--epochs", type=float)
+    parser.add_argument("--steps", type=int, help="for each service, in place of epochs")
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--full-rate", type=float, default=3e-4, help="of the arms that train all weights")
+    args = parser.parse_args()
+
+    services = published_split(args)
+    counts = {task: {split: len(each) for split, each in splits.items()} for task, splits in services.items()}
+    arms = {}
+    for name in args.arms:
+        finished = args.work / f"{name}.json"
+        if not finished.exists():
+            finished.write_text(json.dumps(measure(args, name, services)))
+        arms[name] = json.loads(finished.read_text())
+    report(__file__, args.output, {"dialogues": counts, "arms": arms})
 
 
 if __name__ == "__main__":
