@@ -1,4 +1,4 @@
-"""Draw the docs' pictures from benchmarks/results/fair.json and few_dialogues.json.
+"""Draw the docs' picture of benchmarks/results/carry_over.json.
 
 python benchmarks/picture.py
 """
@@ -15,48 +15,22 @@ HERE = Path(__file__).parent
 OURS = "#1f6fb2"
 OTHERS = "#a9b4bf"
 STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-NAMES = {
-    "tcl": "Ours",
-    "warmstart": "A copy of the last task",
-    "adaptercl": "AdapterCL",
-    "tcl-paper": "TCL as published",
-    "metaltds": "MetaLTDS (keeps examples)",
-    "finetune": "Fine-tuning in sequence",
-    "replay": "Replay (keeps examples)",
-    "multi": "Multi-task (all data at once)",
-}
 STARTS = {"blank": ("A blank adapter", OTHERS), "copy": ("A copy of the last task", "#d98a2b"), "ours": ("Ours", OURS)}
+AFTER = (1, 4, 12)
+DIALOGUES = (5, 20, 100)
 
 
-def read(name):
-    return json.loads((HERE / "results" / f"{name}.json").read_text())
-
-
-def methods():
-    results = read("fair")["methods"]
-    scores = {label.partition(":")[0]: result["known"]["jga"]["average"] for label, result in results.items()}
+def carry_over() -> Figure:
+    cells = json.loads((HERE / "results" / "carry_over.json").read_text())["results"]["summary"]
     figure = Figure(figsize=(7.5, 3.2), layout="constrained")
-    figure.suptitle("Joint goal accuracy after the last task, with the task given (%)", weight="bold")
-    axes = figure.subplots()
-    for name, score in sorted(scores.items(), key=lambda item: item[1]["mean"]):
-        bar = axes.barh(NAMES[name], score["mean"], color=OURS if name == "tcl" else OTHERS)
-        spread = "(one order)" if score["deviation"] is None else f"± {score['deviation']:.1f}"
-        axes.bar_label(bar, [f"{score['mean']:.1f} {spread}"], padding=4)
-    axes.set_title("SmolLM2-135M-Instruct, four SGD services, 60 steps each", size="medium")
-    axes.set_xlim(0, 100)
-    return figure
-
-
-def few_dialogues():
-    runs = read("few_dialogues")["results"]["runs"]
-    services = list(dict.fromkeys(run["service"] for run in runs))
-    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
-    figure.suptitle("Joint goal accuracy on a new service after four others, by its start (%)", weight="bold")
-    for service, axes in zip(services, figure.subplots(ncols=len(services), sharey=True), strict=True):
+    figure.suptitle("The loss on a new service, by its start (lower is better)", weight="bold")
+    for after, axes in zip(AFTER, figure.subplots(ncols=len(AFTER), sharey=True), strict=True):
         for start, (name, colour) in STARTS.items():
-            own = [run for run in runs if run["service"] == service and run["start"] == start]
-            axes.plot([str(run["dialogues"]) for run in own], [run["jga"] for run in own], "o-", c=colour, label=name)
-        axes.set_xlabel(f"dialogues of {service}")
+            row = f"{start} after={0 if start == 'blank' else after}"
+            losses = [cells[f"{row} dialogues={count}"]["completion_loss"] for count in DIALOGUES]
+            axes.plot([str(count) for count in DIALOGUES], losses, "o-", c=colour, label=name)
+        axes.set_title(f"After {after} other{'s' * (after > 1)}", size="medium")
+        axes.set_xlabel("dialogues")
         axes.grid(axis="y", color="#e4e7ea")
     axes.set_ylim(bottom=0)
     figure.legend(handles=axes.lines, loc="outside lower center", ncols=len(STARTS), frameon=False)
@@ -65,5 +39,4 @@ def few_dialogues():
 
 if __name__ == "__main__":
     with matplotlib.rc_context(STYLE):
-        for name, draw in {"methods.svg": methods, "few-dialogues.svg": few_dialogues}.items():
-            (HERE.parent / "docs" / name).write_text(as_svg(draw()), encoding="utf-8")
+        (HERE.parent / "docs" / "carry-over.svg").write_text(as_svg(carry_over()), encoding="utf-8")
