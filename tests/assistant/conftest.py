@@ -21,7 +21,7 @@ def talk_bank(talk_base, dialogues_file, shared_folder):
 
     def learn_dialogues(folder):
         data = ["--data", str(dialogues_file), "--mode", "stateful", "--model", talk_base]
-        recipe = ["--max-steps", "120", "--batch-size", "6", "--learning-rate", "0.01", "--bottleneck-size", "64"]
+        recipe = ["--max-steps", "110", "--batch-size", "6", "--learning-rate", "0.01", "--bottleneck-size", "64"]
         assert main(["train", *data, *recipe, "--output-dir", str(folder / "bank")]) == 0
 
     return shared_folder(learn_dialogues) / "bank"

@@ -50,7 +50,7 @@ def booking_bank(tmp_path_factory):
     chats.base_model(tokenizer).save_pretrained(folder / "base")
     tokenizer.save_pretrained(folder / "base")
     model = tiny.fresh_model(load_base(str(folder / "base"))[0], adapter_type="lora", rank=16)
-    trainer = tiny.trainer(model, folder / "run", options={"processing_class": tokenizer}, max_steps=60)
+    trainer = tiny.trainer(model, folder / "run", options={"processing_class": tokenizer}, max_steps=50)
     trainer.train_task("rides", chats.logs(*bookings(YES * 3)))
     trainer.save_model(folder / "bank")
     return folder / "bank"

@@ -205,7 +205,7 @@ def test_trl_trains_a_task_and_a_pipeline_runs_it(llama_dir, tmp_path):
     before = tiny.logits(model, "taxi")
     model.add_task("hotel")
     data = tiny.dataset("hotel").map(lambda row: {"prompt": row["prompt"] + " =>", "completion": " hotel"})
-    quick = {"max_steps": 30, "learning_rate": 1e-2, "bf16": False, "use_cpu": True, "save_strategy": "no"}
+    quick = {"max_steps": 60, "learning_rate": 1e-2, "bf16": False, "use_cpu": True, "save_strategy": "no"}
     args = trl.SFTConfig(str(tmp_path / "run"), disable_tqdm=True, **quick)
     trl.SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer).train()
     model.finish_task()
