@@ -31,5 +31,6 @@ def set_hypernetwork_rate(optimizer: Optimizer, model: nn.Module, rate: float) -
 
 def _had_generator(bank: Bank | None) -> bool:
     """Whether the open task had such a group in format version 1. A stored schedule has a rate for each group."""
-    is_affine = isinstance(bank, HyperBank) and bank.config.hypernetwork == "affine"
-    return bank is not None and is_affine and bank.manifest.open_task not in bank.manifest.tasks
+    if not isinstance(bank, HyperBank):
+        return False
+    return bank.config.hypernetwork == "affine" and bank.manifest.open_task not in bank.manifest.tasks
