@@ -99,7 +99,9 @@ def scores_of(args: argparse.Namespace, name: str, services: Services, folder: P
 
     scored = [dialogue for splits in services.values() for dialogue in splits["scored"]]
     options = Options(MAX_NEW_TOKENS, routed=name == "ours", routing={"threshold": math.inf})
-    return evaluate(Router(model, tokenizer, progress=True), scored, options).scores
+    evaluation = evaluate(Router(model, tokenizer, progress=True), scored, options)
+    (folder / f"{args.split}-predictions.json").write_text(json.dumps(evaluation.rows))
+    return evaluation.scores
 
 
 def measure(args: argparse.Namespace, name: str, services: Services) -> dict[str, object]:
@@ -136,7 +138,7 @@ def main() -> None:
     counts = {task: {split: len(each) for split, each in splits.items()} for task, splits in services.items()}
     arms = {}
     for name in args.arms:
-        finished = args.work / f"{name}.json"
+        finished = args.work / f"{name}-{args.split}.json"
         if not finished.exists():
             finished.write_text(json.dumps(measure(args, name, services)))
         arms[name] = json.loads(finished.read_text())

@@ -51,7 +51,11 @@ def start_from_data(trainer: Runner, name: str, dataset: Dataset) -> None:
 
 
 def choose_shares(sources: list[int], loss_of: Callable[[Shares], float]) -> Shares:
-    """Half the nearest task and half the latest sound one, unless a blank adapter does better."""
+    """Half the nearest task and half the latest sound one, unless they know nothing of use.
+
+    A task that is sure of its own answers can have a higher loss than a blank adapter, and still learn faster. At half
+    its strength it is less sure, and what it knows shows. The start is the whole, which trains better than the half.
+    """
     losses = {source: loss_of({source: 1.0}) for source in sources}
     nearest = min(sources, key=losses.__getitem__)
     shares = {nearest: 1.0}
@@ -62,7 +66,10 @@ def choose_shares(sources: list[int], loss_of: Callable[[Shares], float]) -> Sha
             shares = pair
             loss = mixed
             break
-    return shares if loss < loss_of({}) else {}
+    blank_loss = loss_of({})
+    halved = {source: share / 2 for source, share in shares.items()}
+    is_of_use = loss < blank_loss or loss_of(halved) < blank_loss
+    return shares if is_of_use else {}
 
 
 def _sample(dataset: Dataset, name: str) -> list[Row]:

@@ -47,11 +47,16 @@ def test_the_start_is_half_the_task_that_knows_the_data_and_half_the_last(adapte
 
 def test_a_poor_partner_is_passed_over_and_a_useless_bank_gives_a_blank():
     def loss_with(losses):
-        return lambda shares: sum(share * losses[task] for task, share in shares.items()) if shares else 5.0
+        return lambda shares: 5.0 + sum(share * (losses[task] - 5.0) for task, share in shares.items())
 
     assert choose_shares([0, 1, 2], loss_with([1.0, 1.2, 4.0])) == {0: 0.5, 1: 0.5}
     assert choose_shares([0, 1], loss_with([1.0, torch.inf])) == {0: 1.0}
     assert choose_shares([0, 1], loss_with([6.0, 7.0])) == {}
+
+
+def test_a_task_that_helps_at_half_its_strength_is_taken_whole():
+    losses = {0.0: 5.0, 0.5: 3.0, 1.0: 6.0}
+    assert choose_shares([0], lambda shares: losses[shares.get(0, 0.0)]) == {0: 1.0}
 
 
 @each_adapter
