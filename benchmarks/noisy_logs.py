@@ -23,10 +23,10 @@ from pathlib import Path
 
 from common import describe_run, parser_for, write_results
 from datasets import Dataset
+from parts.blocked_attention import use_blocked_attention
 from parts.damaged_logs import KINDS, OLD_NAME, corrupted, functions_in, most_called, renamed
 from parts.files import as_dataset, read_lines
 from parts.shares import share
-from parts.tool_calls.blocked_attention import use_blocked_attention
 from parts.tool_calls.changes import PLAIN
 from parts.tool_calls.ours import answerer, load_bank, train_task, training_options
 from parts.tool_calls.scores import paired_difference, score

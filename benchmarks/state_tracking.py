@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from common import parser_for, report
 from datasets import Dataset, concatenate_datasets
+from parts.blocked_attention import use_blocked_attention
 from transformers import set_seed
 
 from peft_tcl import ContinualTrainer, Strategy
@@ -31,6 +32,7 @@ from peft_tcl.evaluation.prediction import Options
 from peft_tcl.formats.state_tracking.dialogues import Dialogue, DialogueSet
 from peft_tcl.methods import METHODS
 from peft_tcl.routing.router import Router
+from peft_tcl.training.arguments import has_native_bf16
 from peft_tcl.training.strategy import Learner
 
 MAX_NEW_TOKENS = 80
@@ -134,6 +136,8 @@ def main() -> None:
     parser.add_argument("--full-rate", type=float, default=3e-4, help="of the arms that train all weights")
     args = parser.parse_args()
 
+    if has_native_bf16(on_cpu=True):
+        use_blocked_attention()
     services = published_split(args)
     counts = {task: {split: len(each) for split, each in splits.items()} for task, splits in services.items()}
     arms = {}

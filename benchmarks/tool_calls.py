@@ -24,7 +24,7 @@ import sys
 from pathlib import Path
 
 from common import describe_run, parser_for
-from parts.tool_calls.blocked_attention import use_blocked_attention
+from parts.blocked_attention import use_blocked_attention
 from parts.tool_calls.changes import CHANGES, PLAIN
 from parts.tool_calls.ours import ours
 from parts.tool_calls.peers import base, joint, peer, search

@@ -9,10 +9,10 @@ import pytest
 import tiny
 import tool_calls
 import torch
+from parts.blocked_attention import blocked_attention
 from parts.tool_calls import changes, greedy_decoding, ours
 from parts.tool_calls import peers as tool_call_peers
 from parts.tool_calls import report as tool_call_report
-from parts.tool_calls.blocked_attention import blocked_attention
 from parts.tool_calls.changes import change_turn
 from parts.tool_calls.peers import encode, parse_hermes, render
 from parts.tool_calls.scores import (

@@ -7,7 +7,7 @@ several prompts in one row, with no padding, and also checks a guess at how each
 from dataclasses import dataclass, field
 
 import torch
-from parts.tool_calls.blocked_attention import blocked_attention
+from parts.blocked_attention import blocked_attention
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "side_by_side"
