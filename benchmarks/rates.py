@@ -41,7 +41,6 @@ BASES = {
 ADAPTER_TYPES = ("lora", "bottleneck")
 TOOL = "AddToPlaylist"
 TOOL_SLOTS = ("artist", "entity_name", "music_item", "playlist", "playlist_owner")
-IN_FP32 = ("EleutherAI/pythia-70m",)  # whose attention does not bear bf16
 
 Rows = list[dict[str, Any]]
 Run = dict[str, float]
@@ -118,7 +117,6 @@ def train(base: str, adapter_type: str, corpus: Corpus, seed: int, rate: float |
             per_device_train_batch_size=corpus.batch_size,
             per_device_eval_batch_size=16,
             seed=seed,
-            bf16=False if base in IN_FP32 else None,
             disable_tqdm=True,
         )
         trainer = ContinualTrainer(model, arguments, processing_class=AutoTokenizer.from_pretrained(base))

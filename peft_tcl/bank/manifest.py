@@ -57,8 +57,13 @@ class Manifest:
     info: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def has_new_task(self) -> bool:
+        """Whether a task is in training for the first time."""
+        return self.open_task not in (None, *self.tasks)
+
+    @property
     def task_names(self) -> list[str]:
-        return [*self.tasks] if self.open_task in (None, *self.tasks) else [*self.tasks, str(self.open_task)]
+        return [*self.tasks, str(self.open_task)] if self.has_new_task else [*self.tasks]
 
     def to_tensor(self) -> torch.Tensor:
         """UTF-8 JSON as a uint8 tensor, because PEFT lets a tuner put nothing but tensors in the file."""

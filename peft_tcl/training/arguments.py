@@ -32,7 +32,7 @@ class ContinualTrainingArguments(TrainingArguments):
         max_steps: Steps for each task, in place of its epochs.
         lr_scheduler_type: linear, constant, cosine or another SchedulerType.
         warmup_steps: Warm-up steps of each task; below 1, a share of its steps.
-        bf16: Train in bf16 mixed precision. By default, where the hardware has it.
+        bf16: Train in bf16 mixed precision. By default, if the hardware has it and the base bears it.
         save_strategy: When to write checkpoints. Each one holds the whole bank.
         logging_steps: Steps between logs.
         min_steps: A small task gets more epochs, to reach this many steps. By default 100, unless num_train_epochs is
@@ -74,7 +74,9 @@ class ContinualTrainingArguments(TrainingArguments):
     max_steps: int = option(-1, "Steps for each task, in place of its epochs.")
     lr_scheduler_type: SchedulerType | str = option("linear", "linear, constant, cosine or another SchedulerType.")
     warmup_steps: float = option(0.05, "Warm-up steps of each task; below 1, a share of its steps.")
-    bf16: bool | None = option(None, "Train in bf16 mixed precision. By default, where the hardware has it.")
+    bf16: bool | None = option(
+        None, "Train in bf16 mixed precision. By default, if the hardware has it and the base bears it."
+    )
     train_sampling_strategy: str = field(
         default="group_by_length",
         metadata={
@@ -153,7 +155,8 @@ class ContinualTrainingArguments(TrainingArguments):
                 raise ValueError(f"{name} must be {least} or more; got {value}.")
         if torch.accelerator.current_accelerator(check_available=True) is None:
             self.use_cpu = True  # without it, Transformers refuses bf16 and several processes on a CPU
-        if self.bf16 is None:
+        self.is_precision_open = self.bf16 is None  # The trainer may then decide against bf16.
+        if self.is_precision_open:
             self.bf16 = not self.fp16 and has_native_bf16(self.use_cpu)
         super().__post_init__()
 

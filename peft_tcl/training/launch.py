@@ -13,6 +13,7 @@ from transformers import DataCollator, DataCollatorForLanguageModeling, Training
 from ..kernels.losses import causal_lm
 from ..tuners.sharding import is_sharded
 from .arguments import ContinualTrainingArguments
+from .precision import drop_distorting_bf16
 
 
 def checked_arguments(
@@ -29,18 +30,26 @@ def checked_arguments(
     if any(given is not None for given in options.get("optimizers", ())):
         raise ValueError("Each task needs a new optimiser and schedule. Pass optimizer_cls_and_kwargs instead.")
     if not isinstance(args, kind):
-        names = [item.name for item in dataclasses.fields(kind) if item.init and hasattr(args, item.name)]
-        args = kind(**{name: getattr(args, name) for name in names})
+        args = _converted(args, kind)
     weighted = args.prompt_loss_weight not in (1, ContinualTrainingArguments.prompt_loss_weight)
     if weighted and (args.label_smoothing_factor or options.get("compute_loss_func")):
         raise ValueError("prompt_loss_weight has no effect with label smoothing or compute_loss_func. Set just one.")
     if isinstance(collator, DataCollatorForLanguageModeling):
         raise ValueError("This collator would replace the labels that mark the completion. Leave data_collator out.")
     check_launch(model, args)
+    drop_distorting_bf16(model, args)
     args.remove_unused_columns = False  # `encode` has picked the columns
     for name in ("ddp_broadcast_buffers", "ddp_find_unused_parameters"):
         setattr(args, name, bool(getattr(args, name)))  # by default, DDP would send every finished task at every step
     return args
+
+
+def _converted(args: TrainingArguments | None, kind: type[ContinualTrainingArguments]) -> ContinualTrainingArguments:
+    names = [item.name for item in dataclasses.fields(kind) if item.init and hasattr(args, item.name)]
+    values = {name: getattr(args, name) for name in names}
+    if isinstance(args, ContinualTrainingArguments) and args.is_precision_open:
+        values["bf16"] = None
+    return kind(**values)
 
 
 def check_launch(model: nn.Module, args: TrainingArguments) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import nn
 from torch.optim import Optimizer
 
-from ..bank.tasks import Bank, find_bank
+from ..bank.migrations.generator import had_generator
+from ..bank.tasks import find_bank, require_bank
 from ..tuners.twa.weights import HyperBank
 from .orthogonal import OrthogonalAdamW
 
@@ -25,12 +26,5 @@ def set_hypernetwork_rate(optimizer: Optimizer, model: nn.Module, rate: float) -
     moved = [weight for group in optimizer.param_groups for weight in group["params"] if id(weight) in shared]
     for group in optimizer.param_groups:
         group["params"] = [weight for weight in group["params"] if id(weight) not in shared]
-    if moved or _had_generator(find_bank(model)):
+    if moved or had_generator(require_bank(model).manifest):
         optimizer.add_param_group({**optimizer.param_groups[0], "params": moved, "lr": rate})
-
-
-def _had_generator(bank: Bank | None) -> bool:
-    """Whether the open task had such a group in format version 1. A stored schedule has a rate for each group."""
-    if not isinstance(bank, HyperBank):
-        return False
-    return bank.config.hypernetwork == "affine" and bank.manifest.open_task not in bank.manifest.tasks

@@ -22,6 +22,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
+from transformers import PreTrainedModel
 
 from ..bank.tasks import require_bank
 from ..chat.prompts import context_length
@@ -83,19 +84,24 @@ def _default_rate(trainer: Optimizing) -> float:
     return rate
 
 
-@torch.no_grad()
-def _measured_rate(trainer: Runner, bank: HyperBank) -> float:
-    base = causal_lm(trainer.model, "finding a learning rate")
+def random_tokens(base: PreTrainedModel) -> torch.Tensor:
+    """`(rows, tokens)` on the CPU, the same at every call."""
     vocabulary = min(COMMON_TOKENS, len(base.get_input_embeddings().weight))
     length = min(TOKENS, context_length(base) or TOKENS)
     with seeded(0):
-        input_ids = torch.randint(vocabulary, (ROWS, length), device="cpu").to(trainer.args.device)
+        return torch.randint(vocabulary, (ROWS, length), device="cpu")
+
+
+@torch.no_grad()
+def _measured_rate(trainer: Runner, bank: HyperBank) -> float:
+    base = causal_lm(trainer.model, "finding a learning rate")
+    input_ids = random_tokens(base).to(trainer.args.device)
 
     def predictions(noise: float) -> torch.Tensor:
         """`(positions, tokens)`. Not under autocast, whose rounding alone changes Pythia's by a nat."""
         with _noisy_blank_adapter(bank, noise), use_task(trainer.model, bank.manifest.open_task):
             logits = base(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), use_cache=False).logits
-        return logits[:, 1:].flatten(0, 1).float().log_softmax(-1)[:, :vocabulary]
+        return logits[:, 1:].flatten(0, 1).float().log_softmax(-1)[:, :COMMON_TOKENS]
 
     def change_at(noise: float) -> float:
         squares = (predictions(noise) - before).square().mean(0)

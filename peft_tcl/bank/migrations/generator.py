@@ -28,14 +28,13 @@ def without_generator(weights: Mapping[str, torch.Tensor], manifest: Manifest) -
     migrated = dict(weights)
     embedding_key = next((key for key in weights if key.endswith(_EMBEDDING)), "")
     embedding = weights.get(embedding_key)
-    is_read = manifest.open_task not in (None, *manifest.tasks)
     for key in [key for key in weights if key.endswith(_WEIGHT)]:
         weight = migrated.pop(key)
         delta_key = key.removesuffix(_WEIGHT) + _DELTA
         delta = weights.get(delta_key)
         if delta is None or embedding is None or weight.shape != (*delta.shape, *embedding.shape):
             raise damaged(f"the tensor {key} does not fit the others")
-        if is_read:
+        if manifest.has_new_task:
             migrated[delta_key] = delta + (weight * embedding.to(weight.device)).sum(-1)
         migrated[embedding_key] = torch.zeros_like(embedding)
     return migrated
@@ -48,6 +47,11 @@ def check_migrated(embedding: torch.Tensor) -> None:
             "This checkpoint has format version 1, of which AutoModel would load only a part. Open it with "
             "peft_tcl.load_bank or PeftModel.from_pretrained. Once it is saved again, AutoModel opens it too."
         )
+
+
+def had_generator(manifest: Manifest) -> bool:
+    """Whether the open task trained one. With a rate of its own it was a group, which a stored schedule counts."""
+    return manifest.structure.get("hypernetwork") == "affine" and manifest.has_new_task
 
 
 @contextmanager

@@ -26,6 +26,7 @@ INCIDENTAL = (
     *("hub_", "push_to_hub", "local_rank", "ddp_", "do_", "skip_memory_metrics", "torch_empty_cache_steps"),
     *("dataloader_num_workers", "dataloader_pin_memory", "dataloader_persistent", "dataloader_prefetch"),
 )
+PRECISION = ("bf16", "fp16")  # which follows the hardware and the base, so that a run may go on in another
 
 
 def essential(arguments: Mapping[str, object]) -> dict[str, object]:
@@ -33,7 +34,7 @@ def essential(arguments: Mapping[str, object]) -> dict[str, object]:
 
 
 def settings_of(trainer: Learner) -> dict[str, object]:
-    arguments = essential(trainer.args.to_dict())
+    arguments = {key: value for key, value in essential(trainer.args.to_dict()).items() if key not in PRECISION}
     return _plain({**arguments, "processes": trainer.args.world_size, "strategy": type(trainer.strategy).__name__})
 
 

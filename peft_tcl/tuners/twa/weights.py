@@ -192,7 +192,7 @@ class HyperBank(Bank, Generic[Block]):
         super().check_loaded()
         if not (was_loading and self.config.hypernetwork == "affine"):
             return
-        if self.manifest.open_task not in (None, *self.manifest.tasks) and self.open_task_is_trained():
+        if self.manifest.has_new_task and self.open_task_is_trained():
             check_migrated(self.shared.embedding)
         self.shared.embedding = torch.zeros_like(self.shared.embedding)  # or a later checkpoint would look unmigrated
 
