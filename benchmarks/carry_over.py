@@ -14,7 +14,7 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
-from common import parser_for, report
+from common import describe_run, parser_for, report
 from datasets import Dataset
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, set_seed
@@ -132,7 +132,7 @@ def summary(runs: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
     cells = {}
     for cell in dict.fromkeys(key.rpartition(" ")[0] for key in runs):
         own = [run for key, run in runs.items() if key.rpartition(" ")[0] == cell]
-        cells[cell] = {key: fmean(run[key] for run in own) for key in own[0]}
+        cells[cell] = {key: fmean(run[key] for run in own) for key in own[0] if key != "commit"}
         cells[cell] |= {"completion_loss": geometric_mean(run["completion_loss"] for run in own), "seeds": len(own)}
     return cells
 
@@ -156,11 +156,12 @@ def main() -> None:
     finished = args.work / "runs.json"
     runs = json.loads(finished.read_text()) if finished.exists() else {}
     args.work.mkdir(parents=True, exist_ok=True)
+    commit = describe_run(__file__, [])["commit"]  # A resumed run may have several.
     rows = [("blank", 0), *((start, after) for after in args.after for start in ("copy", "ours"))]
     for (start, after), dialogues, seed in product(rows, args.dialogues, range(len(args.services))):
         key = f"{start} after={after} dialogues={dialogues} seed={seed}"
         if key not in runs:
-            runs[key] = measure(args, seed, start, after, dialogues)
+            runs[key] = measure(args, seed, start, after, dialogues) | {"commit": commit}
             finished.write_text(json.dumps(runs, indent=2))
     report(__file__, args.output, {"summary": summary(runs), "runs": runs})
 
