@@ -9,7 +9,7 @@ import families
 import pytest
 import tiny
 import torch
-from clients import RIDE, ask, message
+from clients import RIDE, ask, message, tool
 from servers import serving
 from transformers import AutoModelForCausalLM
 from transformers.generation import utils as generation
@@ -103,10 +103,12 @@ def test_an_unbatched_reply_ends_in_time_where_generate_stops_a_step_late(server
 
 def test_half_a_character_in_a_result_is_not_drafted(lenient, monkeypatch, caplog):
     history = [*RIDE[:4], {**RIDE[4], "content": '{"to": "Ely \\ud83d"}'}, chats.user("two")]
-    found = ask(lenient, history, "rides", tool_choice="required")
+    # The tiny model babbles after a history that it never learned. Only a short value is sure to end.
+    demand = {"tools": [tool("book_ride", to={"type": "string", "maxLength": 6})], "tool_choice": "required"}
+    found = ask(lenient, history, "rides", **demand)
     assert "failed" not in caplog.text
     monkeypatch.setattr(local.LocalEngine, "looks_up", False)
-    assert message(found) == message(ask(lenient, history, "rides", tool_choice="required"))
+    assert message(found) == message(ask(lenient, history, "rides", **demand))
 
 
 @pytest.mark.parametrize("piece", [None, Piece("a " * 100_000, 1.0)], ids=["failing", "long"])
