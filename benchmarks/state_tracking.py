@@ -99,11 +99,20 @@ def scores_of(args: argparse.Namespace, name: str, services: Services, folder: P
     tasks = {task: {"train": DialogueSet(splits["train"], replies=False)} for task, splits in services.items()}
     trainer.train_tasks(tasks, resume_from_checkpoint=True)
 
-    scored = [dialogue for splits in services.values() for dialogue in splits["scored"]]
+    router = Router(model, tokenizer)
     options = Options(MAX_NEW_TOKENS, routed=name == "ours", routing={"threshold": math.inf})
-    evaluation = evaluate(Router(model, tokenizer, progress=True), scored, options)
-    (folder / f"{args.split}-predictions.json").write_text(json.dumps(evaluation.rows))
-    return evaluation.scores
+    return {
+        task: kept_scores(router, splits["scored"], options, folder / f"{args.split}-{task}.json")
+        for task, splits in services.items()
+    }
+
+
+def kept_scores(router: Router, dialogues: list[Dialogue], options: Options, path: Path) -> TaskScores:
+    """Of one service. They are kept with its predictions, so that a stopped run goes on with the next."""
+    if not path.exists():
+        evaluation = evaluate(router, dialogues, options)
+        path.write_text(json.dumps({"scores": evaluation.scores[dialogues[0].task], "rows": evaluation.rows}))
+    return json.loads(path.read_text())["scores"]
 
 
 def measure(args: argparse.Namespace, name: str, services: Services) -> dict[str, object]:
