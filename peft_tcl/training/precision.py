@@ -36,8 +36,9 @@ def drop_distorting_bf16(model: nn.Module, args: ContinualTrainingArguments) -> 
     logger.info("Training does without bf16, which changes this base's predictions.")
     needs_scaling = dtype == torch.float16 and not args.use_cpu  # of the loss, which a CPU cannot do
     # Only new arguments reset Accelerate's precision, which holds for the whole process.
-    renewed = dataclasses.replace(args, bf16=False, fp16=needs_scaling)
-    vars(args).update(vars(renewed))
+    renewed = dataclasses.replace(args, bf16=False, fp16=needs_scaling)  # type: ignore[call-arg]
+    for name, value in vars(renewed).items():
+        setattr(args, name, value)
 
 
 @torch.no_grad()
