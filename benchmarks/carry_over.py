@@ -1,10 +1,11 @@
 """What earlier services are worth to a new one, from a blank start, a copy of the last task, and ours.
 
-python benchmarks/carry_over.py --work WORK --output carry_over.json                          # state tracking
-python benchmarks/carry_over.py --work WORK --logs LOGS --model MODEL --output calls.json     # tool calls, with schemas
+python benchmarks/carry_over.py --work WORK --output carry_over.json                        # state tracking
+python benchmarks/carry_over.py --work WORK2 --logs LOGS --model MODEL --output calls.json  # tool calls, with schemas
 
 A copy and ours each have a bank that learned the earlier services by the same rule. All else is equal. Each seed has
-another new service, and none of those was used to choose our rule. Run it again to resume.
+another new service, and none of those was used to choose our rule. Run it again to resume, or with other
+--after or --dialogues to add to the table.
 """
 
 import argparse
@@ -16,18 +17,20 @@ from statistics import fmean, geometric_mean
 
 from common import describe_run, parser_for, report
 from datasets import Dataset
+from parts.blocked_attention import use_blocked_attention
+from parts.files import as_dataset, read_lines
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, set_seed
 
 from peft_tcl import ContinualTrainer, ContinualTrainingArguments, Strategy, TWAConfig, load_bank
 from peft_tcl.bank.loading import new_bank
 from peft_tcl.bank.tasks import require_bank
-from peft_tcl.data import read_examples
 from peft_tcl.dialogue import load_dialogues
 from peft_tcl.evaluation.evaluator import evaluate
 from peft_tcl.evaluation.prediction import Options
 from peft_tcl.formats.state_tracking.dialogues import DialogueSet
 from peft_tcl.routing.router import Router
+from peft_tcl.training.arguments import has_native_bf16
 from peft_tcl.training.strategy import Learner
 from peft_tcl.utils.seeds import sampled
 
@@ -70,17 +73,31 @@ class Untrained(Strategy):
 STARTS = {"blank": Blank, "copy": Copy, "ours": Strategy}
 
 
+def to_first_call(log: dict) -> dict:
+    """With that call alone to learn. The wording of replies is mostly chance, and tools' results take long to read."""
+    messages: list[dict] = []
+    for message in log["messages"]:
+        if "tool_calls" in message:
+            return log | {"messages": [*messages, message]}
+        messages.append(message | {"weight": 0} if message["role"] == "assistant" else message)
+    raise ValueError("A dialogue has no tool call.")
+
+
 def examples_of(args: argparse.Namespace, service: str, split: str, count: int, seed: int) -> Examples:
     key = f"{service}/{seed}"
     if args.logs:
-        logs = read_examples(args.logs / split / f"{service}.jsonl")
-        return logs.select(sampled(range(len(logs)), count, key)).map(lambda _: {"task": service.lower()})
+        logs = sampled(read_lines(args.logs / split / f"{service}.jsonl"), count, key)
+        return as_dataset([to_first_call(log) for log in logs])
     dialogues = load_dialogues("sgd15", args.data_dir, tasks=[service.lower()])[service.lower()][split]
     return DialogueSet(sampled(dialogues, count, key), replies=False)
 
 
 def arguments_for(args: argparse.Namespace, folder: str, seed: int) -> ContinualTrainingArguments:
-    recipe = {"num_train_epochs": args.epochs, "min_steps": args.min_steps, "per_device_train_batch_size": 4}
+    recipe = {
+        "num_train_epochs": args.epochs,
+        "min_steps": args.min_steps,
+        "per_device_train_batch_size": args.batch_size,
+    }
     return ContinualTrainingArguments(folder, **recipe, seed=seed, disable_tqdm=True, logging_strategy="no")
 
 
@@ -110,7 +127,7 @@ def model_after(args: argparse.Namespace, start: str, earlier: int) -> tuple[Pef
 
 
 def measure(args: argparse.Namespace, seed: int, start: str, after: int, dialogues: int) -> dict[str, float]:
-    """The loss on the new service's test dialogues. Answers take far longer, so only the main rows have them."""
+    """The loss on the new service's test dialogues. States take far longer to write, so only the main rows have them."""
     service = args.services[seed]
     task = service.lower()
     model, tokenizer = model_after(args, start, after)
@@ -120,11 +137,13 @@ def measure(args: argparse.Namespace, seed: int, start: str, after: int, dialogu
         arguments = arguments_for(args, folder, seed)
         trainer = ContinualTrainer(model, arguments, processing_class=tokenizer, strategy=strategy)
         steps = trainer.train_tasks({task: {"train": train}})[task].global_step
-    answers = dialogues > 0 and after in (0, max(args.after))
+    test = examples_of(args, service, "test", args.scored, 0)
+    if args.logs:
+        return {"steps": steps, "completion_loss": trainer.evaluate_task(task, test)["completion_loss"]}
+    answers = dialogues > 0 and after in (0, len(EARLIER))
     options = Options(MAX_NEW_TOKENS if answers else 0, routed=False)
-    test = list(examples_of(args, service, "test", args.scored, 0))
-    scores = evaluate(Router(model, tokenizer), test, options).scores[task]["known"]
-    return {"steps": steps} | {key: scores[key] for key in ("completion_loss", "jga", "exact_calls") if key in scores}
+    scores = evaluate(Router(model, tokenizer), list(test), options).scores[task]["known"]
+    return {"steps": steps} | {key: scores[key] for key in ("completion_loss", "jga") if key in scores}
 
 
 def summary(runs: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
@@ -145,14 +164,17 @@ def main() -> None:
     parser.add_argument("--data-dir", help="where SGD is (default: download it)")
     parser.add_argument("--logs", type=Path, help="the output of examples/sgd_to_logs.py, to learn tool calls")
     parser.add_argument("--services", nargs="+", default=NEW, help="the new ones, one for each seed")
-    parser.add_argument("--after", type=int, nargs="+", default=[12, 4, 1], help="numbers of earlier services")
+    parser.add_argument("--after", type=int, nargs="*", default=[12, 4, 1], help="numbers of earlier services")
     parser.add_argument("--dialogues", type=int, nargs="+", default=[20, 100, 5, 0], help="of the new service")
     parser.add_argument("--earlier", type=int, default=60, help="dialogues of each earlier service")
     parser.add_argument("--scored", type=int, default=30, help="test dialogues")
     parser.add_argument("--epochs", type=float, default=3)
     parser.add_argument("--min-steps", type=int, default=20)
+    parser.add_argument("--batch-size", type=int, default=4)
     args = parser.parse_args()
 
+    if args.logs and has_native_bf16(on_cpu=True):
+        use_blocked_attention()
     finished = args.work / "runs.json"
     runs = json.loads(finished.read_text()) if finished.exists() else {}
     args.work.mkdir(parents=True, exist_ok=True)
