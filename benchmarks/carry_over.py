@@ -127,7 +127,7 @@ def model_after(args: argparse.Namespace, start: str, earlier: int) -> tuple[Pef
 
 
 def measure(args: argparse.Namespace, seed: int, start: str, after: int, dialogues: int) -> dict[str, float]:
-    """The loss on the new service's test dialogues. States take far longer to write, so only the main rows have them."""
+    """The loss on the new service's test dialogues. States are slow to write, so only the main rows have them."""
     service = args.services[seed]
     task = service.lower()
     model, tokenizer = model_after(args, start, after)
