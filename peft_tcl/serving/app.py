@@ -47,9 +47,10 @@ def create_app(settings: ServeSettings) -> FastAPI:
     front of another engine no language model is loaded, so its loss settles no close routes, and penalties and
     `logit_bias` are refused.
 
-    A request that cannot be honoured gets a 400, and so does a demanded call that breaks its schema, with the code
-    `invalid_tool_call`. A large body gets a 413, and a full queue a 429. A dead engine gives a 502, a missing adapter
-    a 503, and silence for `engine_timeout` a 504. `/health` needs no key, and gives a 503 if anything is dead or stuck.
+    A request that cannot be honoured gets a 400, and so does a demanded call that breaks its schema or has an
+    identifier that nobody said, with the code `invalid_tool_call`. A large body gets a 413, and a full queue a 429. A
+    dead engine gives a 502, a missing adapter a 503, and silence for `engine_timeout` a 504. `/health` needs no key,
+    and gives a 503 if anything is dead or stuck.
 
     With an upstream, the bank answers only calls that pass their task's threshold. All else under `/v1/` but
     `/v1/route` goes there, and so does whatever would have been one of those errors. `/health` then stays 200.

@@ -259,7 +259,8 @@ class SequenceState:
         response = self._read(ids, is_cut)
         is_demanded = self.plan.must_call or (self.plan.is_draft and self.plan.job.is_last and response.failed_call)
         if is_demanded and response.finish_reason == "stop":
-            raise Refusal(400, "The model wrote no call that fits the tool's schema.", "invalid_tool_call")
+            cause = response.message.get("refusal") or "The model wrote no call that fits the tool's schema."
+            raise Refusal(400, cause, "invalid_tool_call")
         if text is not None or self.plan.is_raw:
             plain = Response.of_text(self._text() if text is None else text, is_cut)
             response = replace(plain, likelihood=response.likelihood)

@@ -8,8 +8,11 @@ import pytest
 import tiny
 import torch
 from chats import called, calls, reply, result, user
+from clients import ask
 from datasets import Dataset
+from openai import BadRequestError
 from peft import get_peft_model
+from servers import serving
 
 from peft_tcl import Assistant, TWAConfig, route_by_loss
 from peft_tcl.assistant.decoding import Decoder
@@ -93,6 +96,16 @@ def test_a_call_with_an_identifier_from_elsewhere_is_not_made(memorised):
     assert called(desk.message) == [("ring", {"to": FIRM})]
     toolset = Toolset.of(require_bank(memorised.model), "shop")
     assert toolset.shared == [FIRM] and not toolset.unsaid_identifiers({"to": EMAIL}, told)
+
+
+def test_a_demanded_call_that_is_withheld_names_its_cause(memorised, tmp_path):
+    base = tmp_path / "base"
+    chats.base_model(TOKENIZER).save_pretrained(base)
+    memorised.save_model(str(tmp_path / "bank"))
+    with serving(tmp_path / "bank", model=str(base)) as (url, _), pytest.raises(BadRequestError) as refused:
+        ask(url, [user("receipt Ely")], tool_choice="required")
+    assert "e-mail address is not in the conversation" in refused.value.message
+    assert EMAIL not in refused.value.response.text
 
 
 def test_the_assistant_runs_no_such_call(memorised):
