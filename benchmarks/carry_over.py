@@ -4,8 +4,7 @@ python benchmarks/carry_over.py --work WORK --output carry_over.json            
 python benchmarks/carry_over.py --work WORK2 --logs LOGS --model MODEL --output calls.json  # tool calls, with schemas
 
 A copy and ours each have a bank that learned the earlier services by the same rule. All else is equal. Each seed has
-another new service, and none of those was used to choose our rule. Run it again to resume, or with other
---after or --dialogues to add to the table.
+another new service. Run it again to resume, or with other --after or --dialogues to add to the table.
 """
 
 import argparse

@@ -159,16 +159,17 @@ def peer_month(args, months: list[Month]) -> dict:
     return scored(month.test, list(map(accepted, calls))) | newest | {"training_seconds": seconds}
 
 
-def picture(results: dict[str, list[dict]]) -> str:
+def picture(results: dict[str, list[dict]], steps: int) -> str:
+    """`steps` are those for one service. Unlike times, they compare across machines."""
     figure = Figure(figsize=(7.5, 3.2), layout="constrained")
     shares, costs = figure.subplots(ncols=2)
     for side, months in results.items():
         name, colour = SIDES[side]
         numbers = [str(number) for number in range(1, len(months) + 1)]
         shares.plot(numbers, [each["local_share"] for each in months], "o-", c=colour, label=name)
-        costs.plot(numbers, [each["training_seconds"] / 60 for each in months], "o-", c=colour)
+        costs.plot(numbers, [steps * (int(number) if side == "peer" else 1) for number in numbers], "o-", c=colour)
     shares.set(title="Tool calls taken over (%)", xlabel="month", ylim=(0, 100))
-    costs.set(title="That month's training (CPU minutes)", xlabel="month", ylim=(0, None))
+    costs.set(title="That month's training steps", xlabel="month", ylim=(0, None))
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return as_svg(figure)
 
@@ -205,4 +206,4 @@ def run(args: argparse.Namespace) -> None:
             own.append(our_month(args, month) if side == "ours" else peer_month(args, months[: month.number]))
         write_results(args.output, args.run, {"settings": settings, **results})
     if args.picture:
-        args.picture.write_text(picture(results), encoding="utf-8")
+        args.picture.write_text(picture(results, args.steps), encoding="utf-8")
