@@ -29,7 +29,7 @@ CORE = (
     "training/test_steps.py",
     "training/test_resuming.py::test_a_script_of_single_tasks_and_updates_resumes",
     "tuners/test_saving.py",
-    "tuners/test_format.py",
+    "released/test_chat_bank.py",
     "tuners/test_lora_tasks.py::test_a_stock_lora_comes_in_and_goes_out_with_its_logits",
     "models/test_stacks.py::test_lora_tasks_on_a_4_bit_base",
     "routing/test_scoring.py",
