@@ -17,7 +17,7 @@ from statistics import fmean, geometric_mean
 from common import describe_run, parser_for, report
 from datasets import Dataset
 from parts.blocked_attention import use_blocked_attention
-from parts.files import as_dataset, read_lines
+from parts.files import as_dataset, kept, read_lines
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, set_seed
 
@@ -40,6 +40,7 @@ EARLIER = (
 NEW = ("Buses_2", "Calendar_1", "Movies_1")  # Only the first has a domain that an earlier service has.
 UNLEARNED = 5  # With no dialogues, a task is set up from so many, and learns none of them.
 MAX_NEW_TOKENS = 80
+SETTINGS = ("model", "earlier", "scored", "epochs", "min_steps", "batch_size")  # which all runs of a table share
 
 Examples = Dataset | DialogueSet
 
@@ -120,6 +121,8 @@ def model_after(args: argparse.Namespace, start: str, earlier: int) -> tuple[Pef
         trainer.train_tasks(tasks, resume_from_checkpoint=True)
         trainer.save_model(str(folder / "bank"))
     model, tokenizer = load_bank(folder / "bank")
+    if len(model.task_names) < earlier:
+        raise SystemExit(f"{folder} has only {len(model.task_names)} earlier services. Pass another --work.")
     for task in model.task_names[earlier:]:
         model.delete_task(task)
     return model, tokenizer
@@ -177,6 +180,10 @@ def main() -> None:
     finished = args.work / "runs.json"
     runs = json.loads(finished.read_text()) if finished.exists() else {}
     args.work.mkdir(parents=True, exist_ok=True)
+    settings = {name: getattr(args, name) for name in SETTINGS}
+    settings |= {"services": list(args.services), "logs": bool(args.logs)}
+    if kept(args.work / "settings.json", lambda: settings) != settings:
+        raise SystemExit(f"{args.work} holds work that was made with other settings.")
     commit = describe_run(__file__, [])["commit"]  # A resumed run may have several.
     rows = [("blank", 0), *((start, after) for after in args.after for start in ("copy", "ours"))]
     for (start, after), dialogues, seed in product(rows, args.dialogues, range(len(args.services))):
