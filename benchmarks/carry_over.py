@@ -17,7 +17,7 @@ from statistics import fmean, geometric_mean
 from common import describe_run, parser_for, report
 from datasets import Dataset
 from parts.blocked_attention import use_blocked_attention
-from parts.files import as_dataset, kept, read_lines
+from parts.files import as_dataset, read_lines, require_same_settings
 from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, set_seed
 
@@ -182,8 +182,7 @@ def main() -> None:
     args.work.mkdir(parents=True, exist_ok=True)
     settings = {name: getattr(args, name) for name in SETTINGS}
     settings |= {"services": list(args.services), "logs": bool(args.logs)}
-    if kept(args.work / "settings.json", lambda: settings) != settings:
-        raise SystemExit(f"{args.work} holds work that was made with other settings.")
+    require_same_settings(args.work, settings)
     commit = describe_run(__file__, [])["commit"]  # A resumed run may have several.
     rows = [("blank", 0), *((start, after) for after in args.after for start in ("copy", "ours"))]
     for (start, after), dialogues, seed in product(rows, args.dialogues, range(len(args.services))):

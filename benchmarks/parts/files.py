@@ -31,3 +31,9 @@ def kept(path: Path, make: Callable[[], Any]) -> Any:
     if not path.exists():
         write_whole(path, [json.dumps(make())])
     return json.loads(path.read_bytes())
+
+
+def require_same_settings(work: Path, settings: dict[str, object]) -> None:
+    """Refuse a folder whose first run had others."""
+    if kept(work / "settings.json", lambda: settings) != settings:
+        raise SystemExit(f"{work} holds work that was made with other settings.")

@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 from common import write_results
 from matplotlib.figure import Figure
-from parts.files import kept
+from parts.files import kept, require_same_settings
 from parts.takeover.traffic import Month, play, read_months, turns_of
 from parts.tool_calls.greedy_decoding import Reply, write
 from parts.tool_calls.peers import parse_hermes, render, train_on_logs
@@ -196,8 +196,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     free = ("logs", "work", "output", "picture", "sides", "device", "run")
     settings = {name: value for name, value in vars(args).items() if name not in free}
-    if kept(args.work / "settings.json", lambda: settings) != settings:
-        raise SystemExit(f"{args.work} holds work that was made with other settings.")
+    require_same_settings(args.work, settings)
 
     months = read_months(args)
     results = {side: [] for side in args.sides}
