@@ -1,0 +1,171 @@
+import random
+
+import pytest
+import talk
+import torch
+from peft import get_peft_model, get_peft_model_state_dict
+from transformers import TrainerCallback, set_seed
+
+from peft_tcl import ContinualTrainer, ContinualTrainingArguments, Strategy, TWAConfig
+from peft_tcl.assistant import State, train_dialogues
+from peft_tcl.dialogue import Call, Dialogue, Turn
+from peft_tcl.formats.state_tracking.state import Exchange
+from peft_tcl.formats.state_tracking.substitution import Substitution
+from peft_tcl.training.examples import as_dataset
+
+TOKENIZER = talk.tokenizer()
+TOWNS = ("Ely", "Diss", "Rye", "Wells", "Hove", "Bath")
+
+
+def said(user, reply="", listed=None, **slots):
+    return Exchange(user, State("taxi", "Ride", slots), reply=reply, listed=listed or {})
+
+
+def retold(exchanges, *others):
+    return Substitution([exchanges, *others]).applied_to(exchanges, random.Random(0))
+
+
+def test_a_value_changes_in_every_turn_and_state_but_not_inside_a_word():
+    first = [said("To Ely, Elyse said", "ELY it is.", to="Ely"), said("Go", to="Ely")]
+    second = [said(r"Off to St. Ives \1", to=r"St. Ives \1")]
+    assert retold(first, second) == [
+        said(r"To St. Ives \1, Elyse said", r"St. Ives \1 it is.", to=r"St. Ives \1"),
+        said("Go", to=r"St. Ives \1"),
+    ]
+
+
+def test_wordings_of_one_value_change_together_and_the_state_takes_the_same_one():
+    def confirmed(user, bot, held):
+        return [said(f"On {user}", f"{bot}?", day=user), said("Yes", listed={"day": (user, bot)}, day=held)]
+
+    own = confirmed("the 3rd", "May 3rd", "May 3rd")
+    keeps_the_first = confirmed("4th of May", "May 4th", "4th of May")
+    assert retold(own, keeps_the_first) == own
+    assert retold(own, keeps_the_first, confirmed("today", "May 1st", "May 1st")) == [
+        said("On today", "May 1st?", day="today"),
+        said("Yes", day="May 1st"),
+    ]
+
+
+def test_an_inferred_value_stays_true():
+    paris = [said("To Paris", to="Paris", country="FR")]
+    rome = [said("To Rome", to="Rome", country="IT")]
+    nice = [said("To Nice", to="Nice", country="FR")]
+    assert retold(paris, rome) == paris
+    assert retold(paris, rome, nice) == nice
+
+
+def test_a_value_inside_a_longer_one_leaves_that_whole():
+    own = [said("The Ely Inn, in Ely", inn="Ely Inn", to="Ely")]
+    assert retold(own, [said("Rye", to="Rye")]) == [said("The Ely Inn, in Rye", inn="Ely Inn", to="Rye")]
+
+
+def test_a_bare_number_stays():
+    own = [said("2 seats at 2 pm", seats="2")]
+    assert retold(own, [said("3 seats", seats="3")]) == own
+
+
+def test_values_that_overlap_leave_the_dialogue_as_it_was():
+    own = [said("New York City Hall", to="New York City", place="City Hall")]
+    assert retold(own, [said("Rye", to="Rye")]) == own
+
+
+def test_two_slots_never_come_to_share_a_value():
+    generator = random.Random(0)
+    pairs = [generator.sample(TOWNS, 2) for _ in range(40)]
+    dialogues = [[said(f"From {start} to {end}", start=start, end=end)] for start, end in pairs]
+    substitution = Substitution(dialogues)
+    for exchanges in dialogues:
+        (new,) = substitution.applied_to(exchanges, generator)
+        start, end = new.state.slots.values()
+        assert new.user == f"From {start} to {end}" != exchanges[0].user
+        assert start != end
+
+
+def rides(task="taxi"):
+    """Each has a mark of its own, and a reply that is true only of its own town."""
+    return [
+        Dialogue(
+            town, task, (Turn("USER", f"{task}#{n} {town}", (Call("Ride", (("to", town),)),)), Turn("SYSTEM", f"${n}"))
+        )
+        for n, town in enumerate(TOWNS)
+    ]
+
+
+class RecordingTrainer(ContinualTrainer):
+    def training_step(self, model, batch, *args, **kwargs):
+        rows = zip(batch["input_ids"].tolist(), batch["labels"].tolist(), batch["attention_mask"].sum(1), strict=True)
+        self.read += [{"input_ids": ids[:length], "labels": labels} for ids, labels, length in rows]
+        return super().training_step(model, batch, *args, **kwargs)
+
+
+def trainer_in(folder, strategy=None, read=None, callbacks=None, **arguments):
+    set_seed(0)
+    model = get_peft_model(talk.base_model(), TWAConfig(task_type="CAUSAL_LM", router_encoder=None))
+    recipe = {"num_train_epochs": 4, "per_device_train_batch_size": 3, "learning_rate": 0.01, "bf16": False}
+    args = ContinualTrainingArguments(str(folder), disable_tqdm=True, **recipe, **arguments)
+    trainer = RecordingTrainer(model, args, processing_class=TOKENIZER, strategy=strategy, callbacks=callbacks)
+    trainer.read = [] if read is None else read
+    return trainer
+
+
+def is_original(row):
+    text = TOKENIZER.decode(row["input_ids"])
+    return any(f"#{n} {town}\n" in text for n, town in enumerate(TOWNS))
+
+
+def learned_text(row):
+    return TOKENIZER.decode([label for label in row["labels"] if label >= 0])
+
+
+@pytest.mark.parametrize("substitutes", [True, False])
+def test_epochs_after_the_first_have_other_values_and_as_many_steps(tmp_path, substitutes):
+    read = []
+    trainer = trainer_in(tmp_path, read=read, substitute_values=substitutes)
+    assert train_dialogues(trainer, {"taxi": rides()}, replies=False)["taxi"].global_step == 8
+    assert list(map(is_original, read)) == [True] * 6 + [not substitutes] * 18
+    epochs = {frozenset(tuple(row["input_ids"]) for row in read[first : first + 6]) for first in range(0, 24, 6)}
+    assert len(epochs) == (4 if substitutes else 1)
+
+
+def test_a_reply_is_learned_only_with_the_values_that_it_was_given_for(tmp_path):
+    read = []
+    train_dialogues(trainer_in(tmp_path, read=read), {"taxi": rides()})
+    assert {(is_original(row), "$" in learned_text(row)) for row in read[-18:]} == {(True, True), (False, False)}
+
+
+def test_joint_training_varies_the_tasks_to_come_and_a_memory_stays_as_it_was(tmp_path):
+    class AllTasks(Strategy):
+        def preview(self, trainer, datasets):
+            self.rows = [row for dataset in datasets.values() for row in dataset]
+
+        def training_data(self, trainer, name, dataset):
+            return as_dataset(self.rows)
+
+    read = []
+    varied = {}
+
+    def note_last_epoch(name):
+        texts = [TOKENIZER.decode(row["input_ids"]) for row in read[-12:] if not is_original(row)]
+        varied[name] = {task for task in ("taxi", "hotel") if any(task in text for text in texts)}
+
+    tasks = {"taxi": rides(), "hotel": rides("hotel")}
+    train_dialogues(trainer_in(tmp_path, AllTasks(), read), tasks, replies=False, after_task=note_last_epoch)
+    assert varied == {"taxi": {"taxi", "hotel"}, "hotel": {"hotel"}}
+
+
+def test_a_run_that_stops_within_a_later_epoch_resumes_to_the_same_weights(tmp_path):
+    class Stop(TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            if state.global_step == 5:
+                raise KeyboardInterrupt
+
+    def weights_after(folder, callbacks=None):
+        trainer = trainer_in(tmp_path / folder, callbacks=callbacks, save_strategy="steps", save_steps=1)
+        train_dialogues(trainer, {"taxi": rides()}, replies=False, resume_from_checkpoint=True)
+        weights = get_peft_model_state_dict(trainer.model, save_embedding_layers=False)
+        return {key: each for key, each in weights.items() if each.is_floating_point()}
+
+    with pytest.raises(KeyboardInterrupt):
+        weights_after("stopped", [Stop()])
+    torch.testing.assert_close(weights_after("stopped"), weights_after("unbroken"), rtol=0, atol=0)
