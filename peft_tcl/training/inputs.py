@@ -316,8 +316,9 @@ class Encoder:
         notes.warn(logger)
         info = {DIALOGUE: asdict(schema.merged(earlier) if earlier else schema)}
         task = Task(name, update, encoded, held_out, prompt_format, notes, train, sequences, None, {}, info, dialogues)
-        variants = Variants(transcript, dialogues, schema.replies) if self.args.substitute_values else None
-        return replace(task, variants=variants)
+        if self.args.substitute_values is False:
+            return task
+        return replace(task, variants=Variants(transcript, dialogues, schema.replies))
 
     def _dialogue_format(self, sequences: Dataset, what: str) -> PromptFormat:
         """Token ids alone would leave a new bank without a separator, which a later task of plain prompts needs."""

@@ -12,6 +12,7 @@ from datasets import Dataset
 from ..formats.state_tracking.state import Exchange
 from ..formats.state_tracking.substitution import Substitution
 from ..formats.state_tracking.transcript import Tokens, Transcript
+from ..utils.grouping import grouped
 from .examples import as_dataset
 
 # A reply may state a fact about the old value, so a variant does not teach its replies. A task that learns replies
@@ -34,7 +35,9 @@ class Variants:
         return Substitution(self.dialogues)
 
     def are_among(self, examples: set[Ids]) -> bool:
-        return any(tuple(each.ids) in examples for each in self._sequences(self.dialogues[0]))
+        """Whether all of its dialogues are, so that its variants bring no value that the examples lack."""
+        sequences = (each for exchanges in self.dialogues for each in self._sequences(exchanges))
+        return all(tuple(each.ids) in examples for each in sequences if not each.shortened)
 
     def drawn(self, generator: random.Random) -> Iterator[tuple[Ids, Tokens]]:
         """The tokens of a sequence, and the one to read in its place."""
@@ -58,9 +61,12 @@ def with_variants(examples: Dataset, tasks: Iterable[Variants], seed: int) -> Da
     rows = examples.to_list()
     present = {tuple(row["input_ids"]) for row in rows}
     generator = random.Random(seed)
-    new = {old: sequence for task in tasks if task.are_among(present) for old, sequence in task.drawn(generator)}
+    new = grouped(pair for task in tasks if task.are_among(present) for pair in task.drawn(generator))
+    if not new:
+        return examples
     for row in rows:
-        sequence = new.get(tuple(row["input_ids"]))
-        if sequence is not None:
+        unused = new.get(tuple(row["input_ids"]))
+        if unused:
+            sequence = unused.pop()
             row.update(input_ids=sequence.ids, labels=sequence.labels, length=len(sequence))
     return as_dataset(rows)

@@ -1,4 +1,5 @@
 import random
+from statistics import fmean
 
 import pytest
 import talk
@@ -60,9 +61,28 @@ def test_a_value_inside_a_longer_one_leaves_that_whole():
     assert retold(own, [said("Rye", to="Rye")]) == [said("The Ely Inn, in Rye", inn="Ely Inn", to="Rye")]
 
 
-def test_a_bare_number_stays():
-    own = [said("2 seats at 2 pm", seats="2")]
-    assert retold(own, [said("3 seats", seats="3")]) == own
+@pytest.mark.parametrize(
+    ("own", "other"),
+    [
+        ([said("2.5 kg in 2.5 hours", kg="2.5")], [said("1,000 kg", kg="1,000")]),
+        ([said("yes, I need parking", parking="yes")], [said("no parking", parking="no")]),
+        ([said("Hi", "Golden Curry or Wok?"), said("The curry one", name="Golden Curry")], [said("Wok2", name="Wok2")]),
+        ([said("你好", "北京、上海"), said("我要去北京", to="北京")], [said("广州", to="广州")]),
+        (
+            [said("In on Monday", day="Monday"), said("Out the next day", day="Monday", out="Tuesday")],
+            [said("In on Friday", day="Friday")],
+        ),
+    ],
+)
+def test_a_value_stays_if_the_state_has_it_for_another_reason_than_its_words(own, other):
+    assert retold(own, other) == own
+
+
+def test_a_value_that_its_slot_often_takes_unsaid_stays():
+    own = [said("A cheap taxi to a cheap inn", price="cheap")]
+    dear = [said("Something dear", price="dear")]
+    assert retold(own, dear) != own
+    assert retold(own, dear, [said("On a budget", price="cheap")]) == own
 
 
 def test_values_that_overlap_leave_the_dialogue_as_it_was():
@@ -132,6 +152,21 @@ def test_a_reply_is_learned_only_with_the_values_that_it_was_given_for(tmp_path)
     read = []
     train_dialogues(trainer_in(tmp_path, read=read), {"taxi": rides()})
     assert {(is_original(row), "$" in learned_text(row)) for row in read[-18:]} == {(True, True), (False, False)}
+
+
+def test_copies_of_a_dialogue_keep_their_replies_each_by_itself(tmp_path):
+    read = []
+    train_dialogues(trainer_in(tmp_path, read=read), {"taxi": rides() * 5})
+    assert 0.3 < fmean(map(is_original, read[30:])) < 0.7
+
+
+def test_a_later_task_that_shares_a_dialogue_lends_no_values(tmp_path):
+    read = []
+    first, second, *others = rides()
+    tasks = {"taxi": [first, second], "hotel": [first, *others]}
+    train_dialogues(trainer_in(tmp_path, read=read), tasks, replies=False)
+    text = TOKENIZER.decode([token for row in read[:8] for token in row["input_ids"]])
+    assert {town for town in TOWNS if town in text} == {"Ely", "Diss"}
 
 
 def test_joint_training_varies_the_tasks_to_come_and_a_memory_stays_as_it_was(tmp_path):

@@ -8,13 +8,18 @@ from __future__ import annotations
 
 import random
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from ...privacy.sharing import is_plain
 from ...utils.grouping import grouped
 from .state import Exchange
 
 TRIES = 8  # to draw a value that the dialogue does not have yet
+LABEL_SHARE = 0.1  # of the dialogues with a value, above which it is no copy if they do not say it
+HINT_BYTES = 4  # of UTF-8, in the shortest word that can point to a value
+NUMBER = re.compile(r"[-\d.,]+")
 
 Inferred = frozenset[tuple[str, str]]  # the slots that a turn gives a value which nobody has said, with those values
 
@@ -24,10 +29,9 @@ class _Value:
     """One value of a slot, for as long as a dialogue keeps it.
 
     Attributes:
-        inferred: What the turn that set it inferred. That may follow from it, as a country does from a city.
+        inferred: What may follow from it, as a country does from a city.
         wordings: In the order that they came up, each with whether the state ever had it.
-        is_copied: Every wording was said by the time that the annotation had it. A bare number does not count, since
-            the same digits often mean something else nearby.
+        is_copied: The state has it only because it was said word for word.
     """
 
     slot: str
@@ -44,13 +48,14 @@ class _Value:
 class Substitution:
     """The values that some dialogues say, by their roles."""
 
-    def __init__(self, dialogues: Iterable[Sequence[Exchange]]) -> None:
-        values = (value for exchanges in dialogues for value in _values_in(exchanges))
+    def __init__(self, dialogues: Sequence[Sequence[Exchange]]) -> None:
+        self._labels = _labels_in(dialogues)
+        values = (value for exchanges in dialogues for value in _values_in(exchanges, self._labels))
         self._by_role = grouped((value.role, value) for value in values if value.is_copied)
 
     def applied_to(self, exchanges: Sequence[Exchange], generator: random.Random) -> Sequence[Exchange]:
         """The dialogue with other values in its words and its states. The API's results stay as they were."""
-        new = self._draw(_values_in(exchanges), generator)
+        new = self._draw(_values_in(exchanges, self._labels), generator)
         if not any(new.values()):
             return exchanges
         pattern = re.compile(_any_of(new), re.IGNORECASE)
@@ -117,19 +122,42 @@ def _inferred(exchanges: Sequence[Exchange]) -> list[Inferred]:
     return found
 
 
-def _values_in(exchanges: Sequence[Exchange]) -> list[_Value]:
+def _labels_in(dialogues: Sequence[Sequence[Exchange]]) -> Inferred:
+    """The values that a slot often takes unsaid. Where one of them was said, that may be chance."""
+    unsaid = Counter(item for exchanges in dialogues for item in frozenset().union(*_inferred(exchanges)))
+    held = Counter(
+        item for exchanges in dialogues for item in {item for each in exchanges for item in each.state.slots.items()}
+    )
+    return frozenset(item for item, count in unsaid.items() if count > LABEL_SHARE * held[item])
+
+
+def _is_hinted_at(wording: str, user: str) -> bool:
+    """Whether the user says only a part of it, as in "the curry one", or says it inside a longer word."""
+    words = [word for word in re.findall(r"\w+", wording.lower()) if len(word.encode()) >= HINT_BYTES]
+    return not _is_said(wording.lower(), user.lower()) and any(word in user.lower() for word in words)
+
+
+def _can_be_copy(wording: str, said: str) -> bool:
+    """A bare number, or a word such as "yes", often means something else nearby."""
+    return _is_said(wording, said) and not is_plain(wording) and not NUMBER.fullmatch(wording)
+
+
+def _values_in(exchanges: Sequence[Exchange], labels: Inferred) -> list[_Value]:
     values = []
     current: dict[str, _Value] = {}
-    for exchange, said, inferred in zip(exchanges, _said_so_far(exchanges), _inferred(exchanges), strict=True):
+    inferred = _inferred(exchanges)
+    for turn, (exchange, said) in enumerate(zip(exchanges, _said_so_far(exchanges), strict=True)):
         for slot, held in exchange.state.slots.items():
             listed = [held, *exchange.listed.get(slot, ())]
             if slot not in current or current[slot].wordings.keys().isdisjoint(listed):
-                current[slot] = _Value(slot, inferred)
+                later = [item for each in inferred[turn:] for item in each if not is_plain(item[1])]
+                is_copied = (slot, held) not in labels and not _is_hinted_at(held, exchange.user)
+                current[slot] = _Value(slot, inferred[turn].union(later), is_copied=is_copied)
                 values.append(current[slot])
             value = current[slot]
             for wording in listed:
                 if wording not in value.wordings:
                     value.wordings[wording] = False
-                    value.is_copied &= _is_said(wording, said) and not wording.isdigit()
+                    value.is_copied &= _can_be_copy(wording, said)
             value.wordings[held] = True
     return values
