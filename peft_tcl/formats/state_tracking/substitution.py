@@ -9,9 +9,10 @@ from __future__ import annotations
 import random
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
+from ...chat.template import any_of
 from ...privacy.sharing import is_plain
 from ...utils.grouping import grouped
 from .state import Exchange
@@ -58,7 +59,7 @@ class Substitution:
         new = self._draw(_values_in(exchanges, self._labels), generator)
         if not any(new.values()):
             return exchanges
-        pattern = re.compile(_any_of(new), re.IGNORECASE)
+        pattern = re.compile(_as_whole_words(set(new)), re.IGNORECASE)
 
         def value_for(wording: str) -> str:
             return new.get(wording.lower()) or wording
@@ -92,14 +93,12 @@ class Substitution:
         return new
 
 
-def _any_of(wordings: Iterable[str]) -> str:
-    """A pattern for them as whole words, the longest first."""
-    options = "|".join(map(re.escape, sorted(wordings, key=len, reverse=True)))
-    return rf"(?<!\w)(?:{options})(?!\w)"
+def _as_whole_words(wordings: set[str]) -> str:
+    return rf"(?<!\w)(?:{any_of(wordings).pattern})(?!\w)"
 
 
 def _is_said(wording: str, text: str) -> bool:
-    return wording in text and re.search(_any_of([wording]), text) is not None
+    return wording in text and re.search(_as_whole_words({wording}), text) is not None
 
 
 def _said_so_far(exchanges: Sequence[Exchange]) -> list[str]:
