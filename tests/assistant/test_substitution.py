@@ -1,4 +1,5 @@
 import random
+import re
 from statistics import fmean
 
 import pytest
@@ -189,18 +190,34 @@ def test_joint_training_varies_the_tasks_to_come_and_a_memory_stays_as_it_was(tm
     assert varied == {"taxi": {"taxi", "hotel"}, "hotel": {"hotel"}}
 
 
-def test_a_run_that_stops_within_a_later_epoch_resumes_to_the_same_weights(tmp_path):
-    class Stop(TrainerCallback):
-        def on_step_begin(self, args, state, control, **kwargs):
-            if state.global_step == 5:
-                raise KeyboardInterrupt
+class Stop(TrainerCallback):
+    def on_step_begin(self, args, state, control, **kwargs):
+        if state.global_step == 5:
+            raise KeyboardInterrupt
 
+
+def resumed(folder, callbacks=None, **arguments):
+    trainer = trainer_in(folder, callbacks=callbacks, save_strategy="steps", save_steps=1, **arguments)
+    train_dialogues(trainer, {"taxi": rides()}, replies=False, resume_from_checkpoint=True)
+    return trainer
+
+
+def test_a_run_that_stops_within_a_later_epoch_resumes_to_the_same_weights(tmp_path):
     def weights_after(folder, callbacks=None):
-        trainer = trainer_in(tmp_path / folder, callbacks=callbacks, save_strategy="steps", save_steps=1)
-        train_dialogues(trainer, {"taxi": rides()}, replies=False, resume_from_checkpoint=True)
+        trainer = resumed(tmp_path / folder, callbacks)
         weights = get_peft_model_state_dict(trainer.model, save_embedding_layers=False)
         return {key: each for key, each in weights.items() if each.is_floating_point()}
 
     with pytest.raises(KeyboardInterrupt):
         weights_after("stopped", [Stop()])
     torch.testing.assert_close(weights_after("stopped"), weights_after("unbroken"), rtol=0, atol=0)
+
+
+def test_a_run_that_an_earlier_release_stopped_goes_on_without_substitution(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        resumed(tmp_path, [Stop()], substitute_values=False)
+    for path in tmp_path.rglob("*.json"):
+        text = path.read_text()
+        path.write_text(re.sub(r',\s*"substitute_values": false', "", text))
+        assert "substitute_values" not in path.read_text()
+    assert list(map(is_original, resumed(tmp_path).read)) == [True] * 9
