@@ -84,8 +84,6 @@ def scores_of(args: argparse.Namespace, name: str, services: Services, folder: P
     arm = ARMS[name]
     method = METHODS[arm.method]
     recipe = {"per_device_train_batch_size": args.batch_size, "save_steps": 50, "save_total_limit": 1}
-    if args.no_substitution:
-        recipe["substitute_values"] = False
     if args.epochs:
         recipe["num_train_epochs"] = args.epochs
     if args.steps:
@@ -144,7 +142,6 @@ def main() -> None:
     parser.add_argument("--epochs", type=float)
     parser.add_argument("--steps", type=int, help="for each service, in place of epochs")
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--no-substitution", action="store_true", help="read the same values in every epoch")
     parser.add_argument("--full-rate", type=float, default=3e-4, help="of the arms that train all weights")
     args = parser.parse_args()
 

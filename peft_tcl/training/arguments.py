@@ -49,8 +49,6 @@ class ContinualTrainingArguments(TrainingArguments):
             default, yes.
         screen_calls: Leave out calls that failed or are wrong, and learn a renamed tool under its present name. By
             default, yes.
-        substitute_values: After its first epoch, a stateful task reads its dialogues with each other's values. By
-            default, yes.
         separator: Text between prompt and completion, fixed by a bank's first task.
         use_chat_template: Use the tokenizer's chat template. By default, if it has one and the first task has
             conversations.
@@ -116,9 +114,6 @@ class ContinualTrainingArguments(TrainingArguments):
     screen_calls: bool | None = option(
         None,
         "Leave out calls that failed or are wrong, and learn a renamed tool under its present name. By default, yes.",
-    )
-    substitute_values: bool | None = option(
-        None, "After its first epoch, a stateful task reads its dialogues with each other's values. By default, yes."
     )
     separator: str | None = option(None, "Text between prompt and completion, fixed by a bank's first task.")
     use_chat_template: bool | None = option(

@@ -35,7 +35,6 @@ from .listing import with_listing
 from .pseudonymising import pseudonymised, pseudonymised_corrections
 from .screening.findings import Finding
 from .screening.screen import Screening, screen
-from .variants import Variants
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +61,6 @@ class Task:
     named_sets: Mapping[str, Dataset] = field(default_factory=dict)  # if several came, with `validation` among them
     info: Mapping[str, object] = field(default_factory=dict)  # its schemas, as the bank records them
     dialogues: Sequence[Sequence[Exchange]] = ()  # if it tracks a state
-    variants: Variants | None = None  # of those dialogues
     findings: Sequence[Finding] = ()  # which the notes have too
 
     def add_to_router(self, bank: Bank, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -315,10 +313,7 @@ class Encoder:
             held_out = self.encode(held_out, what, prompt_format)
         notes.warn(logger)
         info = {DIALOGUE: asdict(schema.merged(earlier) if earlier else schema)}
-        task = Task(name, update, encoded, held_out, prompt_format, notes, train, sequences, None, {}, info, dialogues)
-        if self.args.substitute_values is False:
-            return task
-        return replace(task, variants=Variants(transcript, dialogues, schema.replies))
+        return Task(name, update, encoded, held_out, prompt_format, notes, train, sequences, None, {}, info, dialogues)
 
     def _dialogue_format(self, sequences: Dataset, what: str) -> PromptFormat:
         """Token ids alone would leave a new bank without a separator, which a later task of plain prompts needs."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -55,7 +55,6 @@ from .resume.seeds import Seeds
 from .resume.settings import stopped_settings_in_force
 from .sharded import average_gradients, leave_unwrapped, sharded_if_asked
 from .strategy import Strategy, default_strategy
-from .variants import Variants, with_variants
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +118,6 @@ class ContinualTrainer(Trainer):
         self._holds_folder = self._last_set_was_own = False
         self._watch = LossWatch()
         self._named_sets: Mapping[str, Dataset] = {}
-        self._variants: Sequence[Variants] = ()
         self.strategy.attach(self)
         for callback in (self._checkpoints, self._seeds, self.strategy):
             self.add_callback(callback)
@@ -251,11 +249,9 @@ class ContinualTrainer(Trainer):
                 progress.plan(self.model, plan.lessons, request.resume)
                 self.strategy.preview(self, {task.name: task.train for task in plan.tasks})
             with progress.interruptible():
-                for position, task in enumerate(plan.tasks):
+                for task in plan.tasks:
                     lesson = plan.finished.get(task.name)
-                    # A strategy may train on the tasks to come, which it has previewed. The earlier ones are old data.
-                    with overridden(self, _variants=[each.variants for each in plan.tasks[position:] if each.variants]):
-                        outputs[task.name] = progress.replay(lesson) if lesson else self._learn(task, request.resume)
+                    outputs[task.name] = progress.replay(lesson) if lesson else self._learn(task, request.resume)
                     progress.call_after(self.model, lesson or progress.done[-1], after_task)
                     if lesson is None:
                         push_finished(self, task.name)
@@ -357,12 +353,6 @@ class ContinualTrainer(Trainer):
         self.train_dataset = self._encoder.encode_as_selected(self.train_dataset, "train_dataset", prompt_format)
         self._bank.update(prompt_format=dataclasses.asdict(prompt_format))
         return super().get_train_dataloader()
-
-    def _loader_with_variants(self) -> DataLoader:
-        """For one epoch."""
-        examples = with_variants(self.train_dataset, self._variants, self._seeds.of_epoch(self.args))
-        with overridden(self, train_dataset=examples), overridden(self.args, dataloader_persistent_workers=False):
-            return super().get_train_dataloader()
 
     def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
         is_new = self.optimizer is None
@@ -557,12 +547,10 @@ class ContinualTrainer(Trainer):
         return self._seeds.sampler(super()._get_train_sampler(*args, **kwargs), self.args)
 
     def _run_epoch(self, model: nn.Module, epoch: int, **kwargs: object) -> None:
-        """Reason: `Trainer` takes one more step after a resume from a task's last, no event follows an epoch's
-        evaluation, and all epochs would have the same examples."""
+        """Reason: `Trainer` takes one more step after a resume from a task's last, and no event follows an epoch's
+        evaluation."""
         if not self.control.should_training_stop:
             self._seeds.epoch = epoch
-            if epoch and self._variants:
-                kwargs["train_dataloader"] = self._loader_with_variants()
             super()._run_epoch(model=model, epoch=epoch, **kwargs)
             self._watch.check(self.model)
             self._checkpoints.settle(self.args, self.state, self.control)

@@ -16,7 +16,7 @@ def has_default_encoder(format_version: int) -> bool:
 
 def migrate_arguments(saved: Mapping[str, object]) -> dict[str, object]:
     """The training arguments of a checkpoint or a benchmark's run."""
-    added = ("schemas_in_prompt", "replace_identifiers", "screen_calls", "substitute_values")
+    added = ("schemas_in_prompt", "replace_identifiers", "screen_calls")
     return {**saved, **{name: False for name in added if name not in saved}}
 
 

@@ -33,5 +33,4 @@ def pseudonymised(
 def _replaced(exchange: Exchange, pseudonyms: Pseudonyms) -> Exchange:
     state = replace(exchange.state, slots=pseudonyms.in_data(exchange.state.slots))
     result = tuple(Call(call.name, pseudonyms.in_data(call.slots)) for call in exchange.result)
-    listed = pseudonyms.in_data(exchange.listed)
-    return Exchange(pseudonyms.in_data(exchange.user), state, result, pseudonyms.in_data(exchange.reply), listed)
+    return Exchange(pseudonyms.in_data(exchange.user), state, result, pseudonyms.in_data(exchange.reply))

@@ -43,13 +43,12 @@ class State:
 
 @dataclass(frozen=True)
 class Exchange:
-    """A user's turn, the state after it, the API's result, and the reply. Some corpora list a slot's wordings."""
+    """A user's turn, the state after it, the API's result, and the reply."""
 
     user: str
     state: State
     result: tuple[Call, ...] = ()
     reply: str = ""
-    listed: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 def one_line(text: str) -> str:
@@ -129,7 +128,7 @@ def annotated_exchanges(dialogue: Dialogue) -> Iterator[Exchange]:
             state = State(dialogue.task, user.calls[-1].name, slots, requested)
         else:
             state = State(dialogue.task, None, state.slots)
-        yield Exchange(one_line(user.text), state, system.calls, one_line(system.text), dict(user.listed or ()))
+        yield Exchange(one_line(user.text), state, system.calls, one_line(system.text))
 
 
 def exchanges_of(task: str, dialogues: Sequence[Dialogue]) -> list[list[Exchange]]:

@@ -41,12 +41,8 @@ class Seeds(TrainerCallback):
             stock.lengths = stock.lengths[:]  # a list, where a dataset's column is read a row at a time
         elif not isinstance(stock, RandomSampler):
             return stock
-        return _SeededSampler(stock, lambda: self.of_epoch(args))
-
-    def of_epoch(self, args: TrainingArguments) -> int:
-        """The seed of the present epoch's data."""
         base = args.seed if args.data_seed is None else args.data_seed
-        return self._seed(base, -1 - self.epoch)
+        return _SeededSampler(stock, lambda: self._seed(base, -1 - self.epoch))
 
 
 class _SeededSampler(Sampler[int]):

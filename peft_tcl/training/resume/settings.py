@@ -15,10 +15,7 @@ from .progress import Progress
 logger = logging.getLogger(__name__)
 
 # Whose None leaves the choice to the trainer.
-OPEN_ARGUMENTS = (
-    *("learning_rate", "max_length", "schemas_in_prompt"),
-    *("replace_identifiers", "screen_calls", "substitute_values"),
-)
+OPEN_ARGUMENTS = ("learning_rate", "max_length", "schemas_in_prompt", "replace_identifiers", "screen_calls")
 
 
 def inherited(saved: Mapping[str, object], ours: Mapping[str, object]) -> dict[str, object]:
