@@ -5,6 +5,9 @@ As in the PyTorch backend, the target is kept apart from its *rivals*, the rest 
 The gradient needs the rivals' softmax, whose divisor is known only after the last tile. To spare a second product,
 a tile writes `exp(logit - the target's logit)`, and the divisor is applied afterwards, once for each token. A token
 whose rivals lie beyond the `REACH` of the dtype's exponent has its tiles built again, with the divisor.
+
+That takes a launch before the tiles, for the target's logit, and one after them. The other way takes neither, but
+reads the gradient once more: a tile writes its own softmax, which is rescaled when the divisor is known.
 """
 
 # Triton reads annotations as argument types, so only compile-time constants carry one.
@@ -24,6 +27,7 @@ GRAD_GAIN = tl.constexpr(256.0)
 # In nats. bf16 and fp32 hold up to 88, which leaves room for the gain, the weights and the weaker rivals.
 REACH = tl.constexpr(50.0)
 DONE = tl.constexpr(float("inf"))
+RESCALED_BLOCKS = tl.constexpr(16)  # at a time
 
 
 @triton.jit
@@ -92,7 +96,7 @@ def tile_kernel(
     bias,  # (vocab_size,), or None
     targets,  # (tokens,)
     partials,  # (tokens, vocabulary blocks), written; None when tiles are built again
-    shifts,  # (tokens,), or None where no gradient is wanted
+    shifts,  # (tokens,); None for no gradient, or for one that will be rescaled
     grads,  # (tokens, vocab_size rounded up to a block), written; or None
     tokens,
     vocab_size,
@@ -112,7 +116,8 @@ def tile_kernel(
     """Build one tile of logits in registers and reduce it.
 
     `partials` receives the log-sum-exp of the tile's rivals. `grads` receives the logits' gradient up to a factor for
-    each token: `exp(logit - shift)` times `_slope`. Rows that are ignored, or whose shift is `DONE`, are left alone.
+    each token: `exp(logit - shift)` times `_slope`. With no `shifts`, the tile's partial is its shift. Rows that are
+    ignored, or whose shift is `DONE`, are left alone.
     """
     token_block, vocab_block = _locate_tile(tokens, vocab_size, BLOCK_TOKENS, BLOCK_VOCAB)
     rows = token_block.to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
@@ -161,9 +166,11 @@ def tile_kernel(
         peak = tl.maximum(tl.max(rival_logits, 1), LOWEST)
         terms = tl.exp(rival_logits - peak[:, None])
         total = tl.sum(terms, 1)
-        tl.store(partials + rows * vocab_blocks + vocab_block, peak + tl.log(tl.where(total == 0, 1.0, total)), counted)
+        partial = peak + tl.log(tl.where(total == 0, 1.0, total))
+        tl.store(partials + rows * vocab_blocks + vocab_block, partial, counted)
         if grads is not None:
-            lift = tl.exp(tl.minimum(peak - tl.load(shifts + rows, counted, 0.0), REACH))
+            shift = partial if shifts is None else tl.load(shifts + rows, counted, 0.0)
+            lift = tl.exp(tl.minimum(peak - shift, REACH))
             terms *= lift[:, None] * _slope(logits, softcap)
     if grads is not None:
         places = grads + rows[:, None] * (vocab_blocks * BLOCK_VOCAB) + columns[None, :]
@@ -177,7 +184,7 @@ def _round(values, DTYPE: tl.constexpr):
         values = values.to(tl.float32)
         if tl.bfloat16 == DTYPE:  # The interpreter of Triton 3.9 truncates, so round the bits first.
             bits = values.to(tl.uint32, bitcast=True)
-            values = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
+            values = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
     return values.to(DTYPE)
 
 
@@ -195,6 +202,19 @@ def _target_logit(left, right, bias, target, left_step, right_step, WIDTH: tl.co
     return logit
 
 
+@triton.jit
+def _rescale(grads, partials, rival, target, target_term, vocab_blocks, BLOCK_VOCAB: tl.constexpr):
+    """Turn the softmaxes of one token's tiles into the softmax of all its rivals, and put in the target's term."""
+    for start in range(0, vocab_blocks, RESCALED_BLOCKS):
+        blocks = start + tl.arange(0, RESCALED_BLOCKS)
+        columns = blocks[:, None] * BLOCK_VOCAB + tl.arange(0, BLOCK_VOCAB)[None, :]
+        is_block = blocks < vocab_blocks
+        shares = tl.exp(tl.load(partials + blocks, is_block, float("-inf")) - rival)
+        terms = tl.load(grads + columns, is_block[:, None], 0.0).to(tl.float32) * shares[:, None]
+        terms = tl.where(columns == target, target_term, terms)
+        tl.store(grads + columns, _round(terms, grads.dtype.element_ty), is_block[:, None])
+
+
 @triton.jit(do_not_specialize=["vocab_size", "vocab_blocks"])
 def token_kernel(
     hidden,
@@ -208,7 +228,6 @@ def token_kernel(
     factors,  # (tokens,), written; None with `grads`
     vocab_size,
     vocab_blocks,
-    grads_stride,
     hidden_stride,
     hidden_step,
     weight_stride,
@@ -217,12 +236,13 @@ def token_kernel(
     softcap,
     WIDTH: tl.constexpr,
     BLOCK_PARTIALS: tl.constexpr,
+    BLOCK_VOCAB: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
 ):
     """Compute one token's target logit. Before the tiles, it becomes the shift. After them, it gives the loss.
 
-    The token's row of `grads` is then either completed, or given the shift with which to build it again. Its factor
-    turns that row into the loss's gradient.
+    The token's row of `grads` is then either completed, or given the shift with which to build it again. With no
+    `shifts`, it is rescaled. Its factor turns that row into the loss's gradient.
     """
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(targets + row)
@@ -245,11 +265,37 @@ def token_kernel(
         rival = _log_sum_exp(tl.load(partials + row * vocab_blocks + blocks, blocks < vocab_blocks, float("-inf")), 0)
         tl.store(losses + row, _softplus(rival - logit))
         if grads is not None:
-            is_whole = tl.abs(rival - logit) < (0.0 if grads.dtype.element_ty == tl.float16 else REACH)
-            divisor = tl.exp(tl.where(is_whole, rival - logit, 0.0))
+            grads += row * vocab_blocks * BLOCK_VOCAB
+            slope = _slope(logit, softcap)
+            if shifts is None:
+                divisor = 1.0
+                _rescale(grads, partials + row * vocab_blocks, rival, target, -slope, vocab_blocks, BLOCK_VOCAB)
+            else:
+                is_whole = tl.abs(rival - logit) < REACH
+                divisor = tl.exp(tl.where(is_whole, rival - logit, 0.0))
+                tl.store(shifts + row, tl.where(is_whole, DONE, rival))
+                tl.store(grads + target, _round(-divisor * slope, grads.dtype.element_ty))
             miss = tl.exp(-_softplus(logit - rival))  # 1 - p(target)
-            tl.store(shifts + row, tl.where(is_whole, DONE, rival))
-            tl.store(
-                grads + row * grads_stride + target, _round(-divisor * _slope(logit, softcap), grads.dtype.element_ty)
-            )
             tl.store(factors + row, miss / divisor * (logit_scale / GRAD_GAIN))
+
+
+@triton.jit
+def backward_kernel(
+    grad_losses,  # (tokens,)
+    targets,
+    directions,  # (tokens, WIDTH)
+    factors,  # (tokens,), from `token_kernel`
+    grad_hidden,  # (tokens, WIDTH), written
+    grad_losses_stride,
+    WIDTH: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+):
+    """Scale one token's direction to its gradient. That of an ignored token is zero, whatever its direction holds."""
+    row = tl.program_id(0).to(tl.int64)
+    counted = tl.load(targets + row) != IGNORE
+    scale = tl.load(grad_losses + row * grad_losses_stride) * tl.load(factors + row)
+    for start in range(0, WIDTH, BLOCK_WIDTH):
+        lanes = start + tl.arange(0, BLOCK_WIDTH)
+        direction = tl.load(directions + row * WIDTH + lanes, lanes < WIDTH).to(tl.float32)
+        grad = tl.where(counted, direction * scale, 0.0)
+        tl.store(grad_hidden + row * WIDTH + lanes, _round(grad, grad_hidden.dtype.element_ty), lanes < WIDTH)

@@ -1,19 +1,22 @@
 """The Triton backend: allocate, launch and differentiate. Nothing here waits for the device."""
 
 import sys
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .head import IGNORE_INDEX, Context, Head, refuse_second_order
+from .head import Context, Head, refuse_second_order
 from .tiling import Tiling, choose_tiling
-from .triton_kernels import INTERPRETED, tile_kernel, token_kernel
+from .triton_kernels import INTERPRETED, backward_kernel, tile_kernel, token_kernel
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # The logits' gradient is held for one run of tokens at a time: 512 MiB in bf16.
 CHUNK_VALUES = 2**28
 ALIGNMENT = 64  # cuBLAS is slow along a vocabulary that this does not divide
+# Up to this many logits, a gradient is rescaled: reading it once more should take less than the two launches it saves.
+RESCALED_VALUES = 2**26
 
 
 def find_obstacle(hidden: torch.Tensor) -> str | None:
@@ -24,7 +27,7 @@ def find_obstacle(hidden: torch.Tensor) -> str | None:
         return None
     if not hidden.is_cuda:
         return f"it needs CUDA tensors, and these are on {hidden.device}"
-    if torch.version.hip or torch.cuda.get_device_capability(hidden.device) < (8, 0):
+    if torch.version.hip or _capability(hidden.device) < (8, 0):
         return "it needs an NVIDIA card of compute capability 8.0 or later"
     return None
 
@@ -60,8 +63,12 @@ class _TritonLoss(torch.autograd.Function):
     def backward(ctx: Context, grad_losses: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         refuse_second_order()
         targets, directions, factors = ctx.saved_tensors
-        grads = torch.mul(directions, (grad_losses * factors)[:, None], out=torch.empty_like(directions))
-        return grads.masked_fill_(targets[:, None] == IGNORE_INDEX, 0), None, None
+        tokens, width = directions.shape
+        grad_hidden = torch.empty_like(directions)
+        if tokens:
+            operands = (grad_losses, targets, directions, factors, grad_hidden, grad_losses.stride(0))
+            backward_kernel[(tokens,)](*operands, WIDTH=width, BLOCK_WIDTH=_row_block(width), enable_fp_fusion=True)
+        return grad_hidden, None, None
 
 
 def _losses(hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> torch.Tensor:
@@ -70,7 +77,7 @@ def _losses(hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> torch.Te
         tiling = _tiling(hidden, head, backward=False)
         partials = losses.new_empty(len(hidden), -(-len(head.weight) // tiling.vocab))
         _launch_tiles(hidden, head, targets, partials, _Gradient(), tiling)
-        _launch_tokens(hidden, head, targets, partials, losses, _Gradient())
+        _launch_tokens(hidden, head, targets, partials, losses, _Gradient(), tiling)
     return losses
 
 
@@ -78,29 +85,56 @@ def _losses_and_gradient(
     hidden: torch.Tensor, head: Head, targets: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each token's loss, and its gradient as a direction and a factor. Those of ignored tokens are undefined."""
-    tokens, vocab_size = len(hidden), len(head.weight)
-    losses, shifts, factors = (hidden.new_empty(tokens, dtype=torch.float32) for _ in range(3))
+    tokens = hidden.shape[0]
+    losses = hidden.new_empty(tokens, dtype=torch.float32)
+    factors = torch.empty_like(losses)
     directions = hidden.new_empty(hidden.shape)
     if not tokens:
         return losses, directions, factors
     head = head._replace(weight=head.weight.to(hidden.dtype))
     tiling = _tiling(hidden, head, backward=True)
-    vocab_blocks = -(-vocab_size // tiling.vocab)
-    size = _chunk_tokens(tokens, vocab_blocks * tiling.vocab, tiling.tokens)
-    partials, grads = losses.new_empty(size, vocab_blocks), hidden.new_empty(size, vocab_blocks * tiling.vocab)
-    aligned = vocab_size - vocab_size % ALIGNMENT or vocab_size
-    _launch_tokens(hidden, head, targets, None, None, _Gradient(shifts))
-    for start in range(0, tokens, size):
-        rows = slice(start, start + size)
-        part, wanted, out = hidden[rows], targets[rows], directions[rows]
-        gradient = _Gradient(shifts[rows], grads, factors[rows])
-        _launch_tiles(part, head, wanted, partials, gradient, tiling)
-        _launch_tokens(part, head, wanted, partials, losses[rows], gradient)
-        _launch_tiles(part, head, wanted, None, gradient, tiling)
-        torch.mm(grads[: len(part), :aligned], head.weight[:aligned], out=out)
-        if aligned < vocab_size:
-            out.addmm_(grads[: len(part), aligned:vocab_size], head.weight[aligned:])
+    columns = -(-head.weight.shape[0] // tiling.vocab) * tiling.vocab
+    size = _chunk_tokens(tokens, columns, tiling.tokens)
+    by_token = (hidden, targets, losses, directions, factors)
+    chunks = [by_token] if size == tokens else zip(*(each.split(size) for each in by_token), strict=True)
+    for chunk in chunks:
+        _fill_chunk(head, tiling, *chunk)
     return losses, directions, factors
+
+
+def _fill_chunk(
+    head: Head,
+    tiling: Tiling,
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    losses: torch.Tensor,
+    directions: torch.Tensor,
+    factors: torch.Tensor,
+) -> None:
+    """Write the losses, directions and factors of one run of tokens."""
+    tokens = hidden.shape[0]
+    vocab_blocks = -(-head.weight.shape[0] // tiling.vocab)
+    partials = losses.new_empty(tokens, vocab_blocks)
+    grads = hidden.new_empty(tokens, vocab_blocks * tiling.vocab)
+    has_reach = hidden.dtype != torch.float16
+    is_shifted = has_reach and grads.numel() > RESCALED_VALUES
+    gradient = _Gradient(torch.empty_like(losses) if is_shifted else None, grads, factors)
+    if is_shifted:
+        _launch_tokens(hidden, head, targets, None, None, _Gradient(gradient.shifts), tiling)
+    _launch_tiles(hidden, head, targets, partials, gradient, tiling)
+    _launch_tokens(hidden, head, targets, partials, losses, gradient, tiling)
+    if is_shifted:
+        _launch_tiles(hidden, head, targets, None, gradient, tiling)
+    _multiply(grads, head.weight, directions)
+
+
+def _multiply(grads: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
+    """`grads @ weight`, without the columns that pad `grads`."""
+    vocab_size = weight.shape[0]
+    aligned = vocab_size - vocab_size % ALIGNMENT or vocab_size
+    torch.mm(grads[:, :aligned], weight[:aligned], out=out)
+    if aligned < vocab_size:
+        out.addmm_(grads[:, aligned:vocab_size], weight[aligned:])
 
 
 def _chunk_tokens(tokens: int, columns: int, block: int) -> int:
@@ -110,6 +144,16 @@ def _chunk_tokens(tokens: int, columns: int, block: int) -> int:
     return min(tokens, -(-blocks // chunks) * block)
 
 
+def _row_block(width: int) -> int:
+    return min(1 << (width - 1).bit_length(), 1024)
+
+
+@cache
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
+@cache
 def _shared_bytes(device: torch.device) -> int:
     if device.type != "cuda":  # the interpreter
         return sys.maxsize
@@ -118,7 +162,7 @@ def _shared_bytes(device: torch.device) -> int:
 
 
 def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return device.type == "cuda" and _capability(device)[0] == 9
 
 
 def _has_aligned_rows(matrix: torch.Tensor) -> bool:
@@ -179,6 +223,7 @@ def _launch_tokens(
     partials: torch.Tensor | None,
     losses: torch.Tensor | None,
     gradient: _Gradient,
+    tiling: Tiling,
 ) -> None:
     (tokens, width), vocab_blocks = hidden.shape, 1 if partials is None else partials.shape[1]
     token_kernel[(tokens,)](
@@ -191,13 +236,13 @@ def _launch_tokens(
         *gradient,
         len(head.weight),
         vocab_blocks,
-        0 if gradient.grads is None else gradient.grads.stride(0),
         *hidden.stride(),
         *head.weight.stride(),
         head.logit_scale,
         head.softcap,
         WIDTH=width,
         BLOCK_PARTIALS=1 << (vocab_blocks - 1).bit_length(),
-        BLOCK_WIDTH=min(1 << (width - 1).bit_length(), 1024),
+        BLOCK_VOCAB=tiling.vocab,
+        BLOCK_WIDTH=_row_block(width),
         enable_fp_fusion=True,
     )

@@ -24,6 +24,7 @@ class Backend(NamedTuple):
     device: str
     emulated: bool = False  # whether the CPU is treated as lacking 16-bit products
     onednn: bool = False  # whether it is treated as AMD's
+    shifted: bool = False  # whether Triton finds the gradient of a few tokens as it does that of many
 
     def __call__(self, *args, **options):
         return linear_cross_entropy(*args, **options, backend=self.name)
@@ -33,7 +34,10 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 if os.environ.get("TRITON_INTERPRET") == "1":
-    BACKENDS = [pytest.param(Backend("triton", "cpu"), id="interpreter", marks=needs_triton)]
+    BACKENDS = [
+        pytest.param(Backend("triton", "cpu"), id="interpreter", marks=needs_triton),
+        pytest.param(Backend("triton", "cpu", shifted=True), id="interpreter-shifted", marks=needs_triton),
+    ]
 else:
     BACKENDS = [
         pytest.param(Backend("torch", "cpu"), id="torch-cpu"),
@@ -41,6 +45,7 @@ else:
         pytest.param(Backend("torch", "cpu", onednn=True), id="torch-cpu-onednn", marks=needs_onednn),
         pytest.param(Backend("torch", "cuda"), id="torch-gpu", marks=needs_gpu),
         pytest.param(Backend("triton", "cuda"), id="triton-gpu", marks=[needs_gpu, needs_triton]),
+        pytest.param(Backend("triton", "cuda", shifted=True), id="triton-gpu-shifted", marks=[needs_gpu, needs_triton]),
     ]
 
 
@@ -48,6 +53,8 @@ else:
 def backend(request, monkeypatch):
     monkeypatch.setattr(chunked, "_is_emulated", lambda hidden: request.param.emulated)
     monkeypatch.setattr(chunked, "_prefers_onednn", lambda x: request.param.onednn and x.dtype == torch.float32)
+    if request.param.shifted:
+        monkeypatch.setattr("peft_tcl.kernels.triton_loss.RESCALED_VALUES", 0)
     torch.manual_seed(0)
     with torch.device(request.param.device):
         yield request.param
@@ -92,13 +99,17 @@ def test_ragged_sizes(backend, shape, dtype):
 
 
 def test_gpt2_vocabulary_with_an_all_ignored_row(backend, monkeypatch):
-    if backend == Backend("triton", "cpu"):  # The interpreter's time goes by the number of programs.
+    if backend[:2] == ("triton", "cpu"):  # The interpreter's time goes by the number of programs.
         monkeypatch.setattr("peft_tcl.kernels.triton_loss._tiling", lambda *_, **__: Tiling(16, 4096, 16, 4, 1))
     hidden, weight, targets = make_inputs(15, 50257, 8, torch.bfloat16)
     targets = targets.view(3, 5)
     targets[1] = IGNORE_INDEX
     losses, grads = check(backend, hidden.view(3, 5, 8), weight, targets)
     assert not losses[1].any() and not grads[1].any()
+
+
+def test_more_tiles_than_are_rescaled_at_a_time(backend):
+    check(backend, *make_inputs(6, 17 * 128 + 5, 8, torch.bfloat16))
 
 
 def test_a_wide_model(backend):
