@@ -36,7 +36,7 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    "tests": Part(150, *2 * [f"-m pytest -q {TESTS} -k 'gpu or cuda'"]),
+    "tests": Part(150, *2 * [f"-m pytest -q -n 4 {TESTS} -k 'gpu or cuda'"]),
     "routing": Part(45, f"{ROUTING} --device cuda --repeats 20", f"{ROUTING} --layers 1 --repeats 1"),
     # `torch.compile` and the tuning of Cut Cross-Entropy take long to start, so they come last and by themselves.
     "kernel": Part(

@@ -1,4 +1,4 @@
-"""Run a script as two processes on the CPU, and a command inside such a script."""
+"""Run a script as several processes, and a command inside such a script."""
 
 import io
 import json
@@ -25,11 +25,16 @@ def free_port():
 
 
 def run_two(config, script, *arguments):
-    options = ["--config_file", CONFIGS / config, "--main_process_port", free_port()]
-    path = os.pathsep.join(map(str, (Path(__file__).parent, Path(peft_tcl.__file__).parents[1])))
+    launch(config, script, *arguments, processes=2, CUDA_VISIBLE_DEVICES="")
+
+
+def launch(config, script, *arguments, processes, **environment):
+    options = ["--config_file", CONFIGS / config, "--main_process_port", free_port(), f"--num_processes={processes}"]
+    places = (Path(__file__).parent, Path(peft_tcl.__file__).parents[1], os.environ.get("PYTHONPATH"))
+    path = os.pathsep.join(str(place) for place in places if place)
     done = subprocess.run(
         [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch", *options, script, *arguments],
-        env={**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""},
+        env={**os.environ, "PYTHONPATH": path, **environment},
         capture_output=True,
         text=True,
         timeout=1800,

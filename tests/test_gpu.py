@@ -1,10 +1,15 @@
 """The main job on a CUDA card, against the CPU."""
 
 import copy
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
+from launching import launch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from peft_tcl import load_bank, route_by_loss, score_tasks
 from peft_tcl.bank.loading import new_bank
@@ -25,7 +30,7 @@ def test_every_method_learns_and_its_bank_gives_the_same_logits_on_a_cpu(name, b
     trainer.save_model(str(tmp_path / "bank"))
     assert len(route_by_loss(model, tokenizer, PROMPTS, max_new_tokens=3)) == len(PROMPTS)
 
-    on_gpu = tiny.logits(model, "taxi", tiny.INPUT_IDS.cuda()).cpu()
+    on_gpu = tiny.logits(model, "taxi")
     assert not torch.allclose(on_gpu, tiny.base_model()(tiny.INPUT_IDS).logits, atol=1e-2)
     loaded, _ = load_bank(tmp_path / "bank")
     torch.testing.assert_close(tiny.logits(loaded.cpu(), "taxi"), on_gpu, atol=1e-3, rtol=1e-3)
@@ -46,3 +51,43 @@ def test_exact_scores_equal_those_on_a_cpu(adapter_type):
     model = tiny.bank_model(adapter_type=adapter_type)
     on_gpu = score_tasks(copy.deepcopy(model).cuda(), tiny.tokenizer(), PROMPTS)
     torch.testing.assert_close(on_gpu, score_tasks(model, tiny.tokenizer(), PROMPTS), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("adapter_type", ["bottleneck", "lora"])
+def test_tasks_are_learned_on_a_4_bit_base_and_load_again(adapter_type, tmp_path):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    whole = tiny.save_base(tmp_path / "whole", model_type="llama", hidden_size=64, intermediate_size=128)
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="bfloat16")
+    for part in (AutoModelForCausalLM.from_pretrained(whole, quantization_config=nf4), tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "base")
+    model = tiny.fresh_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), adapter_type=adapter_type)
+    trainer = tiny.trainer(model, tmp_path / "run", use_cpu=False, max_steps=80, bf16=True, gradient_checkpointing=True)
+    trainer.train_tasks({task: tiny.dataset(task) for task in tiny.WORDS})
+    trainer.save_model(str(tmp_path / "bank"))
+
+    loaded, tokenizer = load_bank(tmp_path / "bank")
+    layer = loaded.get_base_model().model.layers[0].mlp.up_proj
+    assert isinstance(layer, bitsandbytes.nn.Linear4bit) and layer.weight.is_cuda
+    outputs = route_by_loss(loaded, tokenizer, PROMPTS, max_new_tokens=3)
+    assert [(out.task, out.text) for out in outputs] == [(task, task) for task in tiny.WORDS for _ in range(4)]
+
+
+@pytest.mark.slow
+def test_a_base_under_fsdp_trains_resumes_and_routes_as_a_whole_one_does(tmp_path):
+    """On two GPUs where there are two. One holds every shard, but still goes through FSDP and NCCL."""
+    path = Path(__file__).parent / "training" / "sharded_processes.py"
+    script = SimpleNamespace(**runpy.run_path(str(path)))
+    processes = min(2, torch.cuda.device_count())
+    script.save_inputs(tmp_path)
+    launch("fsdp.yaml", path, tmp_path, tmp_path, processes=processes)
+    sharded = torch.load(tmp_path / "0.pt")
+
+    assert sharded["resuming"]["stopped"] == (sharded["resuming"]["unbroken"][0], 3)
+    for case in script.CASES:
+        alone = script.library(case, tmp_path / f"{case}-alone", batch_size=4 * processes, use_cpu=False)
+        assert sharded[case]["is_sharded"] and not alone["is_sharded"]
+        assert sharded[case]["held"] == 1 / processes
+        assert sharded[case]["answers"] == alone["answers"]
+        for task in script.TASKS:
+            learned = (alone["logits"][task] - alone["start"][task]).norm()
+            assert (sharded[case]["logits"][task] - alone["logits"][task]).norm() < 1e-3 * learned

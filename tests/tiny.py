@@ -85,7 +85,7 @@ def bank_model(names=tuple(WORDS), base=None, **config):
 @torch.no_grad()
 def logits(model, task, input_ids=INPUT_IDS):
     with use_task(model, task):
-        return model(input_ids=input_ids).logits
+        return model(input_ids=input_ids.to(model.device)).logits.to(input_ids.device)
 
 
 def rows(task):

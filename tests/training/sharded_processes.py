@@ -1,6 +1,7 @@
-"""Run by test_sharding.py, alone and as two processes under FSDP: learn, resume and route, and save what came out."""
+"""Run alone and under FSDP, on CPUs or GPUs: learn, resume and route, and save what came out."""
 
 import gc
+import json
 import os
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from transformers import TrainerCallback
 from peft_tcl import route_by_loss, score_tasks
 from peft_tcl.routing.router import Router
 from peft_tcl.training.resume.fingerprints import bank_fingerprint
+from peft_tcl.tuners.sharding import is_sharded
 
 RANK = int(os.environ.get("RANK", 0))
 TASKS = ("hotel", "taxi")
@@ -45,13 +47,14 @@ class Start(TrainerCallback):
         self.logits.setdefault(model.open_task, tiny.logits(model, model.open_task))
 
 
-def library(case, folder, batch_size):
+def library(case, folder, batch_size, use_cpu=True):
     (model_type, config, arguments), tokenizer = CASES[case], tiny.tokenizer()
     base = tiny.base_model(model_type)
     torch.manual_seed(RANK)  # the first process's bank is the one that counts
     model = tiny.fresh_model(base, **config)
     # Plain SGD without clipping shows a gradient of the wrong size.
     plain = {"optim": "sgd", "max_grad_norm": 0, "train_sampling_strategy": "sequential", "max_steps": 4}
+    plain["use_cpu"] = use_cpu
     trainer = tiny.trainer(model, folder / "run", per_device_train_batch_size=batch_size, **plain, **arguments)
     trainer.add_callback(start := Start())
 
@@ -84,7 +87,7 @@ def library(case, folder, batch_size):
     )
     trainer.train()
     model.finish_task()
-    return result | {"bank": bank_fingerprint(model), "held": held(model)}
+    return result | {"bank": bank_fingerprint(model), "held": held(model), "is_sharded": is_sharded(model)}
 
 
 class Fault(TrainerCallback):
@@ -100,19 +103,25 @@ class Steps(TrainerCallback):
         self.count += 1
 
 
-def resuming(folder):
+def resuming(folder, use_cpu):
     """With the default optimiser and rate, in mixed precision and under dropout."""
 
     def learn(name, callback):
         model = tiny.fresh_model(tiny.base_model(resid_pdrop=0.1).bfloat16())
         steps = {"per_device_train_batch_size": 2, "max_steps": 5, "save_steps": 2, "bf16": True, "learning_rate": None}
-        trainer = tiny.trainer(model, folder / name, options={"callbacks": [callback]}, **steps)
+        trainer = tiny.trainer(model, folder / name, options={"callbacks": [callback]}, use_cpu=use_cpu, **steps)
         trainer.train_tasks({task: tiny.dataset(task) for task in TASKS}, resume_from_checkpoint=True)
         return bank_fingerprint(model), callback.count
 
     with pytest.raises(ZeroDivisionError):
         learn("stopped", Fault())
     return {name: learn(name, Steps()) for name in ("stopped", "unbroken")}
+
+
+def save_inputs(folder):
+    tiny.save_base(folder / "base")
+    for task in TASKS:
+        (folder / f"{task}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tiny.rows(task)))
 
 
 def training(inputs, bank, batch_size):
@@ -138,8 +147,9 @@ def inference(inputs, bank):
 if __name__ == "__main__":
     gc.freeze()
     inputs, folder = map(Path, sys.argv[1:])
-    result = {case: library(case, folder / case, batch_size=4) for case in CASES}
-    result["resuming"] = resuming(folder)
+    use_cpu = not torch.cuda.is_available()
+    result = {case: library(case, folder / case, batch_size=4, use_cpu=use_cpu) for case in CASES}
+    result["resuming"] = resuming(folder, use_cpu)
     training(inputs, folder / "bank", batch_size=4)
     torch.distributed.barrier()  # until the first process has saved the bank
     result["commands"] = inference(inputs, folder / "bank")

@@ -25,9 +25,7 @@ script = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 def launched(tmp_path_factory):
     """One `accelerate launch` with the example's FSDP config, for all the tests here."""
     inputs, folder = tmp_path_factory.mktemp("inputs"), tmp_path_factory.mktemp("two")
-    tiny.save_base(inputs / "base")
-    for task in script.TASKS:
-        (inputs / f"{task}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tiny.rows(task)))
+    script.save_inputs(inputs)
     run_two("fsdp.yaml", SCRIPT, inputs, folder)
     return SimpleNamespace(inputs=inputs, folder=folder, ranks=[torch.load(folder / f"{rank}.pt") for rank in range(2)])
 
