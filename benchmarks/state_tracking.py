@@ -24,6 +24,7 @@ from transformers import set_seed
 
 from peft_tcl import ContinualTrainer, Strategy
 from peft_tcl.bank.loading import new_bank
+from peft_tcl.bank.placement import pick_device
 from peft_tcl.bank.tasks import require_bank
 from peft_tcl.dialogue import load_dialogues
 from peft_tcl.dialogue.scoring import TaskScores
@@ -145,7 +146,8 @@ def main() -> None:
     parser.add_argument("--full-rate", type=float, default=3e-4, help="of the arms that train all weights")
     args = parser.parse_args()
 
-    if has_native_bf16(on_cpu=True):
+    device = pick_device(None).type
+    if device == "cpu" and has_native_bf16(on_cpu=True):
         use_blocked_attention()
     services = published_split(args)
     counts = {task: {split: len(each) for split, each in splits.items()} for task, splits in services.items()}
@@ -155,7 +157,7 @@ def main() -> None:
         if not finished.exists():
             finished.write_text(json.dumps(measure(args, name, services)))
         arms[name] = json.loads(finished.read_text())
-    report(__file__, args.output, {"dialogues": counts, "arms": arms})
+    report(__file__, args.output, {"dialogues": counts, "arms": arms}, device)
 
 
 if __name__ == "__main__":
