@@ -74,7 +74,7 @@ def test_tasks_are_learned_on_a_4_bit_base_and_load_again(adapter_type, tmp_path
 
 @pytest.mark.slow
 def test_a_base_under_fsdp_trains_resumes_and_routes_as_a_whole_one_does(tmp_path):
-    """On two GPUs where there are two. One holds every shard, but still goes through FSDP and NCCL."""
+    """On two GPUs where there are two. With one, FSDP wraps the blocks but gathers nothing."""
     path = Path(__file__).parent / "training" / "sharded_processes.py"
     script = SimpleNamespace(**runpy.run_path(str(path)))
     processes = min(2, torch.cuda.device_count())

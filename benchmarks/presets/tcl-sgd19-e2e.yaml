@@ -1,7 +1,7 @@
 # peft-tcl benchmark --config benchmarks/presets/tcl-sgd19-e2e.yaml
 #
-# The TCL paper's comparison on its 19 SGD domains, end to end, cut down for ten minutes on one GPU. The base, the rates
-# and the adapters' widths are the paper's. The methods with one model do not route, so they need not learn the prompts.
+# The TCL paper's comparison on its 19 SGD domains, end to end, cut down for one GPU. The base, the rates and
+# the adapters' widths are the paper's. The methods with one model do not route, so they need not learn the prompts.
 data: sgd
 mode: e2e
 model: openai-community/gpt2

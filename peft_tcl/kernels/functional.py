@@ -74,12 +74,13 @@ def _pick_backend(backend: str | None, hidden: torch.Tensor) -> Backend:
     if backend == "torch" or (backend is None and not hidden.is_cuda):
         return chunked_loss
     try:
-        from .triton_loss import find_obstacle, triton_loss
+        from .triton_loss import find_obstacle, shifted_loss, triton_loss
     except ImportError as error:
         obstacle: str | None = f"Triton cannot be imported ({error}); install it with `pip install triton`"
     else:
         obstacle = find_obstacle(hidden)
-        if obstacle is None and (backend == "triton" or _works(triton_loss, hidden.device)):
+        checks = (_works(kernel, hidden.device) for kernel in (triton_loss, shifted_loss))
+        if obstacle is None and (backend == "triton" or all(checks)):
             return triton_loss
     if backend is None:
         return chunked_loss

@@ -2,12 +2,14 @@
 
 As in the PyTorch backend, the target is kept apart from its *rivals*, the rest of the vocabulary.
 
-The gradient needs the rivals' softmax, whose divisor is known only after the last tile. To spare a second product,
-a tile writes `exp(logit - the target's logit)`, and the divisor is applied afterwards, once for each token. A token
-whose rivals lie beyond the `REACH` of the dtype's exponent has its tiles built again, with the divisor.
+The gradient needs the rivals' softmax, whose divisor is known only after the last tile. There are two ways to spare a
+second product:
 
-That takes a launch before the tiles, for the target's logit, and one after them. The other way takes neither, but
-reads the gradient once more: a tile writes its own softmax, which is rescaled when the divisor is known.
+- *Rescaled*, for few tokens and for fp16: a tile writes its own softmax. When the divisor is known, the whole gradient
+  is read and written once more.
+- *Shifted*, for many tokens: a tile writes `exp(logit - the target's logit)`, and the divisor is applied afterwards,
+  once for each token. A token whose rivals lie beyond `REACH` has its tiles built again, with the divisor. That saves
+  the pass over the gradient, but takes two more launches.
 """
 
 # Triton reads annotations as argument types, so only compile-time constants carry one.
@@ -27,7 +29,8 @@ GRAD_GAIN = tl.constexpr(256.0)
 # In nats. bf16 and fp32 hold up to 88, which leaves room for the gain, the weights and the weaker rivals.
 REACH = tl.constexpr(50.0)
 DONE = tl.constexpr(float("inf"))
-RESCALED_BLOCKS = tl.constexpr(16)  # at a time
+# The vocabulary blocks that `_rescale` takes in one step.
+RESCALED_BLOCKS = tl.constexpr(16)
 
 
 @triton.jit

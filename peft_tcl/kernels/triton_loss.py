@@ -15,7 +15,7 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # The logits' gradient is held for one run of tokens at a time: 512 MiB in bf16.
 CHUNK_VALUES = 2**28
 ALIGNMENT = 64  # cuBLAS is slow along a vocabulary that this does not divide
-# Up to this many logits, a gradient is rescaled: reading it once more should take less than the two launches it saves.
+# A run of tokens with more logits than this has a shifted gradient, and any other a rescaled one.
 RESCALED_VALUES = 2**26
 
 
@@ -32,14 +32,19 @@ def find_obstacle(hidden: torch.Tensor) -> str | None:
     return None
 
 
-def triton_loss(hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> torch.Tensor:
+def triton_loss(hidden: torch.Tensor, head: Head, targets: torch.Tensor, shifted: bool = False) -> torch.Tensor:
     """Return the fp32 loss `(tokens,)` of hidden states `(tokens, width)`, computed in their dtype."""
     bias = None if head.bias is None else head.bias.contiguous()
     head, targets = head._replace(bias=bias), targets.contiguous()
     with torch.cuda.device_of(hidden):
         if hidden.requires_grad and torch.is_grad_enabled():
-            return _TritonLoss.apply(hidden, head, targets)
+            return _TritonLoss.apply(hidden, head, targets, shifted)
         return _losses(hidden, head, targets)
+
+
+def shifted_loss(hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> torch.Tensor:
+    """As `triton_loss` computes it for many tokens, so that a check on a few reaches that code too."""
+    return triton_loss(hidden, head, targets, shifted=True)
 
 
 class _Gradient(NamedTuple):
@@ -54,13 +59,13 @@ class _TritonLoss(torch.autograd.Function):
     """A token's gradient is a direction times a number, so the forward pass can find it while it has the logits."""
 
     @staticmethod
-    def forward(ctx: Context, hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> torch.Tensor:
-        losses, directions, factors = _losses_and_gradient(hidden, head, targets)
+    def forward(ctx: Context, hidden: torch.Tensor, head: Head, targets: torch.Tensor, shifted: bool) -> torch.Tensor:
+        losses, directions, factors = _losses_and_gradient(hidden, head, targets, shifted)
         ctx.save_for_backward(targets, directions, factors)
         return losses
 
     @staticmethod
-    def backward(ctx: Context, grad_losses: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(ctx: Context, grad_losses: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         refuse_second_order()
         targets, directions, factors = ctx.saved_tensors
         tokens, width = directions.shape
@@ -68,7 +73,7 @@ class _TritonLoss(torch.autograd.Function):
         if tokens:
             operands = (grad_losses, targets, directions, factors, grad_hidden, grad_losses.stride(0))
             backward_kernel[(tokens,)](*operands, WIDTH=width, BLOCK_WIDTH=_row_block(width), enable_fp_fusion=True)
-        return grad_hidden, None, None
+        return grad_hidden, None, None, None
 
 
 def _losses(hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> torch.Tensor:
@@ -82,7 +87,7 @@ def _losses(hidden: torch.Tensor, head: Head, targets: torch.Tensor) -> torch.Te
 
 
 def _losses_and_gradient(
-    hidden: torch.Tensor, head: Head, targets: torch.Tensor
+    hidden: torch.Tensor, head: Head, targets: torch.Tensor, shifted: bool
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each token's loss, and its gradient as a direction and a factor. Those of ignored tokens are undefined."""
     tokens = hidden.shape[0]
@@ -95,16 +100,19 @@ def _losses_and_gradient(
     tiling = _tiling(hidden, head, backward=True)
     columns = -(-head.weight.shape[0] // tiling.vocab) * tiling.vocab
     size = _chunk_tokens(tokens, columns, tiling.tokens)
+    has_reach = hidden.dtype != torch.float16  # which cannot hold exp(REACH)
+    is_shifted = has_reach and (shifted or size * columns > RESCALED_VALUES)
     by_token = (hidden, targets, losses, directions, factors)
     chunks = [by_token] if size == tokens else zip(*(each.split(size) for each in by_token), strict=True)
     for chunk in chunks:
-        _fill_chunk(head, tiling, *chunk)
+        _fill_chunk(head, tiling, is_shifted, *chunk)
     return losses, directions, factors
 
 
 def _fill_chunk(
     head: Head,
     tiling: Tiling,
+    is_shifted: bool,
     hidden: torch.Tensor,
     targets: torch.Tensor,
     losses: torch.Tensor,
@@ -116,8 +124,6 @@ def _fill_chunk(
     vocab_blocks = -(-head.weight.shape[0] // tiling.vocab)
     partials = losses.new_empty(tokens, vocab_blocks)
     grads = hidden.new_empty(tokens, vocab_blocks * tiling.vocab)
-    has_reach = hidden.dtype != torch.float16
-    is_shifted = has_reach and grads.numel() > RESCALED_VALUES
     gradient = _Gradient(torch.empty_like(losses) if is_shifted else None, grads, factors)
     if is_shifted:
         _launch_tokens(hidden, head, targets, None, None, _Gradient(gradient.shifts), tiling)

@@ -7,11 +7,12 @@ import importlib.util
 import math
 import os
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 import torch
 
-from peft_tcl.kernels import IGNORE_INDEX, chunked, linear_cross_entropy
+from peft_tcl.kernels import IGNORE_INDEX, chunked, functional, linear_cross_entropy
 from peft_tcl.kernels.reference import reference_loss
 from peft_tcl.kernels.tiling import Tiling
 
@@ -110,6 +111,16 @@ def test_gpt2_vocabulary_with_an_all_ignored_row(backend, monkeypatch):
 
 def test_more_tiles_than_are_rescaled_at_a_time(backend):
     check(backend, *make_inputs(6, 17 * 128 + 5, 8, torch.bfloat16))
+
+
+def test_the_check_at_first_use_reaches_the_gradient_of_many_tokens(backend):
+    if backend.name != "triton":
+        pytest.skip("only the kernel is checked")
+    from peft_tcl.kernels import triton_loss
+
+    with patch.object(triton_loss, "_launch_tiles", wraps=triton_loss._launch_tiles) as launches:
+        assert functional._works.__wrapped__(triton_loss.shifted_loss, torch.device(backend.device))
+    assert launches.call_count == 2
 
 
 def test_a_wide_model(backend):

@@ -33,8 +33,8 @@ def under(tiling):
 
 
 def compile_all(cells, tiling):
-    with under(tiling):
-        for (width, vocab_size), mode in cells:
+    for ((width, vocab_size), mode), limit in product(cells, (0, triton_loss.RESCALED_VALUES)):
+        with under(tiling), patch.object(triton_loss, "RESCALED_VALUES", limit):
             fused(make_problem(128, width, vocab_size, mode, SETTINGS))["default"]()
 
 
